@@ -1,0 +1,1 @@
+"""Building Horovod for the torch that is installed. Imports nothing else of the project."""

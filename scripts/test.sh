@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Installs, then runs the linter, the type checker and the tests.
+# --quick leaves out the tests that start processes. Other arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/install.sh
+
+if [ "${1:-}" = --quick ]; then
+  shift
+  set -- -m "not slow" "$@"
+fi
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+.venv/bin/pytest -n 2 --dist loadfile "$@"
