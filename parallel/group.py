@@ -1,0 +1,119 @@
+"""The interface of a group of ranks, and the group of one."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+Wait = Callable[[], object]
+"""Blocks until a collective that was started has ended."""
+
+
+class Group(ABC):
+    """Ranks that work together. All of them call each collective, in the same order.
+
+    Methods that end in an underscore work in place, on contiguous tensors.
+    """
+
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1
+    description = "one process"
+
+    @abstractmethod
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Replace `tensor` by its sum over the ranks, and return it."""
+
+    @abstractmethod
+    def start_sum_(self, tensor: Tensor, name: str) -> Wait:
+        """Begin `sum_` in the background. `name` is the same on all ranks, and not in flight."""
+
+    @abstractmethod
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        """Replace `tensor` by rank 0's, and return it."""
+
+    @abstractmethod
+    def broadcast_object(self, value: T | None) -> T:
+        """Rank 0's picklable `value`."""
+
+    @abstractmethod
+    def allgather_object(self, value: T) -> list[T]:
+        """Every rank's picklable `value`, in the order of ranks."""
+
+    def gather_object(self, value: T) -> list[T]:
+        """As `allgather_object`, but only rank 0 can rely on the result."""
+        return self.allgather_object(value)
+
+    def barrier(self) -> None:
+        self.allgather_object(None)
+
+    def start_adasum_(self, tensor: Tensor, name: str) -> Wait:
+        """As `start_sum_`, combining by Adasum."""
+        raise NotImplementedError(self.adasum_obstacle(tensor.device))
+
+    def adasum_obstacle(self, device: torch.device) -> str | None:
+        """Why these ranks cannot use Adasum on `device`, or None if they can."""
+        return "Adasum needs Horovod"
+
+    def adasum_averaged_ranks(self, device: torch.device) -> int:
+        """How many ranks' tensors are simply averaged before Adasum combines the averages."""
+        return 1
+
+    def abort(self, exit_code: int) -> NoReturn:
+        """End this rank now, and with it the job, without waiting for anyone."""
+        os._exit(exit_code)
+
+    def close(self) -> None:  # noqa: B027
+        """Leave the group after the last collective."""
+
+
+class SoloGroup(Group):
+    """One process: every collective returns what it was given."""
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def start_sum_(self, tensor: Tensor, name: str) -> Wait:
+        return lambda: None
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def broadcast_object(self, value: T | None) -> T:
+        return cast(T, value)
+
+    def allgather_object(self, value: T) -> list[T]:
+        return [value]
+
+    def adasum_obstacle(self, device: torch.device) -> str | None:
+        return None
+
+    def abort(self, exit_code: int) -> NoReturn:
+        raise SystemExit(exit_code)
+
+
+@torch.no_grad()
+def broadcast_tensors(group: Group, tensors: Iterable[Tensor]) -> None:
+    """Give every rank rank 0's values, bit for bit, whatever their type and memory format."""
+    for tensor in tensors:
+        dense = tensor.detach().contiguous()
+        group.broadcast_(dense.view(-1).view(torch.uint8))
+        if not tensor.is_contiguous():
+            tensor.copy_(dense)
+
+
+@torch.no_grad()
+def mean_over_ranks(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """New tensors with the means of `tensors`, from one collective."""
+    if not tensors:
+        return []
+    # In double precision, so that equal single-precision values come back unchanged.
+    flat = torch.cat([tensor.reshape(-1).double() for tensor in tensors])
+    means = group.sum_(flat).div_(group.size).split([tensor.numel() for tensor in tensors])
+    return [mean.view(t.shape).to(t.dtype) for mean, t in zip(means, tensors, strict=True)]

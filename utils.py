@@ -1,0 +1,99 @@
+"""The few helpers that several packages need: errors, text, whole files, locks."""
+
+import codecs
+import contextlib
+import difflib
+import errno
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+
+class RunError(Exception):
+    """A failure that needs no traceback: its message gives the cause and the remedy."""
+
+    exit_code = 1
+
+
+class UserError(RunError):
+    """A mistake in flags, settings or data."""
+
+    exit_code = 2
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print with a single write, because launchers tag and interleave each write."""
+    stream = stream or sys.stdout
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    # A closed pipe or a full log file is no reason to lose a run.
+    with contextlib.suppress(OSError):
+        stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a leading space; or nothing."""
+    known = list(known)
+    nearest = difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def decode_text(content: bytes) -> str:
+    """Text as editors save it: UTF-8, or with a byte order mark also UTF-16."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, even across a kill or a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_old_as and path.exists():
+            _link_or_move(path, keep_old_as)
+        partial.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _link_or_move(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        source.replace(target)
+
+
+def try_lock(file: BinaryIO) -> bool:
+    """Lock `file` until it is closed or the process ends. False if another process holds it."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        warn(f"{file.name} cannot be locked ({error.strerror}). Keep other jobs out of its folder.")
+    return True
