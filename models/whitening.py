@@ -1,0 +1,44 @@
+"""A frozen first layer that decorrelates image patches, which speeds up short runs."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_SAMPLE_IMAGES = 2000
+_SAMPLE_PIXELS = _SAMPLE_IMAGES * 32 * 32
+
+
+class PatchWhitening(nn.Conv2d):
+    """Projects patches on their principal axes, at unit variance.
+
+    Each axis comes with both signs, so that the activation after it loses nothing.
+    """
+
+    def __init__(self, kernel_size: int, stride: int = 1, eps: float = 5e-4) -> None:
+        super().__init__(3, 2 * 3 * kernel_size**2, kernel_size, stride, bias=False)
+        self.weight.requires_grad_(False)
+        self.eps = eps
+
+    @torch.no_grad()
+    def fit(self, images: Tensor) -> None:
+        """`images` (N x 3 x H x W) are normalised as in training."""
+        moment, count = torch.zeros(()).double(), 0
+        for part in images.cpu().split(100):
+            patches = F.unfold(part.double(), self.weight.shape[-1]).transpose(1, 2).flatten(0, 1)
+            moment, count = moment + patches.T @ patches, count + len(patches)
+        variances, axes = torch.linalg.eigh(moment / count)
+        # The solver may return either sign, and symmetric patches tie for the largest entry.
+        axes *= (torch.arange(1, len(axes) + 1).double().sqrt() @ axes).sign()
+        filters = (axes / (variances + self.eps).sqrt()).T
+        self.weight.copy_(torch.cat([filters, -filters]).view(self.weight.shape))
+
+
+def initialise_from_data(
+    model: nn.Module, first_inputs: Callable[[int], Tensor], image_size: int
+) -> None:
+    """Fit the layers that start from the data. `first_inputs(n)` gives up to n training inputs."""
+    for layer in model.modules():
+        if isinstance(layer, PatchWhitening):
+            layer.fit(first_inputs(max(1, min(_SAMPLE_IMAGES, _SAMPLE_PIXELS // image_size**2))))
