@@ -1,0 +1,1 @@
+"""From files on disk to batches: formats, the sample order and augmentation."""
