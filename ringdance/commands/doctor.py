@@ -1,0 +1,149 @@
+"""Show what is installed and what the machine has, with a remedy for each problem."""
+
+import argparse
+import importlib.metadata
+import json
+import math
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ringdance
+from ringdance.training import cpu
+from utils import say
+
+_INSTALL = "Run scripts/install.sh."
+_REBUILD = "Run scripts/install.sh --rebuild."
+_SMALL_SHARED_MEMORY_BYTES = 2**30
+_PROBE_TIMEOUT_SECONDS = 120
+
+# Each runs in a process of its own, since a broken library can crash the one that loads it.
+_TORCH_PROBE = """
+import torch, torchvision
+result = {"cuda": torch.version.cuda,
+          "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]}
+"""
+_HOROVOD_PROBE = """
+import horovod.torch as hvd
+if not hasattr(hvd, "init"):
+    raise SystemExit("its extension for this torch is missing or does not load")
+result = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+"""
+_MPI_PROBE = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+result = {"library": MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\\0 ")}
+"""
+
+
+class Finding(NamedTuple):
+    """A finding with a `remedy` is a problem."""
+
+    subject: str
+    state: str
+    remedy: str = ""
+
+
+def _probe(code: str) -> dict[str, Any] | str:
+    """The code's `result`, or the last line of its failure."""
+    command = [sys.executable, "-P", "-c", f"{code}\nimport json; print(json.dumps(result))"]
+    try:
+        probe = subprocess.run(
+            command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_PROBE_TIMEOUT_SECONDS} s"
+    if probe.returncode:
+        return (probe.stderr.strip().splitlines() or [f"exit code {probe.returncode}"])[-1]
+    return json.loads(probe.stdout.splitlines()[-1])
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("ringdance", ringdance.__version__)
+    yield Finding("python", f"{platform.python_version()} on {platform.machine()}")
+    for package in ("torch", "torchvision", "horovod", "mpi4py", "tensorboard", "tqdm"):
+        try:
+            yield Finding(package, importlib.metadata.version(package))
+        except importlib.metadata.PackageNotFoundError:
+            yield Finding(package, "not installed", _INSTALL)
+
+
+def devices(torch: dict[str, Any] | str, has_driver: bool) -> Finding:
+    if isinstance(torch, str):
+        remedy = "torch and torchvision must match. Delete .venv and run scripts/install.sh."
+        return Finding("devices", f"torch or torchvision does not load: {torch}", remedy)
+    if torch["gpus"]:
+        return Finding("devices", f"{', '.join(torch['gpus'])} (CUDA {torch['cuda']})")
+    if not has_driver:
+        return Finding("devices", "CPU, no GPU")
+    remedy = (
+        f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch['cuda']} or later."
+        if torch["cuda"]
+        else "This torch has no CUDA. Name a CUDA build in RINGDANCE_TORCH for scripts/install.sh."
+    )
+    return Finding("devices", "an NVIDIA driver is installed, but torch sees no GPU", remedy)
+
+
+def horovod(built: dict[str, Any] | str, has_gpu: bool) -> Iterator[Finding]:
+    if isinstance(built, str):
+        yield Finding("controllers", f"Horovod does not load: {built}", _REBUILD)
+        return
+    names = [name for name in ("MPI", "Gloo") if built[name]]
+    yield Finding("controllers", ", ".join(names) or "none", _REBUILD if len(names) < 2 else "")
+    if built["NCCL"]:
+        yield Finding("NCCL", "built in")
+    elif has_gpu:
+        state = "not built in, so gradients pass through host memory"
+        yield Finding("NCCL", state, "Run scripts/install.sh --device gpu.")
+    else:
+        yield Finding("NCCL", "not built in, and not needed without a GPU")
+
+
+def _mpi() -> Iterator[Finding]:
+    found, launcher = _probe(_MPI_PROBE), shutil.which("mpirun")
+    remedy = f"{_INSTALL} On a cluster, load its MPI module first."
+    if isinstance(found, str):
+        yield Finding("MPI", f"does not load: {found}", remedy)
+    else:
+        yield Finding("MPI", found["library"])
+    yield Finding("mpirun", launcher or "not on PATH", "" if launcher else remedy)
+
+
+def cores(allowed: int, total: int, quota: float) -> Finding:
+    state = f"{allowed} of {total} usable" + (f", quota {quota:g}" if quota < math.inf else "")
+    remedy = "This process is pinned. Give mpirun --bind-to none, or srun --cpus-per-task."
+    return Finding("cores", state, remedy if allowed == 1 < total else "")
+
+
+def shared_memory(free_bytes: int) -> Finding:
+    remedy = "MPI and NCCL need more. In a container, start it with --shm-size=8g."
+    is_small = free_bytes < _SMALL_SHARED_MEMORY_BYTES
+    return Finding("shared memory", f"{free_bytes // 2**20:,} MiB free", remedy if is_small else "")
+
+
+def _findings() -> Iterator[Finding]:
+    yield from _versions()
+    torch = _probe(_TORCH_PROBE)
+    yield from horovod(_probe(_HOROVOD_PROBE), isinstance(torch, dict) and bool(torch["gpus"]))
+    yield from _mpi()
+    yield devices(torch, has_driver=shutil.which("nvidia-smi") is not None)
+    yield cores(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.core_count(), cpu.cgroup_quota())
+    if os.path.isdir("/dev/shm"):
+        yield shared_memory(shutil.disk_usage("/dev/shm").free)
+
+
+def run(_options: argparse.Namespace) -> int:
+    """Exits 1 if there is a problem."""
+    problems = 0
+    for subject, state, remedy in _findings():
+        say(f"{'PROBLEM' if remedy else 'ok':<8} {subject:<14} {state}")
+        if remedy:
+            say(f"{'':<23} {remedy}")
+            problems += 1
+    say(f"{problems} problem(s)." if problems else "No problem found.")
+    return 1 if problems else 0

@@ -1,0 +1,1 @@
+"""Settings, the one loop, and what surrounds it. `run.run` is the way in."""

@@ -1,0 +1,63 @@
+"""What rank 0 shows while it trains: a bar on a terminal, plain lines elsewhere."""
+
+import shutil
+import sys
+
+from tqdm import tqdm
+
+from ringdance.training.history import Record
+from ringdance.training.progress import Progress
+from utils import say, warn
+
+
+def wants_bar(choice: str) -> bool:
+    # Under mpirun, stdout is a terminal even when the job's output is a file; stderr is not.
+    on_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+    return choice == "bar" or (choice == "auto" and on_terminal)
+
+
+def _training(record: Record) -> str:
+    loss, top1 = record["train"]["loss"], record["train"]["top1"]
+    return f"loss {loss:.4f}  top-1 {top1:.1f}%  {record['images_per_second']:.0f} images/s"
+
+
+class Console:
+    def __init__(self, epochs: int, with_bar: bool) -> None:
+        self._epochs, self._with_bar = epochs, with_bar
+        self._bar: tqdm | None = None
+
+    def advance(self, progress: Progress) -> None:
+        if not self._with_bar:
+            return
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=f"epoch {progress.epoch + 1}/{self._epochs}",
+                total=progress.steps_per_epoch,
+                initial=progress.step_in_epoch - 1,
+                unit="step",
+                leave=False,
+                ncols=max(60, min(120, shutil.get_terminal_size().columns)),
+            )
+        self._bar.update()
+
+    def step(self, progress: Progress, record: Record) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(_training(record), refresh=False)
+        else:
+            position = f"step {progress.step}/{self._epochs * progress.steps_per_epoch}"
+            say(f"  {position}  lr {record['lr']:.4g}  {_training(record)}")
+
+    def epoch(self, progress: Progress, record: Record) -> None:
+        self.close()
+        best = "  (best)" if progress.is_best else ""
+        say(f"epoch {progress.epoch}/{self._epochs}  {_training(record)}  |  {progress.val}{best}")
+
+    def warn(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        warn(text)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,70 @@
+"""Sharing a host's cores among its ranks, and keeping freed memory for the next step."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def physical_cores(cpus: set[int]) -> set[str]:
+    """The cores that `cpus` lie on. Two hyperthreads share one core's arithmetic units."""
+    cores = set()
+    for cpu in cpus:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings.read_text().strip() if siblings.exists() else str(cpu))
+    return cores
+
+
+def core_count() -> int:
+    """The host's physical cores, whether this process may use them or not."""
+    return len(physical_cores(set(range(os.cpu_count() or 1))))
+
+
+def cgroup_quota(
+    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """The cores' worth of time that this process's cgroups allow: infinite without a limit."""
+    quota = math.inf
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+                texts = [(mount / controllers / folder / name).read_text() for name in files]
+                allowed, period = map(int, " ".join(texts).split())
+                quota = min(quota, allowed / period) if allowed > 0 else quota
+    return quota
+
+
+def fair_threads(own_cores: set[str], host_cores: Sequence[set[str]], quota: float) -> int:
+    """This rank's share of its cores. `host_cores` has an entry for each rank of the host."""
+    share = sum(1 / sum(core in cores for cores in host_cores) for core in own_cores)
+    return max(1, int(min(share, quota / len(host_cores)) + 1e-6))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks, which each step would then have to fault in anew.
+
+    A user's own MALLOC_ variables win.
+    """
+    tuned = "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if tuned or platform.libc_ver()[0] != "glibc":
+        return
+    if not any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

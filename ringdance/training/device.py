@@ -1,0 +1,78 @@
+"""Giving each rank its device and its threads."""
+
+import os
+import socket
+
+import torch
+
+from parallel import Group
+from ringdance.training import cpu
+from utils import UserError, warn
+
+
+def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not gpu_count):
+        return torch.device("cpu")
+    if not gpu_count:
+        raise UserError(
+            f"--device {wanted} needs a GPU, and torch sees none.\n"
+            "Use --device cpu, or see `ringdance doctor`."
+        )
+    if ":" in wanted:
+        index = int(wanted.partition(":")[2])
+        if index >= gpu_count or local_size > 1:
+            raise UserError(
+                f"--device {wanted} does not fit {local_size} rank(s) on {gpu_count} GPU(s).\n"
+                "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        return torch.device("cuda", index)
+    if 1 < gpu_count < local_size:
+        raise UserError(
+            f"This host has {local_size} ranks and {gpu_count} GPUs.\nStart one rank for each GPU."
+        )
+    # A scheduler may show each rank only its own GPU, which is then number 0.
+    return torch.device("cuda", local_rank if gpu_count > 1 else 0)
+
+
+def pin_device(wanted: str, group: Group) -> torch.device:
+    gpu_count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    device = choose_device(wanted, group.local_rank, group.local_size, gpu_count)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    return device
+
+
+def device_identity(device: torch.device) -> str:
+    """The same for two ranks exactly if they share a GPU, or both use CPUs."""
+    if device.type == "cpu":
+        return "cpu"
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def refuse_shared_gpus(identities: list[str]) -> None:
+    for rank, identity in enumerate(identities):
+        if (identity == "cpu") != (identities[0] == "cpu"):
+            raise UserError(
+                f"Of ranks 0 and {rank}, only one has a GPU.\n"
+                "Run `ringdance doctor` on both hosts, or use --device cpu."
+            )
+        if identity != "cpu" and identities.index(identity) != rank:
+            raise UserError(
+                f"Ranks {identities.index(identity)} and {rank} would share one GPU.\n"
+                "Start one rank for each GPU, or use --device cpu."
+            )
+
+
+def share_cores(group: Group) -> None:
+    """Set torch's threads to this rank's share of the host, unless OMP_NUM_THREADS says."""
+    host, own = socket.gethostname(), cpu.physical_cores(cpu.allowed_cpus())
+    neighbours = [cores for name, cores in group.allgather_object((host, own)) if name == host]
+    explicit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if not (explicit.isdigit() and int(explicit)):
+        torch.set_num_threads(cpu.fair_threads(own, neighbours, cpu.cgroup_quota()))
+    if group.rank == 0 and len(own) == 1 < (core_count := cpu.core_count()):
+        warn(
+            f"rank 0 is pinned to one core of {core_count}. To let it use more, give mpirun "
+            "--bind-to none, or srun --cpus-per-task."
+        )

@@ -1,0 +1,75 @@
+"""The command line, made from the settings' schema. It imports no torch, so it answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from ringdance.training.launcher import launcher_rank
+from ringdance.training.settings import GROUPS, Layer, check_layer, flags_of
+from utils import UserError, did_you_mean
+
+_DESCRIPTION = """\
+Train an image classifier.
+
+  python main.py data --recipe cifar-quick          one device
+  horovodrun -np 2 python main_horovod.py data      two ranks
+  python main.py --resume                           continue the newest run
+
+Precedence: recipe < stored run < --config files < flags."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}.\nSee --help for the flags.")
+
+    def print_help(self, file: Any = None) -> None:
+        if launcher_rank() == 0:
+            super().print_help(file)
+
+
+def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
+    if field.annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if name == "resume":
+        return {"nargs": "?", "const": "", "metavar": "PATH"}
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    return {"metavar": "|".join(choices) or name.rpartition("_")[2].upper()}
+
+
+def _build_parser() -> _Parser:
+    parser = _Parser(
+        usage="%(prog)s [DATA] [FLAGS]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", action="append", metavar="FILE", help="TOML; repeatable")
+    for settings in GROUPS:
+        section = parser.add_argument_group(settings.__doc__)
+        for name, field in settings.model_fields.items():
+            if name == "data":
+                section.add_argument(name, nargs="?", metavar="DATA", help=field.description)
+            else:
+                keywords = _argument(name, field)
+                section.add_argument(*flags_of(name), dest=name, help=field.description, **keywords)
+    return parser
+
+
+def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
+    """The settings that were typed, and under `config` the list of files."""
+    parser = _build_parser()
+    arguments = sys.argv[1:] if arguments is None else arguments
+    known = [option for action in parser._actions for option in action.option_strings]
+    for word in arguments:
+        option = word.partition("=")[0]
+        if option.startswith("--") and option not in (*known, "--"):
+            remedy = did_you_mean(option, known).strip() or "See --help for the flags."
+            raise UserError(f"There is no flag {option}.\n{remedy}")
+    typed = vars(parser.parse_intermixed_args(arguments))
+    files = typed.pop("config", [])
+    return {**check_layer(typed), "config": files}

@@ -1,0 +1,75 @@
+"""A run's records: metrics.jsonl, and the TensorBoard events that mirror it."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from ringdance.training.run_folder import RunFolder, to_json
+from utils import atomic_write, warn
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_TAGS = {
+    "lr": "train/lr",
+    "images_per_second": "speed/images_per_second",
+    "data_wait_fraction": "speed/data_wait_fraction",
+}
+
+
+class History:
+    """Opens the records as they stood at `step`: anything later is from work that was lost.
+
+    The events are written again from metrics.jsonl, so every reader of them sees each step once.
+    Writes are synchronous, since a background writer would lose its queue in a kill.
+    """
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        self._folder = folder
+        self._warned = False
+        self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
+        with folder.writing():
+            records = [record for record in self._read() if record["step"] <= step]
+            folder.write(folder.metrics, b"".join(map(to_json, records)))
+            folder.tensorboard.mkdir(exist_ok=True)
+            for old in folder.event_files():
+                old.unlink()
+            with atomic_write(self._events) as file:
+                first = Event(wall_time=time.time(), file_version="brain.Event:2")
+                for event in (first, *map(_event, records)):
+                    RecordWriter(file).write(event.SerializeToString())
+
+    def _read(self) -> Iterator[Record]:
+        metrics = self._folder.metrics
+        for line in metrics.read_bytes().splitlines() if metrics.exists() else []:
+            with contextlib.suppress(ValueError):  # A kill or a full disk may have cut a line.
+                record = json.loads(line)
+                if isinstance(record, dict) and {"step", "time", "kind"} <= record.keys():
+                    yield record
+
+    def add(self, record: Record) -> None:
+        record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
+        try:
+            with self._folder.metrics.open("ab") as file:
+                file.write(to_json(record))
+            with self._events.open("ab") as file:
+                RecordWriter(file).write(_event(record).SerializeToString())
+        except OSError as error:
+            if not self._warned:
+                warn(f"Metrics cannot be written to {self._folder.path}: {error.strerror}.")
+            self._warned = True
+
+
+def _event(record: Record) -> Event:
+    scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
+    train_group = "train" if record["kind"] == "step" else "train_epoch"
+    for key, group in (("train", train_group), ("val", "val")):
+        for name in ("loss", "top1", "top5"):
+            scalars[f"{group}/{name}"] = record.get(key, {}).get(name)
+    values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items() if x is not None]
+    return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))

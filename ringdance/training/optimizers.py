@@ -1,0 +1,82 @@
+"""The run's optimizer: parameter groups from the settings, and state by parameter name."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from ringdance.training.muon import Muon
+from ringdance.training.settings import Settings
+
+_NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+class Optimizer:
+    """One or two torch optimizers behind one rate.
+
+    Only tensors are saved. Rates, momentum and decay always come from the settings, so a resumed
+    run cannot disagree with what it announced.
+    """
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self._parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        with_muon = settings.optimizer == "muon"
+        filters: list[Tensor] = []
+        groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            owner, _, role = name.rpartition(".")
+            in_norm = isinstance(model.get_submodule(owner), _NORMS)
+            if with_muon and parameter.ndim == 4:
+                filters.append(parameter)
+                continue
+            factor = settings.shift_lr_factor if in_norm and role == "bias" else 1.0
+            decays = settings.decay_norms_and_biases or not (in_norm or role == "bias")
+            groups[factor, settings.weight_decay / factor if decays else 0.0].append(parameter)
+        share = settings.muon_sgd_lr_factor if with_muon else 1.0
+        described = [
+            {"params": members, "lr_factor": factor * share, "weight_decay": decay}
+            for (factor, decay), members in groups.items()
+        ]
+        self._parts = [_torch_optimizer(described, settings)]
+        if filters:
+            self._parts.append(Muon(filters, lr=0.0, momentum=settings.muon_momentum))
+
+    def step(self, rate: float) -> None:
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = rate * group.get("lr_factor", 1.0)
+            part.step()
+
+    def _owners(self) -> dict[Tensor, torch.optim.Optimizer]:
+        return {p: part for part in self._parts for g in part.param_groups for p in g["params"]}
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        owners = self._owners()
+        return {
+            name: {key: value for key, value in state.items() if value is not None}
+            for name, parameter in self._parameters.items()
+            if (state := owners[parameter].state.get(parameter))
+        }
+
+    def load_state_dict(self, saved: dict[str, dict[str, Tensor]]) -> None:
+        owners = self._owners()
+        for name, state in saved.items():
+            parameter = self._parameters[name]
+            # Fused kernels walk raw memory, so state needs the very strides of its parameter.
+            owners[parameter].state[parameter] = {
+                key: value.to(parameter.device, copy=True)
+                if key == "step"
+                else torch.empty_like(parameter).copy_(value)
+                for key, value in state.items()
+            }
+
+
+def _torch_optimizer(groups: list[dict[str, Any]], settings: Settings) -> torch.optim.Optimizer:
+    if settings.optimizer in ("sgd", "muon"):
+        nesterov = settings.nesterov and settings.momentum > 0
+        return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=nesterov, fused=True)
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    return kind(groups, betas=betas, eps=settings.adam_eps, fused=True)

@@ -1,0 +1,52 @@
+"""Number formats, and loss scaling for float16."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_GROWTH_INTERVAL_STEPS = 2000
+_LARGEST_SCALE = 2.0**24
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
+
+
+def weight_type(precision: str) -> torch.dtype:
+    """Of weights, gradients and inputs. Half precision is for the activations alone."""
+    return torch.float64 if precision == "fp64" else torch.float32
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if precision not in _AUTOCAST_TYPES:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, _AUTOCAST_TYPES[precision])
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass
+class LossScale:
+    """Halves on an overflow and doubles after many steps without one.
+
+    All ranks agree, because they decide on the same reduced gradient.
+    """
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps += 1
+        if overflowed:
+            self.value, self.good_steps = max(1.0, self.value / 2), 0
+        elif self.good_steps == _GROWTH_INTERVAL_STEPS:
+            self.value, self.good_steps = min(_LARGEST_SCALE, self.value * 2), 0

@@ -1,0 +1,86 @@
+"""Where a run stands, and when it stops."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from ringdance.training.evaluation import Scores
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The position is (`epoch`, `samples_in_epoch`), which no number of ranks can change.
+
+    `epoch` counts the epochs that are trained and validated. `val` is the latest validation, and
+    `is_best` says that it was of these very weights and beat all earlier ones.
+    """
+
+    train_count: int
+    global_batch_size: int
+    epoch: int = 0
+    samples_in_epoch: int = 0
+    val: Scores | None = None
+    best_top1: float | None = None
+    is_best: bool = False
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.train_count // self.global_batch_size
+
+    @property
+    def step_in_epoch(self) -> int:
+        return self.samples_in_epoch // self.global_batch_size
+
+    @property
+    def step(self) -> int:
+        return self.epoch * self.steps_per_epoch + self.step_in_epoch
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + self.step_in_epoch / self.steps_per_epoch
+
+    @property
+    def epoch_is_trained(self) -> bool:
+        return self.step_in_epoch == self.steps_per_epoch
+
+    def after_step(self) -> Self:
+        samples = self.samples_in_epoch + self.global_batch_size
+        return replace(self, samples_in_epoch=samples, is_best=False)
+
+    def after_epoch(self, val: Scores) -> Self:
+        is_best = self.best_top1 is None or val.top1 > self.best_top1
+        best_top1 = val.top1 if is_best else self.best_top1
+        moved = replace(self, epoch=self.epoch + 1, samples_in_epoch=0)
+        return replace(moved, val=val, best_top1=best_top1, is_best=is_best)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = asdict(self) | {"step": self.step}
+        del state["is_best"]
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        known = {name: value for name, value in state.items() if name != "step"}
+        return replace(cls(**known), val=state["val"] and Scores(**state["val"]))
+
+
+@dataclass(frozen=True)
+class Stop:
+    """`desired_acc` is a share up to 1 and percent above; 0 is none."""
+
+    epochs: int
+    desired_acc: float = 0
+    after_steps: int | None = None
+
+    def reached_accuracy(self, progress: Progress) -> bool:
+        if not self.desired_acc or progress.val is None:
+            return False
+        percent = self.desired_acc * (100 if self.desired_acc <= 1 else 1)
+        return progress.val.top1 >= percent - 1e-9
+
+    def finished(self, progress: Progress) -> bool:
+        return progress.epoch >= self.epochs or self.reached_accuracy(progress)
+
+    def wanted(self, progress: Progress) -> bool:
+        """An epoch whose steps are all taken is validated before the run stops."""
+        at_limit = self.after_steps is not None and progress.step >= self.after_steps
+        return self.finished(progress) or (at_limit and not progress.epoch_is_trained)

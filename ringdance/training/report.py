@@ -1,0 +1,129 @@
+"""Training metrics and times: summed on each rank, reduced when logged, written by rank 0."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+import torch
+
+from parallel import Group
+from ringdance.data.batches import Batch
+from ringdance.training.console import Console
+from ringdance.training.history import History, Record
+from ringdance.training.progress import Progress
+from ringdance.training.settings import Settings
+from ringdance.training.strategy import StepOutcome
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.nan
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over some steps. `scored` leaves out the `samples` of skipped steps."""
+
+    loss: float = 0
+    correct: float = 0
+    scored: float = 0
+    samples: float = 0
+    seconds: float = 0
+    wait_seconds: float = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def training(self) -> Record:
+        return {
+            "loss": _ratio(self.loss, self.scored),
+            "top1": _ratio(100 * self.correct, self.scored),
+        }
+
+    def speed(self) -> Record:
+        return {
+            "images_per_second": _ratio(self.samples, self.seconds),
+            "data_wait_fraction": _ratio(self.wait_seconds, self.seconds),
+        }
+
+
+class Report:
+    """All ranks call each method. Only rank 0 has a `history` and a `console`."""
+
+    def __init__(self, settings: Settings, group: Group, device: torch.device) -> None:
+        self.history: History | None = None
+        self.console: Console | None = None
+        self._settings, self._group = settings, group
+        # Since the last record, in this epoch, and in the whole run.
+        self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
+        self._own_sums = torch.zeros(3, dtype=torch.float64, device=device)
+        self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
+        self._step_began = self._rate = 0.0
+
+    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        self._step_began = asked = time.perf_counter()
+        for batch in batches:
+            self._wait_seconds += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def step(self, progress: Progress, rate: float, outcome: StepOutcome) -> None:
+        now = time.perf_counter()
+        self._seconds += now - self._step_began
+        self._step_began, self._rate = now, rate
+        self._samples += progress.global_batch_size
+        self._own_sums += outcome.sums
+        if self.console:
+            self.console.advance(progress)
+            if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
+                self.console.warn(
+                    f"Step {progress.step} is skipped: its gradient is NaN or infinite."
+                )
+        # An epoch's last step gets the epoch's record, so that no step has two.
+        is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
+        if is_due and not progress.epoch_is_trained:
+            record = self._record("step", progress, self._take("record"))
+            if self.history and self.console:
+                self.history.add(record)
+                self.console.step(progress, record)
+
+    def epoch(self, progress: Progress) -> None:
+        assert progress.val is not None
+        record = self._record("epoch", progress, self._take("epoch")) | {
+            "val": asdict(progress.val)
+        }
+        self._tallies["record"] = Tally()
+        if self.history and self.console:
+            self.history.add(record)
+            self.console.epoch(progress, record)
+
+    def _record(self, kind: str, progress: Progress, tally: Tally) -> Record:
+        position = {"kind": kind, "step": progress.step, "epoch": progress.epochs_done}
+        return position | {"lr": self._rate, "train": tally.training()} | tally.speed()
+
+    def _take(self, span: str) -> Tally:
+        self._reduce()
+        tally, self._tallies[span] = self._tallies[span], Tally()
+        return tally
+
+    def _reduce(self) -> None:
+        times = torch.tensor([self._seconds, self._wait_seconds], dtype=torch.float64)
+        own = torch.cat([self._own_sums.cpu(), times / self._group.size])
+        loss, correct, scored, seconds, wait_seconds = self._group.sum_(own).tolist()
+        new = Tally(loss, correct, scored, self._samples, seconds, wait_seconds)
+        self._tallies = {span: tally + new for span, tally in self._tallies.items()}
+        self._own_sums.zero_()
+        self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
+
+    @property
+    def whole_run(self) -> Tally:
+        """As of the latest record or checkpoint."""
+        return self._tallies["run"]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._reduce()
+        return {span: asdict(tally) for span, tally in self._tallies.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tallies = {span: Tally(**sums) for span, sums in state.items()}

@@ -1,0 +1,191 @@
+"""From what was typed to a run's settings: precedence, and the rules for batch and rate."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ringdance.data.order import BatchPlan
+from ringdance.training.config_files import read_config, read_recipe
+from ringdance.training.settings import (
+    Derivation,
+    Layer,
+    OptimizerSettings,
+    Options,
+    Settings,
+    flag,
+    pick,
+    traits,
+)
+from utils import UserError
+
+_RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling"}
+_RATES = {"peak_lr", "base_lr", "reference_lr"}
+_PASSES = {"batch_size", "batches_per_allreduce"}
+# A recipe's rate and decay suit its own optimizer alone. Another one starts from these.
+_OPTIMIZER_DEFAULTS: dict[str, Layer] = {
+    "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
+    "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
+    "adamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
+    "muon": {"reference_lr": 0.05, "lr_scaling": "sqrt", "nesterov": True},
+}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """`count` ranks, of which `adasum_averaged` are averaged before Adasum combines them."""
+
+    count: int
+    adasum_averaged: int = 1
+
+    def averaged(self, use_adasum: bool) -> int:
+        """How many ranks' gradients are averaged, which is what the rate is scaled for."""
+        return self.adasum_averaged if use_adasum else self.count
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """`derivation` keeps the typed rules, so that a resume can tell a repeat from a change."""
+
+    settings: Settings
+    rate_rule: str
+    derivation: Layer
+    notes: list[str] = field(default_factory=list)
+
+
+def combine_typed(flags: Layer) -> Layer:
+    """The --config files in their order, then the flags."""
+    flags = dict(flags)
+    typed: Layer = {}
+    for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
+        # Where several settings say one thing in different ways, the later source replaces all.
+        replaced = _RATES if layer.keys() & _RATES else set()
+        if "global_batch_size" in typed | layer and layer.keys() & {"global_batch_size", *_PASSES}:
+            replaced = replaced | (_PASSES if layer.keys() & _PASSES else set())
+        typed = {name: value for name, value in typed.items() if name not in replaced} | layer
+    return typed
+
+
+def resolve_new(typed: Layer, ranks: Ranks) -> Resolved:
+    recipe = read_recipe(typed.get("recipe", "cifar"))
+    notes = _fit_recipe(recipe, typed)
+    merged = recipe | typed
+    options = Options(**merged)
+    global_size, largest_pass = _resolve_batch(recipe, typed, ranks.count)
+    plan = BatchPlan(global_size, largest_pass, ranks.count)
+    peak_lr, rule = _resolve_rate(options, typed, plan, ranks)
+    resolved = {"global_batch_size": global_size, "batch_size": largest_pass, "peak_lr": peak_lr}
+    settings = Settings.model_validate(pick(merged, Settings) | resolved)
+    _refuse_idle_settings(settings, typed)
+    return Resolved(settings, rule, pick(typed, Derivation), notes)
+
+
+def _fit_recipe(recipe: Layer, typed: Layer) -> list[str]:
+    """Adapt `recipe`, in place, to another optimizer or length. Returns what to tell the user."""
+    notes = []
+    optimizer = (recipe | typed)["optimizer"]
+    if optimizer != recipe["optimizer"]:
+        notes.append(
+            f"the recipe is for {recipe['optimizer']}, so {optimizer} has its own defaults"
+        )
+        for name in (*OptimizerSettings.model_fields, *_RATE_RULE):
+            recipe.pop(name, None)
+        recipe.update(_OPTIMIZER_DEFAULTS[optimizer])
+    stretch = typed.get("epochs", recipe["epochs"]) / recipe["epochs"]
+    if stretch != 1:
+        recipe["warmup_epochs"] = round(recipe.get("warmup_epochs", 0) * stretch, 6)
+        recipe["lr_milestones"] = [at * stretch for at in recipe.get("lr_milestones", ())]
+        recipe["lr_knots"] = [(at * stretch, share) for at, share in recipe.get("lr_knots", ())]
+    return notes
+
+
+def _resolve_batch(recipe: Layer, typed: Layer, ranks: int) -> tuple[int, int]:
+    """The global batch, and the most samples in one forward pass."""
+    sizes = typed if typed.keys() & {"batch_size", "global_batch_size"} else recipe
+    per_pass, global_size = sizes.get("batch_size"), sizes.get("global_batch_size")
+    passes = typed.get("batches_per_allreduce")
+    if global_size is None:
+        return sizes["batch_size"] * ranks * (passes or 1), sizes["batch_size"]
+    if per_pass is None or (passes and "batch_size" not in typed):
+        return global_size, math.ceil(global_size / (ranks * (passes or 1)))
+    if passes and passes != BatchPlan(global_size, per_pass, ranks).passes:
+        raise UserError(
+            f"-b {per_pass} on {ranks} rank(s) with --batches-per-allreduce {passes} makes "
+            f"{per_pass * ranks * passes} samples, not --global-batch-size {global_size}.\n"
+            "Give two of the three."
+        )
+    return global_size, per_pass
+
+
+def _resolve_rate(
+    options: Options, typed: Layer, plan: BatchPlan, ranks: Ranks
+) -> tuple[float, str]:
+    if "peak_lr" in typed:
+        return options.peak_lr, "as typed"
+    averaged = ranks.averaged(options.use_adasum)
+    adasum = ", as Adasum needs no more" if averaged != ranks.count else ""
+    if options.base_lr is not None:
+        rule = (
+            f"--base-lr {options.base_lr:g} x {averaged} rank(s) x {plan.passes} pass(es){adasum}"
+        )
+        return options.base_lr * averaged * plan.passes, rule
+    batch = plan.global_size * averaged / ranks.count
+    power = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[options.lr_scaling]
+    rule = f"{options.reference_lr:g} at batch {options.reference_batch_size}, " + (
+        f"{options.lr_scaling} scaling to {batch:g}{adasum}" if power else "not scaled"
+    )
+    return options.reference_lr * (batch / options.reference_batch_size) ** power, rule
+
+
+def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
+    """The stored settings, with each one that was typed differently applied or refused."""
+    before = stored.settings.model_dump()
+    wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto" or k == "data"}
+    new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
+    global_size, rule = stored.settings.global_batch_size, stored.rate_rule
+    for name, about in Settings.model_fields.items():
+        if traits(about)["fixed"] and wanted[name] != before[name]:
+            raise UserError(
+                f"This run has {flag(name)} {before[name]}, which cannot change to "
+                f"{wanted[name]}.\n"
+                "Leave that setting out to resume, or start a new run without a resume flag."
+            )
+    if "batches_per_allreduce" in new_rules:
+        passes = new_rules["batches_per_allreduce"]
+        fitting = math.ceil(global_size / (ranks.count * passes))
+        wanted["batch_size"] = min(fitting, typed.get("batch_size", fitting))
+    if "peak_lr" in typed:
+        rule = rule if wanted["peak_lr"] == before["peak_lr"] else "as typed"
+    elif new_rules.keys() & _RATE_RULE:
+        raise UserError(
+            f"{flag(min(new_rules.keys() & _RATE_RULE))} acts only when a run begins.\n"
+            "Change a resumed run's rate with --lr."
+        )
+    elif "base_lr" in new_rules:
+        plan = BatchPlan(global_size, wanted["batch_size"], ranks.count)
+        wanted["peak_lr"], rule = _resolve_rate(Options(**wanted | new_rules), typed, plan, ranks)
+    settings = Settings(**wanted)
+    changed = {name: value for name, value in wanted.items() if value != before[name]}
+    _refuse_idle_settings(settings, changed)
+    notes = [f"{flag(name)} changes from {before[name]} to {new}" for name, new in changed.items()]
+    derivation = stored.derivation | new_rules
+    if "peak_lr" in changed and "peak_lr" in typed:
+        derivation.pop("base_lr", None)
+    return Resolved(settings, rule, derivation, notes)
+
+
+def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
+    """A setting that would silently do nothing is more likely a mistake."""
+    for name, needed, values in (
+        ("lr_milestones", "schedule", ("step",)),
+        ("lr_knots", "schedule", ("linear",)),
+        ("synthetic_samples", "dataset", ("synthetic",)),
+    ):
+        is_set = typed.get(name, Settings.model_fields[name].default)
+        if (
+            is_set != Settings.model_fields[name].default
+            and getattr(settings, needed) not in values
+        ):
+            raise UserError(
+                f"{flag(name)} has no effect without {flag(needed)} {values[0]}.\n"
+                "Add that, or leave it out."
+            )

@@ -1,0 +1,120 @@
+"""What a run says of itself: the lines at its start, and summary.json at its end."""
+
+import contextlib
+import importlib.metadata
+import platform
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ringdance
+from parallel import Group
+from ringdance.data.batches import Batches
+from ringdance.training.progress import Progress
+from ringdance.training.report import Tally
+from ringdance.training.settings import Settings
+from ringdance.training.start import Start
+from ringdance.training.strategy import Strategy
+
+FORMAT_VERSION = 1
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def opening_lines(
+    start: Start, batches: Batches, strategy: Strategy, group: Group, places: dict[str, str]
+) -> str:
+    settings, data, plan = start.resolved.settings, batches.data, batches.plan
+    parameter_count = sum(parameter.numel() for parameter in strategy.model.parameters())
+    pass_size = " or ".join(map(str, plan.pass_sizes))
+    rows = [
+        *places.items(),
+        (
+            "data",
+            f"{data.name}{f' in {settings.data}' if settings.data else ''}: {len(data.train):,} "
+            f"training and {len(data.val):,} validation images, {len(data.classes):,} classes",
+        ),
+        (
+            "model",
+            f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
+            f"{settings.precision}",
+        ),
+        (
+            "ranks",
+            f"{group.size} ({group.description}) on {strategy.device.type}, "
+            f"{_count(torch.get_num_threads(), 'thread')} each",
+        ),
+        (
+            "batch",
+            f"global batch {plan.global_size} = {_count(group.size, 'rank')} x "
+            f"{_count(plan.passes, 'pass', 'es')} x {pass_size} per pass",
+        ),
+        ("rate", f"peak lr {settings.peak_lr:g} ({start.resolved.rate_rule})"),
+        (
+            "schedule",
+            f"recipe {settings.recipe}: {settings.optimizer}, {settings.schedule}, "
+            f"{_count(settings.epochs, 'epoch')} of "
+            f"{_count(start.progress.steps_per_epoch, 'step')}, warm-up {settings.warmup_epochs:g}",
+        ),
+        *(("note", note) for note in start.resolved.notes),
+    ]
+    if settings.warmup_epochs >= settings.epochs:
+        rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
+    return "\n".join(f"{label:<9} {text}" for label, text in rows)
+
+
+def versions() -> dict[str, str]:
+    found = {"ringdance": ringdance.__version__, "python": platform.python_version()}
+    for package in ("torch", "torchvision", "horovod", "mpi4py"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def summarise(
+    status: str,
+    settings: Settings,
+    progress: Progress,
+    tally: Tally,
+    skipped_steps: int,
+    ranks: int,
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "world_size": ranks,
+        "global_batch_size": settings.global_batch_size,
+        "peak_lr": settings.peak_lr,
+        "steps": progress.step,
+        "skipped_steps": skipped_steps,
+        "epochs": progress.epochs_done,
+        "train_seconds": tally.seconds,
+        **tally.speed(),
+        "best_top1": progress.best_top1,
+        "val": progress.val and asdict(progress.val),
+        "versions": versions(),
+    }
+
+
+def closing_line(
+    summary: dict[str, Any], reached_accuracy: bool, first: Progress, folder: Path
+) -> str:
+    parts = [f"{summary['status']} at step {summary['steps']}"]
+    if summary["steps"] == first.step:
+        parts.append("nothing was left to train")
+    if reached_accuracy:
+        parts.append("--desired-acc is reached")
+    if summary["best_top1"] is not None:
+        parts.append(f"best top-1 {summary['best_top1']:.2f}%")
+    if summary["skipped_steps"]:
+        parts.append(f"{_count(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
+    is_stopped = summary["status"] == "stopped"
+    where = (
+        f"Go on with --resume {shlex.quote(str(folder))}" if is_stopped else f"Results: {folder}"
+    )
+    return f"{', '.join(parts)}. {where}"
