@@ -1,0 +1,59 @@
+"""Running commands for a benchmark: their output, wall time and peak memory."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+_TUNING_PREFIXES = ("OMP_", "OMPI_MCA_", "HOROVOD_", "MALLOC_", "MKL_NUM", "GLIBC_TUNABLES")
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`peak_mib` is the largest resident size that any one process reached."""
+
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+def horovodrun(ranks: int) -> list[str]:
+    return [str(Path(sys.executable).with_name("horovodrun")), "-np", str(ranks), sys.executable]
+
+
+def measure(command: Sequence[object], variables: Mapping[str, str] | None = None) -> Measured:
+    """Run `command` with no tuning variable but `variables`. Ends the benchmark if it fails."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_TUNING_PREFIXES)}
+    words = [str(word) for word in command]
+    with tempfile.TemporaryFile() as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment | {**(variables or {})},
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - began
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    if process.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{output}")
+    return Measured(output, seconds, usage.ru_maxrss / 1024)
+
+
+def describe_machine() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = [f"{p} {importlib.metadata.version(p).split('+')[0]}" for p in ("torch", "horovod")]
+    cpu = f"{name[1] if name else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs"
+    return f"{cpu}; Python {platform.python_version()}, {', '.join(packages)}"

@@ -1,0 +1,85 @@
+"""The peer: CIFAR ResNet-18 as the tutorials of Horovod and DDP write it, with nothing tuned.
+
+horovodrun -np 2 python benchmarks/stock.py horovod --data data
+torchrun --nproc-per-node 2 benchmarks/stock.py ddp --data data
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torchvision
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision import transforms
+
+from ringdance.data.sources import Source, load_data
+
+WARMUP_STEPS = 3
+# A part of the set is enough for timing, and keeps the peer's memory low.
+_KEPT_IMAGES = 10_000
+
+
+class Pictures(Dataset):
+    def __init__(self, path: Path) -> None:
+        data = load_data(Source(path))
+        self._images = data.train.images[:_KEPT_IMAGES].numpy().copy()
+        self._labels = data.train.labels[:_KEPT_IMAGES].tolist()
+        steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()]
+        steps += [transforms.ToTensor(), transforms.Normalize(data.mean, data.std)]
+        self._transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self._transform(Image.fromarray(self._images[index])), self._labels[index]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=["horovod", "ddp"])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=12)
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    pictures = Pictures(options.data)
+    network = torchvision.models.resnet18(num_classes=10)
+    network.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
+    network.maxpool = nn.Identity()
+    optimizer = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
+    if options.engine == "ddp":
+        dist.init_process_group("gloo")
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        network = nn.parallel.DistributedDataParallel(network)
+    else:
+        import horovod.torch as hvd
+
+        hvd.init()
+        rank, ranks = hvd.rank(), hvd.size()
+        optimizer = hvd.DistributedOptimizer(optimizer, network.named_parameters())
+        hvd.broadcast_parameters(network.state_dict(), root_rank=0)
+
+    sampler: DistributedSampler = DistributedSampler(pictures, ranks, rank)
+    loader = DataLoader(pictures, options.batch_size, sampler=sampler)
+    durations, began = [], time.perf_counter()
+    for images, labels in itertools.islice(loader, WARMUP_STEPS + options.steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(images), labels).backward()
+        optimizer.step()
+        durations.append(time.perf_counter() - began)
+        began += durations[-1]
+    if rank == 0:
+        rate = ranks * options.batch_size / statistics.median(durations[WARMUP_STEPS:])
+        print(f"images_per_second={rate:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""CIFAR ResNet-18 on CPU ranks: ringdance, stock Horovod and stock DDP, in turn.
+
+python -m benchmarks.throughput data
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.measure import ROOT, describe_machine, horovodrun, measure
+
+WARMUP_STEPS = 3  # As in stock.py, which is not imported: a child's peak memory starts at ours.
+
+
+class Result(NamedTuple):
+    images_per_second: float
+    peak_mib: float
+
+
+def _ringdance(launch: list[object], options: argparse.Namespace, **variables: str) -> Result:
+    flags = ["-a", "resnet18", "-b", options.batch_size, "--device", "cpu", "--log-every", 1]
+    with tempfile.TemporaryDirectory() as out:
+        flags += ["--stop-after-steps", WARMUP_STEPS + options.steps, "--out", out]
+        run = measure([*launch, options.data, *flags], variables)
+        lines = Path(out, "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:]
+    rates = [json.loads(line)["images_per_second"] for line in lines]
+    return Result(statistics.median(rates), run.peak_mib)
+
+
+def _without_communication(options: argparse.Namespace) -> Result:
+    """Independent trainers side by side: no Horovod, no MPI, and no waiting for each other."""
+    launch: list[object] = [sys.executable, ROOT / "main.py"]
+    with ThreadPoolExecutor(options.ranks) as pool:
+        jobs = [
+            pool.submit(_ringdance, launch, options, OMP_NUM_THREADS="1")
+            for _ in range(options.ranks)
+        ]
+    rates, peaks = zip(*(job.result() for job in jobs), strict=True)
+    return Result(sum(rates), max(peaks))
+
+
+def _stock(launch: list[str], engine: str, options: argparse.Namespace) -> Result:
+    script = (
+        [options.stock] if options.stock else [ROOT / "benchmarks/stock.py", "--data", options.data]
+    )
+    run = measure(
+        [*launch, *script, engine, "--batch-size", options.batch_size, "--steps", options.steps]
+    )
+    return Result(float(re.findall(r"images_per_second=([\d.]+)", run.output)[-1]), run.peak_mib)
+
+
+def _contenders(options: argparse.Namespace) -> dict[str, Callable[[], Result]]:
+    horovod = horovodrun(options.ranks)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        str(options.ranks),
+    ]
+    return {
+        "ringdance": lambda: _ringdance([*horovod, ROOT / "main_horovod.py"], options),
+        "no communication": lambda: _without_communication(options),
+        "stock Horovod": lambda: _stock(horovod, "horovod", options),
+        "stock DDP": lambda: _stock(torchrun, "ddp", options),
+    }
+
+
+def _spread(values: list[float], digits: int) -> str:
+    middle, low, high = statistics.median(values), min(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def format_table(results: dict[str, list[Result]]) -> str:
+    """Ratios are taken within each round, so that a drift of the machine cancels."""
+    lines = [
+        "| Trainer | Images/s | Our speed over its | Peak MiB per rank | Our peak over its |",
+        "|---|---|---|---|---|",
+    ]
+    for name, rounds in results.items():
+        pairs = list(zip(results["ringdance"], rounds, strict=True))
+        cells = [
+            name,
+            _spread([result.images_per_second for result in rounds], 1),
+            _spread([ours.images_per_second / other.images_per_second for ours, other in pairs], 2),
+            _spread([result.peak_mib for result in rounds], 0),
+            _spread([ours.peak_mib / other.peak_mib for ours, other in pairs], 2),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="CIFAR-10")
+    parser.add_argument("--ranks", type=int, default=2, help="give each one core")
+    parser.add_argument("--batch-size", type=int, default=32, help="per rank")
+    parser.add_argument("--steps", type=int, default=20, help="timed steps in each run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--stock", type=Path, help="another script in place of stock.py")
+    options = parser.parse_args()
+
+    print(describe_machine(), flush=True)
+    results: dict[str, list[Result]] = {}
+    for number in range(1, options.rounds + 1):
+        for name, contender in _contenders(options).items():
+            rate, peak_mib = result = contender()
+            results.setdefault(name, []).append(result)
+            print(f"round {number}  {name}: {rate:.1f} images/s, {peak_mib:.0f} MiB", flush=True)
+    print(format_table(results))
+
+
+if __name__ == "__main__":
+    main()
