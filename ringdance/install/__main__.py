@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from pathlib import Path
 
 from ringdance.install import horovod_wheel
 from ringdance.install.toolchain import InstallError, ensure_toolchain
@@ -40,8 +41,8 @@ def main() -> int:
     parser.add_argument(
         "--device",
         choices=["auto", "cpu", "gpu"],
-        default="auto",
-        help="gpu builds with NCCL; auto does so where nvidia-smi shows a GPU",
+        help="gpu builds with NCCL; auto does so where nvidia-smi shows a GPU. "
+        "Default: as before, else auto",
     )
     parser.add_argument("--rebuild", action="store_true", help="ignore the cached wheel")
     parser.add_argument(
@@ -52,11 +53,17 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         ensure_toolchain(may_install=not arguments.no_system_packages)
-        target = horovod_wheel.detect_target(arguments.device)
+        memory = Path(sys.prefix, "ringdance-cuda-architectures")
+        architectures = horovod_wheel.choose_cuda_architectures(arguments.device, memory)
+        target = horovod_wheel.detect_target(architectures)
         if arguments.rebuild or not horovod_wheel.is_installed(target):
             wheel = horovod_wheel.obtain_wheel(target, arguments.rebuild)
             install = [*horovod_wheel.PIP, "install", "-q", "--no-deps", "--force-reinstall"]
             subprocess.run([*install, str(wheel)], check=True)
+        if architectures or arguments.device == "cpu":
+            memory.write_text(architectures)
+        elif arguments.device == "auto":
+            memory.unlink(missing_ok=True)
         check_allreduce()
     except (InstallError, OSError, subprocess.CalledProcessError) as error:
         print(f"error: {error}", file=sys.stderr)

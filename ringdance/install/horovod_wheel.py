@@ -64,8 +64,14 @@ class Target:
         return f"{'gpu' if self.cuda_architectures else 'cpu'}.x{digest}"
 
 
-def detect_target(device: str) -> Target:
-    """The wheel that this machine needs. `device` is auto, cpu or gpu."""
+def choose_cuda_architectures(device: str | None, memory: Path) -> str:
+    """The GPUs to build for, or "" for the CPU. `device` is auto, cpu, gpu or None.
+
+    None repeats an earlier GPU build or a typed `cpu`, kept in `memory`. Otherwise any later
+    call, on a login node for one, would undo it.
+    """
+    if device is None and memory.exists():
+        return memory.read_text()
     architectures = ""
     if device != "cpu":
         architectures = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST") or _gpu_architectures()
@@ -74,13 +80,31 @@ def detect_target(device: str) -> Target:
             "A GPU build was asked for, but nvidia-smi shows no GPU.\n"
             "Name the compute capabilities, for example HOROVOD_BUILD_CUDA_CC_LIST=80,90."
         )
+    if architectures and not _has_nvcc():
+        cause = "Horovod's build with NCCL needs nvcc, which was not found."
+        remedy = "Install the CUDA toolkit of torch's CUDA version, then run this again."
+        if device == "gpu":
+            raise InstallError(f"{cause}\n{remedy}")
+        print(
+            f"warning: {cause} Gradients will pass through host memory.\n{remedy}", file=sys.stderr
+        )
+        return ""
+    return architectures
+
+
+def _has_nvcc() -> bool:
+    cuda_home = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
+    return bool(shutil.which("nvcc")) or Path(cuda_home or "/usr/local/cuda", "bin/nvcc").exists()
+
+
+def detect_target(cuda_architectures: str) -> Target:
     banner = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
     return Target(
         torch=importlib.metadata.version("torch"),
         python=sys.implementation.cache_tag,
         machine=" ".join([platform.machine(), *platform.libc_ver()]),
         mpi=f"{Path(shutil.which('mpirun') or '').resolve()} {' '.join(banner.split()[:5])}",
-        cuda_architectures=architectures,
+        cuda_architectures=cuda_architectures,
     )
 
 
@@ -166,13 +190,6 @@ def _build_variables(target: Target, scratch: Path) -> dict[str, str]:
 
 
 def _gpu_variables(target: Target, scratch: Path) -> dict[str, str]:
-    cuda_home = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
-    if not shutil.which("nvcc") and not Path(cuda_home or "/usr/local/cuda", "bin/nvcc").exists():
-        raise InstallError(
-            "Horovod's GPU build needs nvcc, which was not found.\n"
-            "Install the CUDA toolkit of torch's CUDA version and put nvcc on PATH, or build "
-            "without NCCL: scripts/install.sh --device cpu"
-        )
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
