@@ -6,11 +6,11 @@
 This script starts MPI and Horovod, and ends all ranks if one fails. The trainer is the one that
 main.py runs. The steps of a Horovod program are in these places:
 
-    pinning the device           ringdance/training/device.py       pin_device
+    pinning the device           ringdance/training/device.py       take_hardware
     scaling the rate             ringdance/training/resolve.py      _resolve_rate
     warm-up                      ringdance/training/schedule.py     learning_rate
     broadcasting parameters      ringdance/training/network.py      build_network
-    broadcasting the optimizer   ringdance/training/run.py          run (the whole checkpoint)
+    broadcasting the optimizer   ringdance/training/run.py          _prepare
     allreduce of gradients       parallel/allreduce.py              GradientReducer
     allreduce of metrics         ringdance/training/report.py, evaluation.py
     saving on rank 0             ringdance/training/checkpoints.py  Checkpoints.save

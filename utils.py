@@ -5,10 +5,14 @@ import contextlib
 import difflib
 import errno
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 class RunError(Exception):
@@ -29,14 +33,24 @@ def say(text: str, stream: TextIO | None = None) -> None:
     if stream is None:
         return
     encoding = stream.encoding or "utf-8"
-    # A closed pipe or a full log file is no reason to lose a run.
-    with contextlib.suppress(OSError):
+    try:
         stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
+    except BrokenPipeError:  # Python would try again at exit, and fail a run that went well.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError:
+        pass  # A full log file is no reason to lose a run.
 
 
 def warn(text: str) -> None:
     say(f"warning: {text}", sys.stderr)
+
+
+def progress_bar(**options: Any) -> "tqdm":
+    from tqdm import tqdm  # Not at the top, so that `ringdance doctor` can report it missing.
+
+    # Launchers and containers give terminals of no size, on which tqdm would draw nothing.
+    return tqdm(ncols=max(60, min(120, shutil.get_terminal_size().columns)), nrows=24, **options)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tqdm import tqdm
-
-from utils import UserError, say, try_lock
+from utils import UserError, progress_bar, say, try_lock
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _CHUNK_BYTES = 2**16
@@ -110,7 +108,7 @@ def _fetch_rest(url: str, partial: BinaryIO, show_bar: bool, timeout: float) -> 
         length = response.headers.get("Content-Length", "")
         total = size + int(length) if length.isdigit() else None
         line_time = time.monotonic()
-        with tqdm(
+        with progress_bar(
             total=total, initial=size, unit="B", unit_scale=True, disable=not show_bar
         ) as bar:
             while chunk := response.read1(_CHUNK_BYTES):

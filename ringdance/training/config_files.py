@@ -22,7 +22,7 @@ _NAMES = {_key(f): name for name in Options.model_fields for f in flags_of(name)
 
 def read_config(path: Path) -> Layer:
     try:
-        return _parse(decode_text(path.expanduser().read_bytes()), str(path))
+        return _parse(decode_text(path.read_bytes()), str(path))
     except OSError as error:
         message = f"--config {path} cannot be read: {error.strerror}.\nName a TOML file."
         raise UserError(message) from error

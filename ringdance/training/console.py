@@ -1,13 +1,12 @@
 """What rank 0 shows while it trains: a bar on a terminal, plain lines elsewhere."""
 
-import shutil
 import sys
 
 from tqdm import tqdm
 
 from ringdance.training.history import Record
 from ringdance.training.progress import Progress
-from utils import say, warn
+from utils import progress_bar, say, warn
 
 
 def wants_bar(choice: str) -> bool:
@@ -30,13 +29,12 @@ class Console:
         if not self._with_bar:
             return
         if self._bar is None:
-            self._bar = tqdm(
+            self._bar = progress_bar(
                 desc=f"epoch {progress.epoch + 1}/{self._epochs}",
                 total=progress.steps_per_epoch,
                 initial=progress.step_in_epoch - 1,
                 unit="step",
                 leave=False,
-                ncols=max(60, min(120, shutil.get_terminal_size().columns)),
             )
         self._bar.update()
 

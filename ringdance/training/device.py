@@ -7,7 +7,19 @@ import torch
 
 from parallel import Group
 from ringdance.training import cpu
+from ringdance.training.failures import together
 from utils import UserError, warn
+
+
+def take_hardware(wanted: str, group: Group) -> torch.device:
+    """Pin this rank's device and set its threads. All ranks call it."""
+    with together(group):
+        device = _pin_device(wanted, group)
+    identities = group.allgather_object(_identity(device))
+    with together(group):
+        refuse_shared_gpus(identities)
+    _share_cores(group)
+    return device
 
 
 def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int) -> torch.device:
@@ -34,7 +46,7 @@ def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int)
     return torch.device("cuda", local_rank if gpu_count > 1 else 0)
 
 
-def pin_device(wanted: str, group: Group) -> torch.device:
+def _pin_device(wanted: str, group: Group) -> torch.device:
     gpu_count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     device = choose_device(wanted, group.local_rank, group.local_size, gpu_count)
     if device.type == "cuda":
@@ -43,7 +55,7 @@ def pin_device(wanted: str, group: Group) -> torch.device:
     return device
 
 
-def device_identity(device: torch.device) -> str:
+def _identity(device: torch.device) -> str:
     """The same for two ranks exactly if they share a GPU, or both use CPUs."""
     if device.type == "cpu":
         return "cpu"
@@ -64,7 +76,7 @@ def refuse_shared_gpus(identities: list[str]) -> None:
             )
 
 
-def share_cores(group: Group) -> None:
+def _share_cores(group: Group) -> None:
     """Set torch's threads to this rank's share of the host, unless OMP_NUM_THREADS says."""
     host, own = socket.gethostname(), cpu.physical_cores(cpu.allowed_cpus())
     neighbours = [cores for name, cores in group.allgather_object((host, own)) if name == host]

@@ -72,7 +72,7 @@ class Stop:
     after_steps: int | None = None
 
     def reached_accuracy(self, progress: Progress) -> bool:
-        if not self.desired_acc or progress.val is None:
+        if not self.desired_acc or progress.val is None or progress.samples_in_epoch:
             return False
         percent = self.desired_acc * (100 if self.desired_acc <= 1 else 1)
         return progress.val.top1 >= percent - 1e-9

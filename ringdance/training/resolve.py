@@ -58,9 +58,8 @@ def combine_typed(flags: Layer) -> Layer:
     typed: Layer = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
         # Where several settings say one thing in different ways, the later source replaces all.
-        replaced = _RATES if layer.keys() & _RATES else set()
-        if "global_batch_size" in typed | layer and layer.keys() & {"global_batch_size", *_PASSES}:
-            replaced = replaced | (_PASSES if layer.keys() & _PASSES else set())
+        synonyms = [_RATES, _PASSES] if "global_batch_size" in typed | layer else [_RATES]
+        replaced = {name for names in synonyms if layer.keys() & names for name in names}
         typed = {name: value for name, value in typed.items() if name not in replaced} | layer
     return typed
 

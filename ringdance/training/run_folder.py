@@ -35,6 +35,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.tensorboard = path / "tensorboard"
+        self.lock_file = path / ".lock"
         self._lock: BinaryIO | None = None
         self._last_is_damaged = False
 
@@ -82,7 +83,7 @@ class RunFolder:
             return
         with self.writing(UserError):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("ab")
+            lock = self.lock_file.open("ab")
         if not try_lock(lock):
             lock.close()
             raise UserError(

@@ -3,6 +3,7 @@
 Each class is a group in `--help`, and each field a flag and a TOML key.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -50,6 +51,8 @@ class _Group(BaseModel):
         name = info.field_name or ""
         if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise ValueError("it is not a switch, so it cannot be true or false")
+        if name in ("data", "out", "resume") and isinstance(value, str):
+            return os.path.expanduser(value)  # No shell does it in TOML or after --flag=.
         if name in ("lr_milestones", "lr_knots") and isinstance(value, str):
             items = value.replace(",", " ").split()
             return [item.split(":") for item in items] if name == "lr_knots" else items

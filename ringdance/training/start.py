@@ -35,7 +35,7 @@ def decide_start(
     call, checkpoint = placement.call, placement.checkpoint
     named_data = typed.get("data")
     if named_data:
-        typed = typed | {"data": str(Path(named_data).expanduser().resolve())}
+        typed = typed | {"data": str(Path(named_data).resolve())}
     if typed.get("precision") == "auto":
         typed = typed | {"precision": _fastest_precision(device)}
     if checkpoint:

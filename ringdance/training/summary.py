@@ -27,13 +27,22 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def opening_lines(
-    start: Start, batches: Batches, strategy: Strategy, group: Group, places: dict[str, str]
+    start: Start,
+    batches: Batches,
+    strategy: Strategy,
+    group: Group,
+    folder: Path | None,
+    source: Path | None,
 ) -> str:
     settings, data, plan = start.resolved.settings, batches.data, batches.plan
     parameter_count = sum(parameter.numel() for parameter in strategy.model.parameters())
     pass_size = " or ".join(map(str, plan.pass_sizes))
-    rows = [
-        *places.items(),
+    rows = [("run", str(folder))] if folder else []
+    if start.checkpoint:
+        ranks = len(start.checkpoint.get("ranks", ())) or group.size
+        moved = f", saved on {_count(ranks, 'rank')}" if ranks != group.size else ""
+        rows.append(("resumed", f"{source} at step {start.progress.step}{moved}"))
+    rows += [
         (
             "data",
             f"{data.name}{f' in {settings.data}' if settings.data else ''}: {len(data.train):,} "
