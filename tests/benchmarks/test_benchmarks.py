@@ -1,0 +1,24 @@
+"""That the benchmarks run and count rightly. Their figures are never asserted."""
+
+import pytest
+
+from benchmarks.throughput import Result, format_table
+from tests.support.launch import PYTHON, launch
+
+
+def test_ratios_are_taken_round_by_round():
+    ours, peer = [Result(40, 110), Result(90, 110)], [Result(20, 100), Result(30, 100)]
+    row = format_table({"ringdance": ours, "peer": peer}).splitlines()[-1]
+    assert row.split(" | ")[2::2] == ["2.50 (2.00 to 3.00)", "1.10 (1.10 to 1.10) |"]
+
+
+@pytest.mark.slow
+def test_both_benchmarks_run(cifar):
+    small = "--rounds 1 --steps 1 --batch-size 2"
+    table = launch(PYTHON, "-m benchmarks.throughput", cifar, small).succeeded().out
+    for name in ("ringdance", "no communication", "stock Horovod", "stock DDP"):
+        assert f"| {name} |" in table
+    table = (
+        launch(PYTHON, "-m benchmarks.quick_recipe", cifar, "--seeds 1 --epochs 1").succeeded().out
+    )
+    assert table.splitlines()[-1].startswith("| 0 |")

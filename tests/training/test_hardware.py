@@ -1,0 +1,91 @@
+import math
+import os
+from pathlib import Path
+
+import pytest
+
+from ringdance.training import cpu
+from ringdance.training.device import choose_device, refuse_shared_gpus
+from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, launch, mpirun
+from utils import UserError
+
+EIGHT = set("01234567")
+
+
+@pytest.mark.parametrize(
+    ("own", "host", "quota", "threads"),
+    [
+        (EIGHT, [EIGHT], math.inf, 8),
+        (EIGHT, [EIGHT] * 3, math.inf, 2),
+        (set("012345"), [set("012345")] * 3, math.inf, 2),
+        (EIGHT, [EIGHT] * 20, math.inf, 1),
+        (set("0123"), [set("0123"), set("4567")], math.inf, 4),
+        (EIGHT, [EIGHT] * 2, 4.5, 2),
+        (EIGHT, [EIGHT], 0.5, 1),
+    ],
+)
+def test_threads_follow_affinity_neighbours_and_quota(own, host, quota, threads):
+    assert cpu.fair_threads(own, host, quota) == threads
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 2.5),
+        ("0::/job/step", {"job/cpu.max": "200000 100000", "job/step/cpu.max": "max 100000"}, 2),
+        ("3:cpu,x:/a", {"cpu,x/cpu.cfs_quota_us": "300", "cpu,x/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+        ("4:memory:/", {}, math.inf),
+    ],
+)
+def test_cgroup_quotas(membership, files, quota):
+    for name, text in (files | {"membership": membership}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    assert cpu.cgroup_quota(Path(), Path("membership")) == quota
+
+
+@pytest.mark.parametrize(
+    ("wanted", "local_rank", "local_size", "gpus", "expected"),
+    [
+        ("auto", 1, 2, 0, "cpu"),
+        ("cpu", 1, 2, 2, "cpu"),
+        ("auto", 3, 4, 4, "cuda:3"),
+        ("cuda", 3, 4, 1, "cuda:0"),
+        ("cuda:2", 0, 1, 4, "cuda:2"),
+        ("cuda:2", 0, 1, 2, None),
+        ("cuda:0", 0, 2, 2, None),
+        ("auto", 0, 4, 2, None),
+        ("cuda", 0, 1, 0, None),
+    ],
+)
+def test_the_choice_of_device(wanted, local_rank, local_size, gpus, expected):
+    if expected:
+        assert str(choose_device(wanted, local_rank, local_size, gpus)) == expected
+    else:
+        with pytest.raises(UserError):
+            choose_device(wanted, local_rank, local_size, gpus)
+
+
+def test_ranks_may_share_cpus_but_no_gpu():
+    refuse_shared_gpus(["cpu", "cpu"])
+    refuse_shared_gpus(["a 0", "b 0"])
+    with pytest.raises(UserError, match="Ranks 0 and 2 would share"):
+        refuse_shared_gpus(["a 0", "a 1", "a 0"])
+    with pytest.raises(UserError, match="only one has a GPU"):
+        refuse_shared_gpus(["a 0", "cpu"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(cpu.physical_cores(cpu.allowed_cpus())) < 2, reason="needs two cores")
+def test_real_ranks_share_the_cores(cifar):
+    flags = [cifar, "-a lenet --stop-after-steps 0"]
+    cores = min(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.cgroup_quota())
+    unbound, unset = [mpirun(2, "--bind-to none"), MAIN_HOROVOD], {"OMP_NUM_THREADS": None}
+    shared = launch(unbound, flags, env=unset).succeeded()
+    assert f"cpu, {max(1, int(cores / 2))} thread" in shared.out
+    assert "pinned" not in shared.err
+    assert "cpu, 2 threads" in launch(unbound, flags, env={"OMP_NUM_THREADS": "2"}).out
+    pinned = launch("taskset -c", min(os.sched_getaffinity(0)), PYTHON, MAIN, flags, env=unset)
+    assert "cpu, 1 thread" in pinned.out
+    assert "--bind-to none" in pinned.err

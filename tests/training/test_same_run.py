@@ -1,0 +1,166 @@
+"""A run depends on its settings, not on how it was launched or how often it was stopped."""
+
+import pytest
+import torch
+
+from ringdance.training.strategy import Strategy
+from tests.support.cifar_files import write_cifar
+from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
+from tests.support.runs import (
+    assert_bit_equal,
+    assert_close,
+    assert_same_weights,
+    load,
+    records,
+    summary,
+    train,
+)
+
+pytestmark = pytest.mark.slow
+
+EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 3 --log-every 2"
+
+
+def assert_same_run(first, second):
+    assert_same_weights(first, second)
+    assert summary(first)["val"] == pytest.approx(summary(second)["val"], abs=1e-9)
+    for one, other in zip(records(first), records(second), strict=True):
+        assert (one["step"], one["lr"]) == (other["step"], other["lr"])
+        assert one["train"] == pytest.approx(other["train"], abs=1e-9)
+
+
+def test_any_launcher_and_any_number_of_ranks(call, cifar):
+    call(cifar, EXACT, "--out one").succeeded()
+    assert summary("one")["val"]["count"] == 101
+    assert summary("one")["val"]["correct1"] > 20  # So the weights have moved far.
+    for name, launcher, flags in (
+        ("1", horovodrun(1), ""),
+        ("2", horovodrun(2), ""),
+        ("3", mpirun(3), "--val-batch-size 7"),
+        ("2-accumulating", horovodrun(2, "--gloo"), "--batches-per-allreduce 3"),
+        ("3-accumulating", horovodrun(3), "-b 4 --bucket-mb 0.01 --gradient-predivide-factor 2"),
+    ):
+        launch(launcher, MAIN_HOROVOD, cifar, EXACT, flags, "--out", name).succeeded()
+        assert summary(name)["world_size"] == int(name[0])
+        assert_same_run(name, "one")
+
+    launch(
+        horovodrun(3), MAIN_HOROVOD, cifar, EXACT, "--out moved --stop-after-steps 13"
+    ).succeeded()
+    resumed = launch(horovodrun(2), MAIN_HOROVOD, "--resume moved").succeeded()
+    assert "at step 13, saved on 3 ranks" in resumed.out
+    assert_same_run("moved", "one")
+
+
+def test_the_same_command_resumes_on_fewer_ranks_and_in_the_other_script(call, cifar):
+    common = [cifar, "-a lenet --precision fp64 --epochs 2 --log-every 3"]
+    call(common, "-b 64 --lr 0.08 --out one").succeeded()
+    command = [common, "-b 16 --base-lr 0.02 --out moved --auto-resume"]
+    launch(mpirun(4), MAIN_HOROVOD, command, "--stop-after-steps 3").succeeded()
+    on_two = launch(mpirun(2), MAIN_HOROVOD, command, "--stop-after-steps 10").succeeded()
+    assert "global batch 64 = 2 ranks x 2 passes x 16" in on_two.out
+    assert "global batch 64 = 1 rank x 4 passes x 16" in call(command).succeeded().out
+    assert (summary("moved")["global_batch_size"], summary("moved")["peak_lr"]) == (64, 0.08)
+    assert_same_run("moved", "one")
+
+
+VARIANTS = {
+    "clipped": "-a lenet -b 64 --clip-grad-norm 0.1 --label-smoothing 0.1 --nesterov",
+    "adamw": "-a lenet -b 16 --optimizer adamw --no-decay-norms-and-biases",
+    "empty-passes": "-a lenet -b 1 --global-batch-size 7",
+    "quick": "--recipe cifar-quick --sync-bn --global-batch-size 16",
+    "resnet": "-a resnet18 --sync-bn --global-batch-size 8 --image-size 8 --lr 0.01",
+}
+
+
+def train_variants(group, cifar):
+    for name, flags in VARIANTS.items():
+        common = "--precision fp64 --global-batch-size 64 --epochs 1 --stop-after-steps 3"
+        train(group, cifar, common, flags, "--out", f"{name}-{group.size}")
+
+
+def test_clipping_optimizers_and_sync_batch_norm(cifar):
+    for ranks in (1, 3):
+        on_ranks(mpirun(ranks), train_variants, cifar).succeeded()
+    for name in VARIANTS:
+        assert_same_weights(f"{name}-3", f"{name}-1")
+
+
+RESNET = "-a resnet18 --global-batch-size 10 --epochs 2 --lr 0.01 --log-every 1"
+
+
+def test_resnet_resumes_bit_equal_on_three_ranks(tmp_path):
+    data = write_cifar(tmp_path / "small", train=43)
+    script = [horovodrun(3), MAIN_HOROVOD]
+    launch(script, data, RESNET, "--out unbroken").succeeded()
+    launch(script, data, RESNET, "--out broken --stop-after-steps 2").succeeded()
+    for steps in (4, 7):  # An epoch's last step, then the middle of the next.
+        launch(script, "--resume broken --stop-after-steps", steps).succeeded()
+        assert (summary("broken")["status"], summary("broken")["steps"]) == ("stopped", steps)
+    launch(script, "--resume broken").succeeded()
+    assert_bit_equal("broken", "unbroken")
+
+    saved = load("broken")
+    own = torch.stack([rank["buffers"]["bn1.running_mean"] for rank in saved["ranks"]])
+    assert not torch.equal(own[0], own[1])
+    assert_close(saved["model"]["bn1.running_mean"], own.mean(0), 1e-6)
+    all_cores = {"OMP_NUM_THREADS": None}
+    launch(PYTHON, MAIN, "--resume broken --evaluate --out scored", env=all_cores).succeeded()
+    assert summary("scored")["val"] == pytest.approx(summary("unbroken")["val"], rel=1e-5)
+
+
+RESUMED = {
+    "sgd": "-a lenet --wd 0.01",
+    "plain-sgd": "-a lenet --wd 0.01 --momentum 0",
+    "adamw": "-a lenet --optimizer adamw",
+    "bf16": "-a lenet --precision bf16 --fp16-allreduce",
+    "fp16": "-a lenet --precision fp16 --fp16-allreduce --optimizer adam",
+    "adasum": "-a lenet --use-adasum --clip-grad-norm 1 --batches-per-allreduce 2",
+    "quick": "--recipe cifar-quick --precision fp32",
+    "sync-bn": "--recipe cifar-quick --precision bf16 --sync-bn",
+}
+
+
+def resume_each_variant(group, data):
+    seen_before_a_step = []
+    step = Strategy.step
+
+    def watched_step(strategy, *arguments):
+        weights = {name: p.detach().clone() for name, p in strategy.model.named_parameters()}
+        state = strategy.optimizer.state_dict()
+        copied = {name: {k: v.clone() for k, v in own.items()} for name, own in state.items()}
+        seen_before_a_step.append((weights, copied))
+        return step(strategy, *arguments)
+
+    Strategy.step = watched_step
+    for name, flags in RESUMED.items():
+        command = [data, "--global-batch-size 8 --epochs 2", flags]
+        train(group, command, "--out", f"{name}-unbroken")
+        train(group, command, "--out", name, "--stop-after-steps 7")
+        saved = load(name)
+        seen_before_a_step.clear()
+        train(group, "--resume", name)
+        weights, optimizer_state = seen_before_a_step[0]
+        assert_close(weights, {key: saved["model"][key] for key in weights}, 0)
+        assert_close(optimizer_state, saved["optimizer"], 0)
+
+
+def test_every_rank_resumes_with_the_files_state_in_every_mode(tmp_path):
+    on_ranks(mpirun(2), resume_each_variant, write_cifar(tmp_path, 43, 9)).succeeded()
+    for name in RESUMED:
+        assert_bit_equal(name, f"{name}-unbroken")
+        assert summary(name)["skipped_steps"] < 5
+
+
+def train_uneven_sets(group, large, tiny):
+    train(group, large, "-a lenet -b 8 --epochs 2 --out", f"large-{group.size}")
+    train(group, tiny, "-a lenet -b 2 --epochs 1 --val-batch-size 1 --out", f"tiny-{group.size}")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_sets_that_the_ranks_do_not_divide(tmp_path, ranks):
+    large, tiny = write_cifar(tmp_path / "a", 858, 183), write_cifar(tmp_path / "b", 9, 2)
+    on_ranks(mpirun(ranks), train_uneven_sets, large, tiny).succeeded()
+    assert summary(f"large-{ranks}")["steps"] == 2 * (858 // (8 * ranks))
+    assert summary(f"large-{ranks}")["val"]["count"] == 183
+    assert summary(f"tiny-{ranks}")["val"]["count"] == 2
