@@ -33,7 +33,7 @@ class Console:
                 desc=f"epoch {progress.epoch + 1}/{self._epochs}",
                 total=progress.steps_per_epoch,
                 initial=progress.step_in_epoch - 1,
-                unit="step",
+                bar_format="{desc} {bar} {n}/{total} [{remaining}{postfix}]",
                 leave=False,
             )
         self._bar.update()

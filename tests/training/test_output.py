@@ -93,7 +93,7 @@ def test_a_terminal_gets_a_bar(cifar):
     command = Outcome.words([PYTHON, MAIN, cifar, "-a lenet -b 50 --epochs 1"])
     assert subprocess.run(command, stdout=terminal, stderr=terminal, timeout=300).returncode == 0
     shown = os.read(screen, 2**16).decode()
-    assert "\repoch 1/1:" in shown
+    assert "\repoch 1/1 " in shown
     assert "0/10 [" in shown
     assert "step 1/10" not in shown
 
