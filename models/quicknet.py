@@ -7,7 +7,7 @@ from torch import nn
 
 from models.whitening import PatchWhitening
 
-_WIDTHS = (32, 64, 128)
+_WIDTHS = (32, 96, 128)
 
 
 def _convolution(in_channels: int, out_channels: int) -> nn.Conv2d:
