@@ -12,12 +12,15 @@ from parallel.group import Group, Wait
 
 T = TypeVar("T")
 
-TUNED_VARIABLES = {
+_TUNED_VARIABLES = {
     # Open MPI otherwise spins in Horovod's thread, and takes half of a busy core.
     "OMPI_MCA_mpi_yield_when_idle": "1",
     # What Horovod fuses depends on timing, and rounding would follow. Our buckets are fixed.
     "HOROVOD_FUSION_THRESHOLD": "0",
 }
+# On CPUs each wake-up of Horovod's thread interrupts the arithmetic. Longer cycles than this, in
+# milliseconds, delay the last bucket by more than they save.
+_CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "2"}
 
 
 class HorovodUnavailable(Exception):
@@ -26,7 +29,8 @@ class HorovodUnavailable(Exception):
 
 def start_horovod() -> Group:
     """Join the ranks that the launcher started. Variables that the user has set win."""
-    for name, value in TUNED_VARIABLES.items():
+    tuned = _TUNED_VARIABLES | ({} if torch.cuda.is_available() else _CPU_VARIABLES)
+    for name, value in tuned.items():
         os.environ.setdefault(name, value)
     try:
         import horovod.torch as hvd

@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,13 +18,14 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def physical_cores(cpus: set[int]) -> set[str]:
-    """The cores that `cpus` lie on. Two hyperthreads share one core's arithmetic units."""
-    cores = set()
-    for cpu in cpus:
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text().strip() if siblings.exists() else str(cpu))
-    return cores
+def _core_of(cpu: int) -> int:
+    """The first of the hyperthreads that share `cpu`'s arithmetic units."""
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else cpu
+
+
+def physical_cores(cpus: set[int]) -> set[int]:
+    return set(map(_core_of, cpus))
 
 
 def core_count() -> int:
@@ -50,10 +52,26 @@ def cgroup_quota(
     return quota
 
 
-def fair_threads(own_cores: set[str], host_cores: Sequence[set[str]], quota: float) -> int:
+def fair_threads(own_cores: set[int], host_cores: Sequence[set[int]], quota: float) -> int:
     """This rank's share of its cores. `host_cores` has an entry for each rank of the host."""
     share = sum(1 / sum(core in cores for cores in host_cores) for core in own_cores)
     return max(1, int(min(share, quota / len(host_cores)) + 1e-6))
+
+
+def private_cores(host_cores: Sequence[set[int]], local_rank: int) -> set[int] | None:
+    """This rank's equal part of the cores, if the launcher left all ranks on the same ones."""
+    shared, count = sorted(host_cores[0]), len(host_cores[0]) // len(host_cores)
+    if len(host_cores) == 1 or count == 0 or any(cores != host_cores[0] for cores in host_cores):
+        return None
+    return set(shared[local_rank * count :][:count])
+
+
+def pin_to(cores: set[int]) -> None:
+    """Keep all threads of this process, Horovod's included, off the other ranks' cores."""
+    cpus = {cpu for cpu in allowed_cpus() if _core_of(cpu) in cores}
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # The thread has ended since.
+            os.sched_setaffinity(int(thread.name), cpus)
 
 
 def keep_freed_memory() -> None:

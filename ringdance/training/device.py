@@ -18,7 +18,7 @@ def take_hardware(wanted: str, group: Group) -> torch.device:
     identities = group.allgather_object(_identity(device))
     with together(group):
         refuse_shared_gpus(identities)
-    _share_cores(group)
+    _share_cores(group, device)
     return device
 
 
@@ -76,13 +76,17 @@ def refuse_shared_gpus(identities: list[str]) -> None:
             )
 
 
-def _share_cores(group: Group) -> None:
-    """Set torch's threads to this rank's share of the host, unless OMP_NUM_THREADS says."""
+def _share_cores(group: Group, device: torch.device) -> None:
+    """Give this rank its share of the host's cores, unless the user has set OMP_NUM_THREADS."""
     host, own = socket.gethostname(), cpu.physical_cores(cpu.allowed_cpus())
-    neighbours = [cores for name, cores in group.allgather_object((host, own)) if name == host]
+    everyone = group.allgather_object((host, own))
+    neighbours = [cores for name, cores in everyone if name == host]
     explicit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if not (explicit.isdigit() and int(explicit)):
         torch.set_num_threads(cpu.fair_threads(own, neighbours, cpu.cgroup_quota()))
+        place_on_host = sum(name == host for name, _ in everyone[: group.rank])
+        if device.type == "cpu" and (cores := cpu.private_cores(neighbours, place_on_host)):
+            cpu.pin_to(cores)
     if group.rank == 0 and len(own) == 1 < (core_count := cpu.core_count()):
         warn(
             f"rank 0 is pinned to one core of {core_count}. To let it use more, give mpirun "

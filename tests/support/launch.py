@@ -90,10 +90,10 @@ def launch(*arguments, env=None, timeout=400):
     return Outcome(done.returncode, done.stdout.decode(), done.stderr.decode())
 
 
-def on_ranks(launcher, function, *arguments):
+def on_ranks(launcher, function, *arguments, env=None):
     """Calls `function(group, *arguments)` on real ranks. One launch can check many things."""
     target = [function.__module__, function.__name__]
-    return launch(launcher, "-m tests.support.rank_main", target, *arguments)
+    return launch(launcher, "-m tests.support.rank_main", target, *arguments, env=env)
 
 
 def shadowing(tmp_path, **modules):

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from ringdance.training import cpu
-from ringdance.training.device import choose_device, refuse_shared_gpus
-from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, launch, mpirun
+from ringdance.training.device import choose_device, refuse_shared_gpus, take_hardware
+from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
 from utils import UserError
 
-EIGHT = set("01234567")
+EIGHT = set(range(8))
 
 
 @pytest.mark.parametrize(
@@ -17,15 +17,21 @@ EIGHT = set("01234567")
     [
         (EIGHT, [EIGHT], math.inf, 8),
         (EIGHT, [EIGHT] * 3, math.inf, 2),
-        (set("012345"), [set("012345")] * 3, math.inf, 2),
+        (set(range(6)), [set(range(6))] * 3, math.inf, 2),
         (EIGHT, [EIGHT] * 20, math.inf, 1),
-        (set("0123"), [set("0123"), set("4567")], math.inf, 4),
+        ({0, 1, 2, 3}, [{0, 1, 2, 3}, {4, 5, 6, 7}], math.inf, 4),
         (EIGHT, [EIGHT] * 2, 4.5, 2),
         (EIGHT, [EIGHT], 0.5, 1),
     ],
 )
 def test_threads_follow_affinity_neighbours_and_quota(own, host, quota, threads):
     assert cpu.fair_threads(own, host, quota) == threads
+
+
+def test_cores_are_divided_only_where_the_launcher_has_not():
+    assert [cpu.private_cores([EIGHT] * 3, rank) for rank in range(3)] == [{0, 1}, {2, 3}, {4, 5}]
+    for host in ([EIGHT], [EIGHT] * 9, [{0, 1}, {2, 3}]):
+        assert cpu.private_cores(host, 0) is None
 
 
 @pytest.mark.parametrize(
@@ -89,3 +95,17 @@ def test_real_ranks_share_the_cores(cifar):
     pinned = launch("taskset -c", min(os.sched_getaffinity(0)), PYTHON, MAIN, flags, env=unset)
     assert "cpu, 1 thread" in pinned.out
     assert "--bind-to none" in pinned.err
+
+
+def check_threads_keep_to_their_cores(group):
+    take_hardware("cpu", group)
+    threads = [int(thread) for thread in os.listdir("/proc/self/task")]
+    first, second = group.allgather_object(set().union(*map(os.sched_getaffinity, threads)))
+    assert first.isdisjoint(second)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(cpu.physical_cores(cpu.allowed_cpus())) < 2, reason="needs two cores")
+def test_no_thread_of_a_rank_runs_on_anothers_core():
+    unset = {"OMP_NUM_THREADS": None}
+    on_ranks(horovodrun(2), check_threads_keep_to_their_cores, env=unset).succeeded()
