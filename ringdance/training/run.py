@@ -122,7 +122,7 @@ def _train(job: _Job) -> None:
     checkpoints.restore()
     # Saving now makes a run resumable from its first moment, and shows a disk that is too small.
     is_new = group.broadcast_object(job.placement and not job.placement.in_place)
-    if is_new or job.start.resolved.notes:
+    if is_new:
         checkpoints.save(job.start.progress)
     with together(group):
         if job.placement and folder:
@@ -138,6 +138,8 @@ def _train(job: _Job) -> None:
     finally:
         if report.console:
             report.console.close()
+    if progress is job.start.progress and job.start.resolved.notes and not is_new:
+        checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
     status = "finished" if stop.finished(progress) else "stopped"
     skipped = job.strategy.skipped_steps

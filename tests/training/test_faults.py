@@ -112,11 +112,11 @@ def test_a_kill_during_a_save_loses_no_checkpoint_and_logs_no_step_twice(call, c
 )
 def test_a_diverged_model_is_not_saved(call, lenet, flags, phrase):
     lenet("--out run --stop-after-steps 10")
-    good = load("run")
+    good = Path("run/last.pt").read_bytes()
     call("--resume run --lr 1e20", flags).refused(phrase, "--lr", code=1)
-    assert_close(load("run")["model"], good["model"], 0)
+    assert Path("run/last.pt").read_bytes() == good
     assert load("run", "best.pt")["progress"]["step"] == 10
-    call("--resume run --lr 0.05").succeeded()
+    call("--resume run").succeeded()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
