@@ -9,7 +9,7 @@ import re
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ def _ringdance(launch: list[object], options: argparse.Namespace, **variables: s
     return Result(statistics.median(rates), run.peak_mib)
 
 
-def _without_communication(options: argparse.Namespace) -> Result:
+def _without_communication(options: argparse.Namespace) -> list[Result]:
     """Independent trainers side by side: no Horovod, no MPI, and no waiting for each other."""
     launch: list[object] = [sys.executable, ROOT / "main.py"]
     with ThreadPoolExecutor(options.ranks) as pool:
@@ -42,35 +42,28 @@ def _without_communication(options: argparse.Namespace) -> Result:
             pool.submit(_ringdance, launch, options, OMP_NUM_THREADS="1")
             for _ in range(options.ranks)
         ]
-    rates, peaks = zip(*(job.result() for job in jobs), strict=True)
-    return Result(sum(rates), max(peaks))
+    return [job.result() for job in jobs]
 
 
-def _stock(launch: list[str], engine: str, options: argparse.Namespace) -> Result:
-    script = (
-        [options.stock] if options.stock else [ROOT / "benchmarks/stock.py", "--data", options.data]
-    )
-    run = measure(
-        [*launch, *script, engine, "--batch-size", options.batch_size, "--steps", options.steps]
-    )
+def _stock(command: list[object], options: argparse.Namespace) -> Result:
+    run = measure([*command, "--batch-size", options.batch_size, "--steps", options.steps])
     return Result(float(re.findall(r"images_per_second=([\d.]+)", run.output)[-1]), run.peak_mib)
 
 
-def _contenders(options: argparse.Namespace) -> dict[str, Callable[[], Result]]:
+def _one_round(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
     horovod = horovodrun(options.ranks)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        str(options.ranks),
-    ]
-    return {
-        "ringdance": lambda: _ringdance([*horovod, ROOT / "main_horovod.py"], options),
-        "no communication": lambda: _without_communication(options),
-        "stock Horovod": lambda: _stock(horovod, "horovod", options),
-        "stock DDP": lambda: _stock(torchrun, "ddp", options),
-    }
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", options.ranks]
+    peers = {"stock": [ROOT / "benchmarks/stock.py", "--data", options.data]}
+    peers |= {script.stem: [script] for script in options.peer}
+    for name, script in peers.items():
+        yield f"{name} Horovod", _stock([*horovod, *script, "horovod"], options)
+    yield "ringdance", _ringdance([*horovod, ROOT / "main_horovod.py"], options)
+    rates, peaks = zip(*_without_communication(options), strict=True)
+    # Ranks that share a run end when the slowest does, even if they never exchange a byte.
+    yield "no communication", Result(min(rates) * options.ranks, max(peaks))
+    yield "no communication, rates added", Result(sum(rates), max(peaks))
+    for name, script in peers.items():
+        yield f"{name} DDP", _stock([*torchrun, *script, "ddp"], options)
 
 
 def _spread(values: list[float], digits: int) -> str:
@@ -102,16 +95,22 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="CIFAR-10")
     parser.add_argument("--ranks", type=int, default=2, help="give each one core")
     parser.add_argument("--batch-size", type=int, default=32, help="per rank")
-    parser.add_argument("--steps", type=int, default=20, help="timed steps in each run")
+    parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--stock", type=Path, help="another script in place of stock.py")
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        action="append",
+        default=[],
+        help="a further script like stock.py, with its own data",
+    )
     options = parser.parse_args()
 
     print(describe_machine(), flush=True)
     results: dict[str, list[Result]] = {}
     for number in range(1, options.rounds + 1):
-        for name, contender in _contenders(options).items():
-            rate, peak_mib = result = contender()
+        for name, result in _one_round(options):
+            rate, peak_mib = result
             results.setdefault(name, []).append(result)
             print(f"round {number}  {name}: {rate:.1f} images/s, {peak_mib:.0f} MiB", flush=True)
     print(format_table(results))
