@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def choose_cuda_architectures(device: str | None, memory: Path) -> str:
             "A GPU build was asked for, but nvidia-smi shows no GPU.\n"
             "Name the compute capabilities, for example HOROVOD_BUILD_CUDA_CC_LIST=80,90."
         )
-    if architectures and not _has_nvcc():
+    if architectures and not _find_nvcc():
         cause = "Horovod's build with NCCL needs nvcc, which was not found."
         remedy = "Install the CUDA toolkit of torch's CUDA version, then run this again."
         if device == "gpu":
@@ -92,9 +93,20 @@ def choose_cuda_architectures(device: str | None, memory: Path) -> str:
     return architectures
 
 
-def _has_nvcc() -> bool:
-    cuda_home = os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME")
-    return bool(shutil.which("nvcc")) or Path(cuda_home or "/usr/local/cuda", "bin/nvcc").exists()
+def _find_nvcc() -> str | None:
+    if named := os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME"):
+        return shutil.which(f"{named}/bin/nvcc")
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+
+
+def toolkit_variables() -> dict[str, str]:
+    """Names the toolkit that nvcc really lies in: cmake is misled by a wrapper script on PATH."""
+    command = [_find_nvcc() or "nvcc", "--dryrun", "-c", "probe.cu"]
+    answer = subprocess.run(command, capture_output=True, text=True).stderr
+    top = re.search(r"^#\$ TOP=(.+)$", answer, re.MULTILINE)
+    if top and Path(top[1], "include/cuda_runtime.h").exists():
+        return {"HOROVOD_CUDA_HOME": str(Path(top[1]).resolve())}
+    return {}
 
 
 def detect_target(cuda_architectures: str) -> Target:
@@ -190,7 +202,7 @@ def _build_variables(target: Target, scratch: Path) -> dict[str, str]:
 
 
 def _gpu_variables(target: Target, scratch: Path) -> dict[str, str]:
-    return {
+    return toolkit_variables() | {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
         "HOROVOD_BUILD_CUDA_CC_LIST": target.cuda_architectures,

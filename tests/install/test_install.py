@@ -61,6 +61,7 @@ def test_the_choice_between_cpu_and_gpu(monkeypatch, tmp_path, capsys):
 
     monkeypatch.delenv("HOROVOD_BUILD_CUDA_CC_LIST", raising=False)
     monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
+    (tmp_path / "bin").symlink_to(tmp_path)
     only_programs(monkeypatch, tmp_path)
     assert choose(None) == ""
     with pytest.raises(InstallError, match="no GPU"):
@@ -74,6 +75,16 @@ def test_the_choice_between_cpu_and_gpu(monkeypatch, tmp_path, capsys):
     assert (choose(None), choose("cpu")) == ("80,90", "")
     (tmp_path / "memory").write_text("70")
     assert (choose(None), choose("auto")) == ("70", "80,90")
+
+
+def test_the_toolkit_is_found_behind_a_wrapper(monkeypatch, tmp_path):
+    for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    only_programs(monkeypatch, tmp_path, nvcc=f"echo '#$ TOP={tmp_path}/cuda' >&2")
+    assert horovod_wheel.toolkit_variables() == {}
+    Path("cuda/include").mkdir(parents=True)
+    Path("cuda/include/cuda_runtime.h").touch()
+    assert horovod_wheel.toolkit_variables() == {"HOROVOD_CUDA_HOME": str(tmp_path / "cuda")}
 
 
 def test_only_a_cpu_build_turns_cuda_off():
