@@ -100,12 +100,12 @@ def _find_nvcc() -> str | None:
 
 
 def toolkit_variables() -> dict[str, str]:
-    """Names the toolkit that nvcc really lies in: cmake is misled by a wrapper script on PATH."""
+    """Names the toolkit that nvcc really lies in: a wrapper on PATH misleads cmake and torch."""
     command = [_find_nvcc() or "nvcc", "--dryrun", "-c", "probe.cu"]
     answer = subprocess.run(command, capture_output=True, text=True).stderr
     top = re.search(r"^#\$ TOP=(.+)$", answer, re.MULTILINE)
     if top and Path(top[1], "include/cuda_runtime.h").exists():
-        return {"HOROVOD_CUDA_HOME": str(Path(top[1]).resolve())}
+        return dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(Path(top[1]).resolve()))
     return {}
 
 

@@ -84,7 +84,8 @@ def test_the_toolkit_is_found_behind_a_wrapper(monkeypatch, tmp_path):
     assert horovod_wheel.toolkit_variables() == {}
     Path("cuda/include").mkdir(parents=True)
     Path("cuda/include/cuda_runtime.h").touch()
-    assert horovod_wheel.toolkit_variables() == {"HOROVOD_CUDA_HOME": str(tmp_path / "cuda")}
+    home = str(tmp_path / "cuda")
+    assert horovod_wheel.toolkit_variables() == {"HOROVOD_CUDA_HOME": home, "CUDA_HOME": home}
 
 
 def test_only_a_cpu_build_turns_cuda_off():
