@@ -138,7 +138,7 @@ def _resolve_rate(
 def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
     """The stored settings, with each one that was typed differently applied or refused."""
     before = stored.settings.model_dump()
-    wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto" or k == "data"}
+    wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto"}
     new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
     global_size, rule = stored.settings.global_batch_size, stored.rate_rule
     for name, about in Settings.model_fields.items():
@@ -174,17 +174,14 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
 
 def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
     """A setting that would silently do nothing is more likely a mistake."""
-    for name, needed, values in (
-        ("lr_milestones", "schedule", ("step",)),
-        ("lr_knots", "schedule", ("linear",)),
-        ("synthetic_samples", "dataset", ("synthetic",)),
+    for name, needed, value in (
+        ("lr_milestones", "schedule", "step"),
+        ("lr_knots", "schedule", "linear"),
+        ("synthetic_samples", "dataset", "synthetic"),
     ):
-        is_set = typed.get(name, Settings.model_fields[name].default)
-        if (
-            is_set != Settings.model_fields[name].default
-            and getattr(settings, needed) not in values
-        ):
+        is_set = name in typed and typed[name] != Settings.model_fields[name].default
+        if is_set and getattr(settings, needed) != value:
             raise UserError(
-                f"{flag(name)} has no effect without {flag(needed)} {values[0]}.\n"
+                f"{flag(name)} has no effect without {flag(needed)} {value}.\n"
                 "Add that, or leave it out."
             )
