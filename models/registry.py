@@ -1,49 +1,175 @@
-"""Networks by name. Each is features followed by a named linear classifier."""
+"""Networks by name. Each is features followed by a named classifier."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import nn
 
-from models.classifier import make_classifier
+from models import (
+    densenet,
+    dla,
+    preact_resnet,
+    regnet,
+    resnet,
+    resnext,
+    senet,
+    timm_models,
+    torchvision_models,
+    vgg,
+    wide_resnet,
+)
+from models.alexnet import alexnet
+from models.classifier import classifier_like
+from models.errors import ModelError, first_line
 from models.lenet import lenet
+from models.meta import on_meta
+from models.mobilenet import mobilenet_v2
 from models.quicknet import quicknet
-from models.resnet import resnet18
+from models.zero_init import zero_init_residuals
+
+STEMS = ("small", "large")
 
 _LARGEST_SMALL_IMAGE = 64
+_TELLTALE_CLASSES = 1009  # A prime, so that no hidden layer has this width.
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """`build` takes whether the stem is the small one. Its `classifier` is then replaced."""
+    """`build` takes whether the stem is the small one. Its `classifier` is then replaced.
 
-    build: Callable[[bool], nn.Module]
+    Networks outside the zoo are `external`: they have one stem, and `build` also takes the image
+    size. A few have `further_classifiers`, such as a distillation head. Keys that begin with one
+    of `ignored_keys` belong to layers that the published network has and this one leaves out.
+    """
+
+    build: Callable[..., nn.Module]
     classifier: str
+    external: bool = False
+    further_classifiers: tuple[str, ...] = ()
+    ignored_keys: tuple[str, ...] = ()
+
+    @property
+    def classifiers(self) -> tuple[str, ...]:
+        return (self.classifier, *self.further_classifiers)
+
+
+def _family(
+    build: Callable[[str, bool], nn.Module], names: Iterable[str], classifier: str
+) -> dict[str, Architecture]:
+    return {name: Architecture(partial(build, name), classifier) for name in names}
 
 
 ZOO = {
     "lenet": Architecture(lenet, "classifier"),
     "quicknet": Architecture(quicknet, "classifier"),
-    "resnet18": Architecture(resnet18, "fc"),
+    "alexnet": Architecture(alexnet, "classifier.6"),
+    **_family(vgg.vgg, vgg.NAMES, "classifier.6"),
+    **_family(resnet.resnet, resnet.NAMES, "fc"),
+    **_family(preact_resnet.preact_resnet, preact_resnet.NAMES, "head.fc"),
+    **_family(resnet.resnet, wide_resnet.TORCHVISION_NAMES, "fc"),
+    **_family(wide_resnet.wide_resnet, wide_resnet.NAMES, "head.fc"),
+    **_family(resnet.resnet, resnext.TORCHVISION_NAMES, "fc"),
+    **_family(resnext.resnext29, resnext.NAMES, "fc"),
+    **_family(densenet.densenet, densenet.NAMES, "classifier"),
+    **_family(senet.senet, senet.NAMES, "fc"),
+    "mobilenet_v2": Architecture(mobilenet_v2, "classifier.1"),
+    **_family(regnet.regnet, regnet.NAMES, "fc"),
+    **_family(dla.dla, dla.NAMES, "fc"),
 }
+
+
+def architecture(name: str) -> Architecture:
+    """The zoo's network of that name, else torchvision's, or timm's for `timm:<name>`."""
+    if name in ZOO:
+        return ZOO[name]
+    if name.startswith(timm_models.PREFIX):
+        timm_name = name.removeprefix(timm_models.PREFIX)
+        if not timm_models.exists(timm_name):
+            raise _unknown(name, timm_models.names(), "ringdance models 'timm:PATTERN'")
+        return _external(timm_models.build, timm_name)
+    if name not in torchvision_models.names():
+        raise _unknown(name, [*ZOO, *torchvision_models.names()], "ringdance models")
+    return _external(torchvision_models.build, name)
+
+
+def _unknown(name: str, known: list[str], command: str) -> ModelError:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    suggestion = f" Did you mean {nearest[0]}?" if nearest else ""
+    return ModelError(f"There is no network {name}.{suggestion}\n`{command}` lists the names.")
+
+
+@cache
+def _external(build: Callable[..., nn.Module], name: str) -> Architecture:
+    """Neither library names the classifier reliably, so it is found by its width."""
+    found = [
+        path
+        for path, layer in on_meta(partial(build, name, _TELLTALE_CLASSES)).named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == _TELLTALE_CLASSES
+    ]
+    if not found:
+        raise ModelError(f"{name} has no classifier.\nChoose another from `ringdance models`.")
+
+    def build_for(small_stem: bool, image_size: int | None = None) -> nn.Module:
+        try:
+            return build(name, 1, image_size)
+        except (AssertionError, TypeError, ValueError, RuntimeError) as error:
+            if image_size is None:
+                raise
+            raise ModelError(
+                f"{name} cannot be built for images of {image_size} pixels: {first_line(error)}.\n"
+                "Use the --image-size that it was designed for, most often 224."
+            ) from error
+
+    ignored_keys = torchvision_models.AUXILIARY_HEADS.get(name, ())
+    return Architecture(build_for, found[0], True, tuple(found[1:]), ignored_keys)
 
 
 def stem_for(image_size: int) -> str:
     return "small" if image_size <= _LARGEST_SMALL_IMAGE else "large"
 
 
-def create_model(name: str, num_classes: int, stem: str = "small", seed: int = 0) -> nn.Module:
-    """A network whose weights depend on the arguments alone. `stem` is small or large."""
-    if name not in ZOO or stem not in ("small", "large"):
-        raise ValueError(f"no {name} with a {stem} stem; the zoo has {', '.join(ZOO)}")
-    architecture = ZOO[name]
+def create_model(
+    name: str,
+    num_classes: int,
+    stem: str = "small",
+    seed: int = 0,
+    *,
+    image_size: int | None = None,
+    zero_init_residual: bool = False,
+    classifier_std: float = 0.0,
+) -> nn.Module:
+    """A network whose weights depend on the arguments alone.
+
+    `stem` is small or large; networks outside the zoo ignore it. `image_size` matters only to
+    those that are built for one size, such as ViT. With `classifier_std` > 0 the classifier is
+    Gaussian, with zero bias.
+    """
+    chosen = architecture(name)
+    if stem not in STEMS:
+        raise ModelError(f"There is no {stem} stem.\nChoose small or large.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = architecture.build(stem == "small")
-        placeholder = model.get_submodule(architecture.classifier)
-        assert isinstance(placeholder, nn.Linear)
-        has_bias = placeholder.bias is not None
-        classifier = make_classifier(placeholder.in_features, num_classes, has_bias, seed)
-    model.set_submodule(architecture.classifier, classifier)
+        small_stem = stem == "small"
+        model = (
+            chosen.build(small_stem, image_size) if chosen.external else chosen.build(small_stem)
+        )
+        for path in chosen.classifiers:
+            placeholder = model.get_submodule(path)
+            classifier = classifier_like(placeholder, num_classes, seed, classifier_std)
+            model.set_submodule(path, classifier)
+    if "num_classes" in vars(model):
+        vars(model)["num_classes"] = num_classes
+    if zero_init_residual:
+        zero_init_residuals(model)
     return model
+
+
+def create_meta_model(
+    name: str, num_classes: int, stem: str, image_size: int | None = None
+) -> nn.Module:
+    """The network of `create_model` on the meta device: its names and shapes, at little cost."""
+    architecture(name)  # Libraries are imported here, and not while tensors are being diverted.
+    return on_meta(partial(create_model, name, num_classes, stem, image_size=image_size))

@@ -2,13 +2,20 @@
 
 from torch import nn
 
+from models.layers import resnet_stem
 
-def resnet18(small_stem: bool) -> nn.Module:
+NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+
+
+def resnet(name: str, small_stem: bool) -> nn.Module:
+    """`name` is any that torchvision's ResNet class serves, so also a wide one or a ResNeXt."""
     import torchvision  # Takes a second, which the other families need not pay.
 
-    model = torchvision.models.resnet18(num_classes=1)
+    model = torchvision.models.get_model(name, num_classes=1)
     if small_stem:
-        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
-        model.maxpool = nn.Identity()
+        model.conv1, model.maxpool = resnet_stem(64, small_stem)
     return model
+
+
+def resnet18(small_stem: bool) -> nn.Module:
+    return resnet("resnet18", small_stem)

@@ -1,14 +1,48 @@
-"""Loading a state dict that may have been saved from a wrapped or compiled model."""
+"""State dicts, which may have been saved from a wrapped or compiled model."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
 _WRAPPER_NAMES = ("module", "_orig_mod")
 
 
-def _unwrapped(key: str) -> str:
+@dataclass(frozen=True)
+class Weights:
+    """A state dict, and what its source says about it. None means that it does not say.
+
+    `source` is for messages. `arch` is a name for `architecture`. `classes` is None for
+    ImageNet-1k too. `preprocessing` has image_size, resize (the shorter side before the centre
+    crop), interpolation, mean and std.
+    """
+
+    source: str
+    state: dict[str, Tensor] = field(repr=False)
+    arch: str | None = None
+    stem: str | None = None
+    classes: list[str] | None = None
+    preprocessing: dict[str, Any] | None = None
+
+
+def unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+    problems = [f"{key} is missing" for key in own if key not in given]
+    for key, value in given.items():
+        if key not in own:
+            problems.append(f"{key} is not in the model")
+        elif value.shape != own[key].shape:
+            problems.append(f"{key} has shape {list(value.shape)}, not {list(own[key].shape)}")
+    return problems
+
+
+def first_few(problems: list[str]) -> str:
+    more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+    return "; ".join(problems[:3]) + more
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -17,15 +51,10 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     Any other mismatch raises ValueError, and leaves the model as it was.
     """
     own = model.state_dict()
-    own_keys = {_unwrapped(key): key for key in own}
-    given = {own_keys.get(_unwrapped(key), key): value for key, value in state.items()}
-    problems = [f"{key} is missing" for key in own if key not in given]
-    for key, value in given.items():
-        if key not in own:
-            problems.append(f"{key} is not in the model")
-        elif value.shape != own[key].shape:
-            problems.append(f"{key} has shape {list(value.shape)}, not {list(own[key].shape)}")
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise ValueError("; ".join(problems[:3]) + more)
-    model.load_state_dict(given)
+    own_keys = {unwrapped(key): key for key in own}
+    given = {own_keys.get(unwrapped(key), key): value for key, value in state.items()}
+    if problems := mismatches(own, given):
+        raise ValueError(first_few(problems))
+    # MNASNet refuses, and other layers convert, a state dict without their version numbers.
+    own.update(given)
+    model.load_state_dict(own)

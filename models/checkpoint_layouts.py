@@ -1,0 +1,91 @@
+"""Where each trainer's checkpoint keeps its weights, and what else it says about them."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from models import timm_models, torchvision_models
+from models.errors import ModelError
+from models.weights import Weights, unwrapped
+
+_RINGDANCE_FORMAT_VERSION = 1
+_PREPROCESSING_KEYS = ("image_size", "resize", "interpolation", "mean", "std")
+# Averaged weights come first, since those are the ones that their trainers score.
+_STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "net", "model_state_dict")
+
+
+def is_ringdance_checkpoint(content: Any) -> bool:
+    return isinstance(content, Mapping) and {"format_version", "model", "settings"} <= set(content)
+
+
+def weights_in(content: Any, source: str) -> Weights:
+    """`content` is a checkpoint or a bare state dict."""
+    if is_ringdance_checkpoint(content):
+        return _from_ringdance(content, source)
+    if state := _as_state(content):
+        return Weights(source, state)
+    for key in _STATE_KEYS if isinstance(content, Mapping) else ():
+        state = _as_state(content.get(key))
+        # torch's AveragedModel counts its updates. Before the first it holds the initial weights.
+        if state and state.pop("n_averaged", 1):
+            arguments = content.get("args")
+            flags = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
+            arch, preprocessing = _network(content, flags), _torchvision_preprocessing(flags)
+            return Weights(source, state, arch, preprocessing=preprocessing)
+    raise _no_state(source)
+
+
+def _no_state(source: str) -> ModelError:
+    return ModelError(
+        f"{source} holds no state dict, neither on its own nor under {', '.join(_STATE_KEYS)}.\n"
+        "Save model.state_dict() with torch.save."
+    )
+
+
+def _as_state(value: Any) -> dict[str, Tensor]:
+    """Empty if `value` is no state dict."""
+    if isinstance(value, Mapping) and all(
+        isinstance(key, str) and isinstance(entry, Tensor) for key, entry in value.items()
+    ):
+        return {unwrapped(key): entry.detach() for key, entry in value.items()}
+    return {}
+
+
+def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
+    if content["format_version"] != _RINGDANCE_FORMAT_VERSION:
+        raise ModelError(
+            f"{source} has format_version {content['format_version']!r}, and this ringdance reads "
+            f"{_RINGDANCE_FORMAT_VERSION}.\nUpdate ringdance."
+        )
+    if not (state := _as_state(content["model"])):
+        raise _no_state(source)
+    settings, stored = content["settings"], content.get("preprocessing")
+    classes = list(content["classes"]) if content.get("classes") else None
+    preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS} if stored else None
+    return Weights(
+        source, state, settings.get("arch"), settings.get("stem"), classes, preprocessing
+    )
+
+
+def _network(content: Mapping[str, Any], flags: Mapping[str, Any]) -> str | None:
+    name = flags.get("model") or content.get("arch")
+    if not isinstance(name, str):
+        return None
+    if "arch" in content and ("version" in content or "state_dict_ema" in content):
+        return timm_models.our_name(name)
+    return name if name in torchvision_models.names() else None
+
+
+def _torchvision_preprocessing(flags: Mapping[str, Any]) -> dict[str, Any] | None:
+    """torchvision's training script takes the sizes as flags, and has ImageNet's statistics."""
+    if not {"val_crop_size", "val_resize_size", "interpolation"} <= set(flags):
+        return None
+    return {
+        "image_size": flags["val_crop_size"],
+        "resize": flags["val_resize_size"],
+        "interpolation": flags["interpolation"],
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
+    }

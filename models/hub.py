@@ -1,0 +1,117 @@
+"""Repositories in timm's layout on the Hugging Face hub: their files, and their config.json."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from models import timm_models
+from models.errors import ModelError, first_line
+from models.weights import Weights
+
+PREFIX = "hf:"
+CONFIG_NAME = "config.json"
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+_EXAMPLE = "hf:timm/resnet50.a1_in1k"
+# Any other of timm's model_args may change the function and leave the shapes as they are.
+_HARMLESS_ARGUMENTS = ("drop", "num_classes", "img_size", "in_chans")
+
+
+def download(source: str) -> Path:
+    """The cached weights of hf:REPO[@REVISION], with the config.json beside them if it has one."""
+    if config := _fetch(source, CONFIG_NAME):
+        read_config(config, source)  # Refuses another library's repository before the long part.
+    for name in WEIGHT_NAMES:
+        if path := _fetch(source, name):
+            return path
+    raise ModelError(
+        f"{source} has neither {' nor '.join(WEIGHT_NAMES)}.\n"
+        "Download its weights yourself, and give --weights the file."
+    )
+
+
+def _fetch(source: str, name: str) -> Path | None:
+    """None if the repository has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repo, _, revision = source.removeprefix(PREFIX).partition("@")
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision or None))
+    except errors.HFValidationError as error:
+        raise ModelError(
+            f"{source} is not the name of a repository.\nWrite it as in {_EXAMPLE}."
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision or None)
+        if cached is not None:  # The cache also records which files a repository lacks.
+            return None
+        raise ModelError(
+            f"{source} is not in the cache, and the hub cannot be reached or does not serve it.\n"
+            "Check the name, the network and HF_HUB_OFFLINE, or give --weights a downloaded copy."
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(
+            f"{repo} has no revision {revision}.\nName a branch, a tag or a commit after the @."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{source} does not exist, or is private or gated.\n"
+            "Check the name, or set HF_TOKEN to a token that may read it."
+        ) from error
+    except Exception as error:  # Each version of the client has its own HTTP library.
+        raise ModelError(
+            f"{source} cannot be downloaded: {first_line(error)}.\n"
+            "Check the name, the network and the space in HF_HOME, and try again."
+        ) from error
+
+
+def read_config(path: Path, source: str) -> dict[str, Any]:
+    """timm's description of the weights. Empty if the file is absent or about something else."""
+    try:
+        config = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise _bad_config(path, error) from error
+    if not isinstance(config, dict):
+        return {}
+    if isinstance(config.get("architecture"), str):
+        return config
+    if "model_type" in config and {"architectures", "transformers_version"} & set(config):
+        raise ModelError(
+            f"{source} is in the format of the transformers library, whose layers have other "
+            f"names.\nUse a repository in timm's format, such as {_EXAMPLE}."
+        )
+    return {}
+
+
+def _bad_config(path: Path, error: Exception) -> ModelError:
+    return ModelError(
+        f"{path} cannot be read: {first_line(error)}.\nDownload it again, or move it away."
+    )
+
+
+def with_config(weights: Weights, path: Path) -> Weights:
+    """`weights` with what the config.json at `path` says, if there is one."""
+    if not (config := read_config(path, weights.source)):
+        return weights
+    try:
+        pretrained = config.get("pretrained_cfg", config)  # Older files are flat.
+        preprocessing = timm_models.preprocessing(pretrained)
+        labels = config.get("label_names") or pretrained.get("label_names")
+        as_named = all(
+            key.startswith(_HARMLESS_ARGUMENTS) for key in config.get("model_args") or ()
+        )
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _bad_config(path, error) from error
+    return dataclasses.replace(
+        weights,
+        arch=timm_models.our_name(config["architecture"]) if as_named else None,
+        stem="large",
+        classes=[str(label) for label in labels] if isinstance(labels, list) else None,
+        preprocessing=preprocessing,
+    )

@@ -1,0 +1,28 @@
+"""torchvision's classifiers outside the zoo, as torchvision builds them."""
+
+from typing import Any
+
+from torch import nn
+
+# Left out of the network, so that it returns plain logits, and so ignored in weights.
+AUXILIARY_HEADS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.",)}
+
+
+def names() -> list[str]:
+    import torchvision
+
+    return torchvision.models.list_models(torchvision.models)
+
+
+def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Module:
+    import torchvision
+
+    options: dict[str, Any] = {}
+    if name in AUXILIARY_HEADS:
+        # Their published weights expect transform_input, and a state dict does not record it.
+        options = {"aux_logits": False, "transform_input": True, "init_weights": True}
+    elif image_size and name.startswith("vit_"):
+        options = {"image_size": image_size}
+    elif image_size and name.startswith("maxvit_"):
+        options = {"input_size": (image_size, image_size)}
+    return torchvision.models.get_model(name, num_classes=num_classes, **options)
