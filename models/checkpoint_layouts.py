@@ -29,7 +29,8 @@ def weights_in(content: Any, source: str) -> Weights:
     for key in _STATE_KEYS if isinstance(content, Mapping) else ():
         state = _as_state(content.get(key))
         # torch's AveragedModel counts its updates. Before the first it holds the initial weights.
-        if state and state.pop("n_averaged", 1):
+        updates = state.pop("n_averaged", None)
+        if state and (updates is None or updates.any()):
             arguments = content.get("args")
             flags = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
             arch, preprocessing = _network(content, flags), _torchvision_preprocessing(flags)

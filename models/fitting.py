@@ -90,5 +90,6 @@ def _misfit(weights: Weights, name: str, problems: list[str], variant: str = "")
         remedy = f"Use the --image-size that they were trained at{f', {size}' if size else ''}."
     else:
         remedy = "Give the -a and the --stem that they were trained with."
+    problems = sorted(problems, key=lambda problem: "num_batches_tracked" in problem)
     cause = f"The weights in {weights.source} do not fit {name}{variant}: {first_few(problems)}."
     return ModelError(f"{cause}\n{remedy}")
