@@ -71,7 +71,9 @@ def local_hub(tmp_path, monkeypatch):
 
 def test_revisions_are_fetched_and_then_work_offline(local_hub, monkeypatch):
     for offline in (False, True):
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        # What HF_HUB_OFFLINE leads to. Older clients read that variable only once.
+        download = partial(huggingface_hub.hf_hub_download, local_files_only=offline)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         main, other = models.read_weights("hf:our/net"), models.read_weights("hf:our/net@v2")
         assert (main.state["w"].item(), main.arch) == (1, "resnet18")
         assert (other.state["w"].item(), other.arch) == (2, None)
