@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision import transforms
 
+from ringdance.data.images import ImageData
 from ringdance.data.sources import Source, load_data
 
 WARMUP_STEPS = 3
@@ -28,6 +29,7 @@ _KEPT_IMAGES = 10_000
 class Pictures(Dataset):
     def __init__(self, path: Path) -> None:
         data = load_data(Source(path))
+        assert isinstance(data, ImageData)
         self._images = data.train.images[:_KEPT_IMAGES].numpy().copy()
         self._labels = data.train.labels[:_KEPT_IMAGES].tolist()
         steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()]

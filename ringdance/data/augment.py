@@ -1,14 +1,20 @@
 """Augmentation and preprocessing, a batch at a time, on the device that holds the images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ringdance.data.order import Draw, sample_integers
+from ringdance.data.order import Draw, integers_at
+from ringdance.data.pixels.decoding import BACKGROUND
+from ringdance.data.pixels.resizing import Interpolation
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,19 @@ class Augmentation:
 
     def draw(self, seed: int, epoch: int, count: int) -> Tensor:
         """For each sample (count x 3): its shift in rows, in columns, and 1 if it is mirrored."""
+        return torch.from_numpy(self.draw_at(seed, epoch, np.arange(count)))
+
+    def draw_at(self, seed: int, epoch: int, views: NDArray[np.int64]) -> NDArray[np.int64]:
+        """As `draw`, for these views alone."""
         rows, columns = (
-            sample_integers(seed, epoch, draw, count, 2 * self.crop_padding + 1) - self.crop_padding
+            integers_at(seed, epoch, draw, views, 2 * self.crop_padding + 1) - self.crop_padding
             for draw in (Draw.CROP_ROW, Draw.CROP_COLUMN)
         )
         if self.flip == "alternating":
-            mirrored = sample_integers(seed, 0, Draw.FLIP, count, 2) ^ (epoch % 2)
+            mirrored = integers_at(seed, 0, Draw.FLIP, views, 2) ^ (epoch % 2)
         else:
-            mirrored = sample_integers(seed, epoch, Draw.FLIP, count, 1 + (self.flip == "random"))
-        return torch.from_numpy(np.stack([rows, columns, mirrored], axis=1))
+            mirrored = integers_at(seed, epoch, Draw.FLIP, views, 1 + (self.flip == "random"))
+        return np.stack([rows, columns, mirrored], axis=-1)
 
     def apply(self, images: Tensor, draws: Tensor) -> Tensor:
         """`images` (N x S x S x 3), each shifted and mirrored as its row of `draws` says."""
@@ -55,41 +65,56 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What turns an RGB image into the network's input. It is stored with the weights."""
+    """What turns an RGB image into the network's input. It is stored with the weights.
+
+    The shorter side is resized to `resize` (None: `image_size`), and the centre is cut out.
+    """
 
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    resize: int | None = None
+    interpolation: Interpolation = "bilinear"
+    exif_rotation: bool = True
+
+    @classmethod
+    def from_description(cls, steps: Mapping[str, Any]) -> Self:
+        mean, std = tuple(steps["mean"]), tuple(steps["std"])
+        rest = (steps["resize"], steps["interpolation"], steps.get("exif_rotation", True))
+        return cls(steps["image_size"], mean, std, *rest)
 
     def describe(self) -> dict[str, Any]:
         return {
             "image_size": self.image_size,
-            "resize": self.image_size,
+            "resize": self.resize or self.image_size,
             "crop": self.image_size,
-            "interpolation": "bilinear",
+            "interpolation": self.interpolation,
             "antialias": True,
             "mean": list(self.mean),
             "std": list(self.std),
+            "exif_rotation": self.exif_rotation,
+            "background": list(BACKGROUND),
         }
 
 
 class Preprocessor:
-    """Applies a `Preprocessing` on one device."""
+    """Normalises batches on one device. Square images of another size are resized."""
 
     def __init__(self, steps: Preprocessing, dtype: torch.dtype, device: torch.device) -> None:
-        self._size = steps.image_size
-        # Repeated along a row of pixels: arithmetic over three values at a time is slow.
-        self._mean, self._std = (
-            (torch.tensor(values, dtype=dtype, device=device) * 255).repeat(self._size)
-            for values in (steps.mean, steps.std)
-        )
+        self.size = steps.image_size
+        self._statistics = torch.tensor([steps.mean, steps.std], dtype=dtype, device=device) * 255
+        self._by_size: dict[int, Tensor] = {}
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, size: int | None = None) -> Tensor:
         """N x H x W x 3 bytes become N x 3 x S x S numbers, in channels-last memory."""
-        inputs = images.to(self._mean.dtype)
-        if inputs.shape[1:3] != (self._size, self._size):
+        size, inputs = size or self.size, images.to(self._statistics.dtype)
+        if inputs.shape[1:3] != (size, size):
             planes = inputs.permute(0, 3, 1, 2)
-            planes = F.interpolate(planes, self._size, mode="bilinear", antialias=True)
+            planes = F.interpolate(planes, size, mode="bilinear", antialias=True)
             inputs = planes.permute(0, 2, 3, 1).contiguous()
-        inputs.flatten(2).sub_(self._mean).div_(self._std)
+        if size not in self._by_size:
+            # Repeated along a row of pixels: arithmetic over three values at a time is slow.
+            self._by_size[size] = self._statistics.repeat(1, size)
+        mean, std = self._by_size[size]
+        inputs.flatten(2).sub_(mean).div_(std)
         return inputs.permute(0, 3, 1, 2)

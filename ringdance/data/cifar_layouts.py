@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from ringdance.data.files.listing import is_hidden
 from utils import UserError
 
 
@@ -93,6 +94,10 @@ def find_copy(path: Path, dataset: str | None) -> Copy | None:
     return best
 
 
+def names_cifar(name: str) -> bool:
+    return "cifar" in name.lower() or name in _KNOWN_FILES - {"train", "test"}
+
+
 def looks_like_cifar(path: Path) -> bool:
     """A quick guess from names and first bytes."""
     with contextlib.suppress(OSError, *_ARCHIVE_ERRORS):
@@ -112,13 +117,9 @@ def _survey(folder: Path) -> tuple[list[Copy], list[tuple[str, Path]]]:
     return copies, archives
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
 def _walk(folder: Path, depth: int) -> Iterator[tuple[Path, list[str]]]:
     with os.scandir(folder) as listing:
-        entries = sorted((e for e in listing if not _is_hidden(e.name)), key=lambda e: e.name)
+        entries = sorted((e for e in listing if not is_hidden(e.name)), key=lambda e: e.name)
     yield folder, [entry.name for entry in entries if entry.is_file()]
     for entry in entries:
         # Below the first level only by name: a neighbour may be a data set of a million files.

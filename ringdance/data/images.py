@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from parallel import Group
@@ -28,10 +30,19 @@ class Split:
     def to(self, device: torch.device) -> "Split":
         return Split(self.images.to(device), self.labels.to(device))
 
+    def select(self, keep: NDArray[np.bool_]) -> "Split":
+        return self if keep.all() else Split(*self.take(torch.from_numpy(np.flatnonzero(keep))))
+
+    def with_labels(self, labels: NDArray[np.int32]) -> "Split":
+        return Split(self.images, torch.from_numpy(labels).long())
+
 
 @dataclass(frozen=True)
 class ImageData:
-    """Both splits, with the class names and the channel statistics (on a scale of 0 to 1)."""
+    """Both splits, with the class names and the channel statistics (on a scale of 0 to 1).
+
+    `notes` are for the user. `digest` is of the file list that the images came from.
+    """
 
     name: str
     classes: list[str]
@@ -39,6 +50,8 @@ class ImageData:
     std: tuple[float, ...]
     train: Split
     val: Split
+    notes: tuple[str, ...] = ()
+    digest: str = ""
 
     @property
     def image_size(self) -> int:
@@ -57,7 +70,7 @@ def broadcast_data(data: ImageData | None, group: Group) -> ImageData:
             for split in (outline.train, outline.val)
         )
         data = replace(outline, train=train, val=val)
-    for split in (data.train, data.val):
+    for split in filter(len, (data.train, data.val)):
         group.broadcast_(split.images)
         group.broadcast_(split.labels)
     return data

@@ -6,6 +6,7 @@ versions. Changing anything here changes the course of every stored run.
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,12 @@ class Draw(IntEnum):
     CROP_COLUMN = 2
     FLIP = 3
     DEMO = 4
+    VIEW = 5
+    ERASE = 6
+    MIX = 7
+    STAND_IN = 8
+    HOLD_OUT = 9
+    PACK = 10
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -29,20 +36,52 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
-def sample_hashes(seed: int, epoch: int, draw: Draw, count: int) -> NDArray[np.uint64]:
-    """A different 64-bit number for each of the samples 0 to `count` - 1."""
+def hashes_at(seed: int, epoch: int, draw: Draw, samples: NDArray[Any]) -> NDArray[np.uint64]:
+    """A different 64-bit number for each of `samples`."""
     key = np.zeros(1, np.uint64)
     for part in (seed, epoch, draw):
         key = _mix(key ^ np.uint64(part))
-    return _mix(np.arange(count, dtype=np.uint64) + key[0])
+    return _mix(samples.astype(np.uint64, copy=False) + key[0])
+
+
+def sample_hashes(seed: int, epoch: int, draw: Draw, count: int) -> NDArray[np.uint64]:
+    """For the samples 0 to `count` - 1."""
+    return hashes_at(seed, epoch, draw, np.arange(count, dtype=np.uint64))
+
+
+def integers_at(
+    seed: int, epoch: int, draw: Draw, samples: NDArray[Any], below: int
+) -> NDArray[np.int64]:
+    return (hashes_at(seed, epoch, draw, samples) % np.uint64(below)).astype(np.int64)
 
 
 def sample_integers(seed: int, epoch: int, draw: Draw, count: int, below: int) -> NDArray[np.int64]:
-    return (sample_hashes(seed, epoch, draw, count) % np.uint64(below)).astype(np.int64)
+    return integers_at(seed, epoch, draw, np.arange(count), below)
 
 
 def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.intp]:
     return np.argsort(sample_hashes(seed, epoch, Draw.ORDER, count))
+
+
+def epoch_views(seed: int, epoch: int, count: int, repeats: int) -> NDArray[np.int64]:
+    """The epoch's `count` views. View v shows sample v mod `count`, with draws of its own.
+
+    With repeats, the first samples of the order come several times in a row, and the rest not.
+    """
+    order = epoch_order(seed, epoch, count)
+    if repeats == 1:
+        return order
+    return (order[: -(-count // repeats), None] + count * np.arange(repeats)).reshape(-1)[:count]
+
+
+class Share(NamedTuple):
+    """One rank's `samples` and `views` (steps x batch) of an epoch, and each step's image size."""
+
+    seed: int
+    epoch: int
+    samples: NDArray[np.int64]
+    views: NDArray[np.int64]
+    sizes: list[int]
 
 
 def even_part(whole: range, index: int, parts: int) -> range:

@@ -1,16 +1,22 @@
-"""From what a user names (a path, a data set, or nothing) to data in memory."""
+"""From what a user names (a path, a data set, or nothing) to data in memory or a file list."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ringdance.data.cifar import read_cifar
 from ringdance.data.cifar_layouts import find_copy
 from ringdance.data.download import download
+from ringdance.data.files.file_list import FileData
 from ringdance.data.generated import demo_data, synthetic_data
 from ringdance.data.images import ImageData
+from ringdance.data.packs.parquet import find_parquet
+from ringdance.data.small_images import fits_in_memory, into_memory, small_size
+from ringdance.data.source import CIFAR, DEFAULT_FOLDER, Source, find_files, reading
+from ringdance.data.splits import Data
 from utils import UserError
 
-DEFAULT_FOLDER = Path("data")
+__all__ = ["DEFAULT_FOLDER", "Found", "Source", "find_data", "load_data"]
+
 _OFFICIAL_SITE = "https://www.cs.toronto.edu/~kriz"
 _ARCHIVES = {
     "cifar10": ("cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
@@ -18,33 +24,30 @@ _ARCHIVES = {
 }
 
 
-@dataclass(frozen=True)
-class Source:
-    """`class_count`, `image_size` and `synthetic_count` shape synthetic data only."""
+class Found(NamedTuple):
+    """What is known of the data before any is loaded. `small_size` is that of small `files`."""
 
-    path: Path | None = None
-    dataset: str | None = None
-    mirror: str | None = None
-    mirror_checksum: str | None = None
-    class_count: int = 10
-    image_size: int = 32
-    synthetic_count: int = 10_000
-
-    @property
-    def location(self) -> Path | None:
-        """Where the files are looked for, or None for data that the program makes."""
-        return None if self.dataset in ("demo", "synthetic") else self.path or DEFAULT_FOLDER
+    files: FileData | None
+    small_size: int | None = None
 
 
-def load_data(source: Source, show_bar: bool = False) -> ImageData:
+def find_data(source: Source) -> Found:
+    files = find_files(source)
+    return Found(files, small_size(files, source.decoding) if files else None)
+
+
+def load_data(
+    source: Source, show_bar: bool = False, found: Found | None = None, cores: int = 1
+) -> Data:
+    """Large images stay on disk. Small ones are decoded into memory, on `cores`."""
+    files, size = found or find_data(source)
+    if files and size and fits_in_memory(files, size):
+        return into_memory(files, size, source.decoding, source.max_broken, cores)
+    if files:
+        return files
     if source.location:
-        try:
+        with reading(source):
             return _load_cifar(source, source.location, show_bar)
-        except OSError as error:
-            raise UserError(
-                f"{error.filename or source.location} cannot be read: {error.strerror or error}.\n"
-                "Check its permissions, or copy the data to a place that you can read."
-            ) from error
     if source.path:
         raise UserError(
             f"--dataset {source.dataset} is made by the program, but {source.path} was named too.\n"
@@ -58,6 +61,8 @@ def load_data(source: Source, show_bar: bool = False) -> ImageData:
 def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
     is_default = source.path is None
     dataset = source.dataset or ("cifar10" if is_default else None)
+    if dataset not in (None, *CIFAR):
+        raise _no_data(path, dataset)
     copy = find_copy(path, dataset) if path.exists() else None
     # A path that does not exist is more likely a slip than a wish to download 170 MB.
     may_download = is_default or source.mirror or (dataset and path.is_dir())
@@ -68,13 +73,24 @@ def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
         copy = find_copy(path / name, dataset)
     if copy is not None:
         return read_cifar(copy)
+    raise _no_data(path, dataset)
+
+
+def _no_data(path: Path, dataset: str | None) -> UserError:
     if not path.exists():
-        raise UserError(
+        return UserError(
             f"The data {path} does not exist.\n"
             "Correct the path. To download into it, make the folder and add --dataset cifar10."
         )
-    raise UserError(
-        f"No CIFAR-10 or CIFAR-100 was found in {path}.\n"
-        "Name an archive such as cifar-10-python.tar.gz, or the folder that holds it or its "
-        "unpacked files. To download into a folder, add --dataset cifar10 or cifar100."
+    if find_parquet(path):
+        return UserError(
+            f"{path} holds parquet files, from which single images cannot be read quickly.\n"
+            f"Run `ringdance data pack {path} PACK` once, and train on PACK."
+        )
+    cifar = " No CIFAR-10 or CIFAR-100 was found in it either." if dataset in (None, *CIFAR) else ""
+    return UserError(
+        f"{path} holds no folders of images.{cifar}\n"
+        "Name a folder with train/<class>/ and val/<class>/, a folder of class folders, a pack, or "
+        "CIFAR or its archive. Unpack other archives. To download CIFAR into a folder, add "
+        "--dataset cifar10 or cifar100."
     )

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.install.toolchain import InstallError
+from utils import cache_home
 
 VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -130,8 +131,7 @@ def _gpu_architectures() -> str:
 
 
 def cache_folder(target: Target) -> Path:
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache_home / "ringdance" / "horovod" / f"torch-{target.torch}-{target.key}"
+    return cache_home() / "horovod" / f"torch-{target.torch}-{target.key}"
 
 
 def is_installed(target: Target) -> bool:

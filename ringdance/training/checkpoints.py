@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import models
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
@@ -41,10 +42,15 @@ class Checkpoints:
             return
         self.strategy.load_state_dict(checkpoint)
         self.report.load_state_dict(checkpoint["report"])
+        if "live_model" in checkpoint:  # The average has already started from "model".
+            models.load_weights(self.strategy.model, checkpoint["live_model"])
         if len(checkpoint["ranks"]) == self.group.size:
             own = checkpoint["ranks"][self.group.rank]
             for name, buffer in self.strategy.model.named_buffers():
                 buffer.copy_(own["buffers"][name])
+            if self.strategy.average:
+                for name, buffer in own.get("averaged_buffers", {}).items():
+                    self.strategy.average.buffers[name].copy_(buffer)
             torch.set_rng_state(own["random"]["cpu"])
             if device.type == "cuda" and "cuda" in own["random"]:
                 torch.cuda.set_rng_state(own["random"]["cuda"], device)
@@ -52,13 +58,13 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         ranks = self.group.gather_object(self._own_state())
-        report = self.report.state_dict()
+        report, live = self.report.state_dict(), self._live_model()
         with self.strategy.evaluation_model() as model, together(self.group):
             if self.folder is None:
                 return
             self._refuse_diverged(model, progress)
             weights = portable(self._scored_model(model, progress))
-            rest = {**self.strategy.state_dict(), "report": report, "ranks": ranks}
+            rest = {**self.strategy.state_dict(), **live, "report": report, "ranks": ranks}
             with self.folder.writing():
                 if progress.is_best:
                     write_checkpoint(self.folder.best, weights)
@@ -74,14 +80,27 @@ class Checkpoints:
             "rate_rule": resolved.rate_rule,
             "derivation": resolved.derivation,
             "progress": progress.state_dict(),
+            "data_digest": self.batches.data.digest,
+            "run_id": self.start.run_id,
         }
+
+    def _live_model(self) -> Checkpoint:
+        """The weights that training goes on from, if they are not the scored ones."""
+        if not self.strategy.average:
+            return {}
+        with self.strategy.pooled_model() as model:
+            state = model.state_dict() if self.folder else {}
+            return {"live_model": {name: t.to("cpu", copy=True) for name, t in state.items()}}
 
     def _own_state(self) -> dict[str, Any]:
         random = {"cpu": torch.get_rng_state()}
         if self.strategy.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.strategy.device)
         buffers = {name: buffer.clone() for name, buffer in self.strategy.model.named_buffers()}
-        return portable({"buffers": buffers, "random": random})
+        average = self.strategy.average
+        averaged = {n: b.clone() for n, b in average.buffers.items()} if average else {}
+        own = {"buffers": buffers, "random": random}
+        return portable(own | {"averaged_buffers": averaged} if averaged else own)
 
     @torch.no_grad()
     def _refuse_diverged(self, model: nn.Module, progress: Progress) -> None:

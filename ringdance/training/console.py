@@ -8,6 +8,8 @@ from ringdance.training.history import Record
 from ringdance.training.progress import Progress
 from utils import progress_bar, say, warn
 
+_HIGH_WAIT_FRACTION = 0.2
+
 
 def wants_bar(choice: str) -> bool:
     # Under mpirun, stdout is a terminal even when the job's output is a file; stderr is not.
@@ -21,7 +23,8 @@ def _training(record: Record) -> str:
 
 
 class Console:
-    def __init__(self, epochs: int, with_bar: bool) -> None:
+    def __init__(self, epochs: int, with_bar: bool, has_loader: bool = False) -> None:
+        self._may_hint = has_loader
         self._epochs, self._with_bar = epochs, with_bar
         self._bar: tqdm | None = None
 
@@ -48,7 +51,16 @@ class Console:
     def epoch(self, progress: Progress, record: Record) -> None:
         self.close()
         best = "  (best)" if progress.is_best else ""
-        say(f"epoch {progress.epoch}/{self._epochs}  {_training(record)}  |  {progress.val}{best}")
+        waiting = record["data_wait_fraction"]
+        training = f"{_training(record)}  data wait {waiting:.0%}"
+        say(f"epoch {progress.epoch}/{self._epochs}  {training}  |  {progress.val}{best}")
+        if self._may_hint and waiting > _HIGH_WAIT_FRACTION:
+            self._may_hint = False
+            say(
+                f"hint: {waiting:.0%} of the time went to waiting for data. If cores are idle, "
+                "raise -j. Otherwise make a smaller pack (ringdance data pack --short-side 256), "
+                "and on a network disk add --preload."
+            )
 
     def warn(self, text: str) -> None:
         if self._bar is not None:

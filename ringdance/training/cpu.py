@@ -52,6 +52,10 @@ def cgroup_quota(
     return quota
 
 
+def usable_cpus() -> int:
+    return max(1, int(min(len(allowed_cpus()), cgroup_quota())))
+
+
 def fair_threads(own_cores: set[int], host_cores: Sequence[set[int]], quota: float) -> int:
     """This rank's share of its cores. `host_cores` has an entry for each rank of the host."""
     share = sum(1 / sum(core in cores for cores in host_cores) for core in own_cores)

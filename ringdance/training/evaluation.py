@@ -40,5 +40,6 @@ def evaluate(strategy: Strategy, batches: Iterable[Pass], group: Group) -> Score
             sums[2] += (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).sum()
             sums[3] += F.cross_entropy(logits, labels, reduction="none").double().sum()
     count, correct1, correct5, loss = group.sum_(sums.cpu()).tolist()
-    top1, top5 = 100 * correct1 / count, 100 * correct5 / count
-    return Scores(int(count), int(correct1), top1, top5, loss / count)
+    scored = max(1, count)  # If all images are broken, the caller says so.
+    top1, top5 = 100 * correct1 / scored, 100 * correct5 / scored
+    return Scores(int(count), int(correct1), top1, top5, loss / scored)

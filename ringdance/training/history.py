@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -15,6 +15,8 @@ from utils import atomic_write, warn
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
+Mirror = Callable[[int, dict[str, float]], None]
+"""A further logger, which takes each new record's step and values."""
 _TAGS = {
     "lr": "train/lr",
     "images_per_second": "speed/images_per_second",
@@ -29,8 +31,8 @@ class History:
     Writes are synchronous, since a background writer would lose its queue in a kill.
     """
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, step: int, mirror: Mirror | None = None) -> None:
+        self._folder, self._mirror = folder, mirror
         self._warned = False
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
         with folder.writing():
@@ -54,6 +56,8 @@ class History:
 
     def add(self, record: Record) -> None:
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
+        if self._mirror:
+            self._mirror(record["step"], _scalars(record) | {"epoch": record["epoch"]})
         try:
             with self._folder.metrics.open("ab") as file:
                 file.write(to_json(record))
@@ -65,11 +69,15 @@ class History:
             self._warned = True
 
 
-def _event(record: Record) -> Event:
+def _scalars(record: Record) -> dict[str, float]:
     scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
     train_group = "train" if record["kind"] == "step" else "train_epoch"
     for key, group in (("train", train_group), ("val", "val")):
         for name in ("loss", "top1", "top5"):
             scalars[f"{group}/{name}"] = record.get(key, {}).get(name)
-    values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items() if x is not None]
+    return {tag: value for tag, value in scalars.items() if value is not None}
+
+
+def _event(record: Record) -> Event:
+    values = [Summary.Value(tag=tag, simple_value=x) for tag, x in _scalars(record).items()]
     return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))

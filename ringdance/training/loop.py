@@ -2,6 +2,8 @@
 
 from parallel import Group
 from ringdance.data.batches import Batches
+from ringdance.training.averaging import update_weight
+from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.evaluation import evaluate
 from ringdance.training.progress import Progress, Stop
@@ -22,16 +24,27 @@ def train(
     group: Group,
 ) -> Progress:
     """Train from `progress` until `stop`. Returns the position reached, which is saved."""
-    while not stop.wanted(progress):
-        for batch in report.timed(batches.train(progress.epoch, progress.samples_in_epoch)):
-            rate = learning_rate(settings, progress.epochs_done)
-            outcome = strategy.step(batch, rate)
-            progress = progress.after_step()
-            report.step(progress, rate, outcome)
-            if stop.wanted(progress):
-                break
-        else:
-            progress = progress.after_epoch(evaluate(strategy, batches.val(), group))
-            report.epoch(progress)
+    broken = BrokenImages(batches, settings.max_broken, group)
+    try:
+        while not stop.wanted(progress):
+            for batch in report.timed(batches.train(progress.epoch, progress.samples_in_epoch)):
+                rate = learning_rate(settings, progress.epochs_done)
+                outcome = strategy.step(batch, rate)
+                progress = progress.after_step()
+                if strategy.average:
+                    strategy.average.update(update_weight(settings, progress))
+                report.step(progress, rate, outcome)
+                if stop.wanted(progress) or progress.step % settings.log_every == 0:
+                    broken.check()
+                if stop.wanted(progress):
+                    break
+            else:
+                scores = evaluate(strategy, batches.val(), group)
+                broken.check()
+                progress = progress.after_epoch(scores)
+                report.epoch(progress)
+            checkpoints.save(progress)
+    except TooManyBroken:
         checkpoints.save(progress)
+        raise
     return progress

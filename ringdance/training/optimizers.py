@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+import models
 from ringdance.training.muon import Muon
 from ringdance.training.settings import Settings
 
@@ -25,6 +26,8 @@ class Optimizer:
         with_muon = settings.optimizer == "muon"
         filters: list[Tensor] = []
         groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        has_own_rate = settings.classifier_lr_factor != 1
+        classifiers = models.architecture(settings.arch).classifiers if has_own_rate else ()
         for name, parameter in self._parameters.items():
             owner, _, role = name.rpartition(".")
             in_norm = isinstance(model.get_submodule(owner), _NORMS)
@@ -33,7 +36,9 @@ class Optimizer:
                 continue
             factor = settings.shift_lr_factor if in_norm and role == "bias" else 1.0
             decays = settings.decay_norms_and_biases or not (in_norm or role == "bias")
-            groups[factor, settings.weight_decay / factor if decays else 0.0].append(parameter)
+            decay = settings.weight_decay / factor if decays else 0.0
+            factor *= settings.classifier_lr_factor if owner in classifiers else 1.0
+            groups[factor, decay].append(parameter)
         share = settings.muon_sgd_lr_factor if with_muon else 1.0
         described = [
             {"params": members, "lr_factor": factor * share, "weight_decay": decay}

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from ringdance.data.cifar_layouts import looks_like_cifar
+from ringdance.data.source import looks_like_data
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ringdance.training.run_folder import RUNS_HOME, RunFolder
 from ringdance.training.settings import Invocation, Layer
@@ -14,7 +14,7 @@ def data_behind_resume(typed: Layer) -> Layer:
     """In `--resume data`, the flag has swallowed DATA."""
     path = Path(typed.get("resume") or "")
     is_free = typed.get("resume") and "data" not in typed and path.exists()
-    if is_free and not RunFolder(path).run_files and looks_like_cifar(path):
+    if is_free and not RunFolder(path).run_files and looks_like_data(path):
         return typed | {"data": typed["resume"], "resume": ""}
     return typed
 
@@ -42,8 +42,6 @@ class Placement:
         self.source = self._find_source()
         if self.source:
             self._find_origin(self.source)
-        elif self.call.evaluate:
-            raise UserError("--evaluate has no trained model to validate.\nAdd --resume RUN.")
         # Before reading, since a live job would go on past what was read.
         if self.folder and self.folder.lock_file.exists() and not self.call.evaluate:
             self.folder.lock()

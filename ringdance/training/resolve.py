@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ringdance.data.order import BatchPlan
-from ringdance.training.config_files import read_config, read_recipe
+from ringdance.training.config_files import read_config
+from ringdance.training.recipe_fit import RATE_RULE, Hints, fitted_recipe
 from ringdance.training.settings import (
     Derivation,
     Layer,
-    OptimizerSettings,
     Options,
     Settings,
     flag,
@@ -18,16 +18,9 @@ from ringdance.training.settings import (
 )
 from utils import UserError
 
-_RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling"}
 _RATES = {"peak_lr", "base_lr", "reference_lr"}
+_STARTS = {"weights", "pretrained"}
 _PASSES = {"batch_size", "batches_per_allreduce"}
-# A recipe's rate and decay suit its own optimizer alone. Another one starts from these.
-_OPTIMIZER_DEFAULTS: dict[str, Layer] = {
-    "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
-    "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
-    "adamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
-    "muon": {"reference_lr": 0.05, "lr_scaling": "sqrt", "nesterov": True},
-}
 
 
 @dataclass(frozen=True)
@@ -58,43 +51,26 @@ def combine_typed(flags: Layer) -> Layer:
     typed: Layer = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
         # Where several settings say one thing in different ways, the later source replaces all.
-        synonyms = [_RATES, _PASSES] if "global_batch_size" in typed | layer else [_RATES]
+        synonyms = [_RATES, _STARTS, *([_PASSES] if "global_batch_size" in typed | layer else [])]
         replaced = {name for names in synonyms if layer.keys() & names for name in names}
         typed = {name: value for name, value in typed.items() if name not in replaced} | layer
     return typed
 
 
-def resolve_new(typed: Layer, ranks: Ranks) -> Resolved:
-    recipe = read_recipe(typed.get("recipe", "cifar"))
-    notes = _fit_recipe(recipe, typed)
+def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resolved:
+    recipe, notes = fitted_recipe(typed, hints or Hints())
     merged = recipe | typed
     options = Options(**merged)
     global_size, largest_pass = _resolve_batch(recipe, typed, ranks.count)
     plan = BatchPlan(global_size, largest_pass, ranks.count)
     peak_lr, rule = _resolve_rate(options, typed, plan, ranks)
     resolved = {"global_batch_size": global_size, "batch_size": largest_pass, "peak_lr": peak_lr}
+    is_larger = global_size > options.reference_batch_size
+    if options.warmup_from_reference and is_larger and "warmup_start_factor" not in typed:
+        resolved["warmup_start_factor"] = options.reference_batch_size / global_size
     settings = Settings.model_validate(pick(merged, Settings) | resolved)
     _refuse_idle_settings(settings, typed)
     return Resolved(settings, rule, pick(typed, Derivation), notes)
-
-
-def _fit_recipe(recipe: Layer, typed: Layer) -> list[str]:
-    """Adapt `recipe`, in place, to another optimizer or length. Returns what to tell the user."""
-    notes = []
-    optimizer = (recipe | typed)["optimizer"]
-    if optimizer != recipe["optimizer"]:
-        notes.append(
-            f"the recipe is for {recipe['optimizer']}, so {optimizer} has its own defaults"
-        )
-        for name in (*OptimizerSettings.model_fields, *_RATE_RULE):
-            recipe.pop(name, None)
-        recipe.update(_OPTIMIZER_DEFAULTS[optimizer])
-    stretch = typed.get("epochs", recipe["epochs"]) / recipe["epochs"]
-    if stretch != 1:
-        recipe["warmup_epochs"] = round(recipe.get("warmup_epochs", 0) * stretch, 6)
-        recipe["lr_milestones"] = [at * stretch for at in recipe.get("lr_milestones", ())]
-        recipe["lr_knots"] = [(at * stretch, share) for at, share in recipe.get("lr_knots", ())]
-    return notes
 
 
 def _resolve_batch(recipe: Layer, typed: Layer, ranks: int) -> tuple[int, int]:
@@ -154,9 +130,9 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
         wanted["batch_size"] = min(fitting, typed.get("batch_size", fitting))
     if "peak_lr" in typed:
         rule = rule if wanted["peak_lr"] == before["peak_lr"] else "as typed"
-    elif new_rules.keys() & _RATE_RULE:
+    elif new_rules.keys() & RATE_RULE:
         raise UserError(
-            f"{flag(min(new_rules.keys() & _RATE_RULE))} acts only when a run begins.\n"
+            f"{flag(min(new_rules.keys() & RATE_RULE))} acts only when a run begins.\n"
             "Change a resumed run's rate with --lr."
         )
     elif "base_lr" in new_rules:

@@ -1,15 +1,13 @@
 """One call of the trainer, from the typed flags to summary.json. All ranks run it."""
 
+import re
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import torch
-
 from parallel import Group
-from ringdance.data.augment import Augmentation, Preprocessor
 from ringdance.data.batches import Batches
-from ringdance.data.images import ImageData, broadcast_data
-from ringdance.data.order import BatchPlan
 from ringdance.training import loop
+from ringdance.training.broken_images import BrokenImages
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.config_files import format_config
 from ringdance.training.console import Console, wants_bar
@@ -17,10 +15,10 @@ from ringdance.training.cpu import keep_freed_memory
 from ringdance.training.device import take_hardware
 from ringdance.training.evaluation import evaluate
 from ringdance.training.failures import from_first_rank, together
+from ringdance.training.feeding import make_batches, share_data
 from ringdance.training.history import History
 from ringdance.training.network import build_network
 from ringdance.training.placement import Placement, data_behind_resume
-from ringdance.training.precision import weight_type
 from ringdance.training.progress import Stop
 from ringdance.training.report import Report, Tally
 from ringdance.training.resolve import combine_typed
@@ -29,6 +27,7 @@ from ringdance.training.settings import Invocation, Layer, pick
 from ringdance.training.start import Start, decide_start
 from ringdance.training.strategy import Strategy
 from ringdance.training.summary import closing_line, opening_lines, summarise
+from ringdance.training.wandb_log import WandbLog
 from utils import say
 
 
@@ -48,18 +47,19 @@ def run(flags: Layer, group: Group) -> None:
     typed = from_first_rank(group, lambda: data_behind_resume(combine_typed(flags)))
     call = Invocation(**pick(typed, Invocation))
     placement = Placement(call) if group.rank == 0 else None
-    try:
-        job = _prepare(typed, call, placement, group)
+    with ExitStack() as cleanup:
+        if placement:
+            cleanup.callback(placement.release)
+        job = _prepare(typed, call, placement, group, cleanup)
         if call.evaluate:
             _evaluate(job)
         else:
-            _train(job)
-    finally:
-        if placement:
-            placement.release()
+            _train(job, cleanup)
 
 
-def _prepare(typed: Layer, call: Invocation, placement: Placement | None, group: Group) -> _Job:
+def _prepare(
+    typed: Layer, call: Invocation, placement: Placement | None, group: Group, cleanup: ExitStack
+) -> _Job:
     """Everything that can be refused, with nothing written yet."""
     device = take_hardware(call.device, group)
     decided = data = None
@@ -68,25 +68,14 @@ def _prepare(typed: Layer, call: Invocation, placement: Placement | None, group:
             placement.look()
             decided, data = decide_start(typed, placement, group, device)
     # With the checkpoint in it, so the optimizer's state reaches every rank bit for bit.
-    start: Start = group.broadcast_object(decided)
-    batches = _make_batches(start, broadcast_data(data, group), group, device)
+    start: Start = group.broadcast_object(decided and replace(decided, initial=None))
+    data = share_data(data, start.resolved.settings, call, group)
+    batches = make_batches(start, data, call, group, device)
+    cleanup.callback(batches.close)
     keep_freed_memory()
-    model = build_network(start, batches, group, device, will_train=not call.evaluate)
+    model = build_network(decided or start, batches, group, device, will_train=not call.evaluate)
     strategy = Strategy(model, start.resolved.settings, group)
     return _Job(call, placement, start, batches, strategy, group)
-
-
-def _make_batches(start: Start, data: ImageData, group: Group, device: torch.device) -> Batches:
-    settings = start.resolved.settings
-    return Batches(
-        data=data.to(device),
-        plan=BatchPlan(settings.global_batch_size, settings.batch_size, group.size),
-        rank=group.rank,
-        seed=settings.seed,
-        augmentation=Augmentation(settings.crop_padding, settings.padding_mode, settings.flip),
-        preprocess=Preprocessor(start.preprocessing, weight_type(settings.precision), device),
-        val_batch_size=settings.val_batch_size,
-    )
 
 
 def _open(job: _Job) -> RunFolder | None:
@@ -96,15 +85,22 @@ def _open(job: _Job) -> RunFolder | None:
         if placement:
             # Validating leaves a run as it is: its summary tells job scripts how training ended.
             if not job.call.evaluate or (placement.folder and not placement.in_place):
-                folder = placement.claim(f"{settings.dataset}-{settings.arch}")
+                folder = placement.claim(
+                    re.sub(r"[:/]", "-", f"{settings.dataset}-{settings.arch}")
+                )
             places = (folder.path if folder else None, placement.source)
-            say(opening_lines(job.start, job.batches, job.strategy, job.group, *places))
+            say(
+                opening_lines(
+                    job.start, job.batches, job.strategy, job.group, *places, job.call.evaluate
+                )
+            )
     return folder
 
 
 def _evaluate(job: _Job) -> None:
     folder, settings, stored = _open(job), job.start.resolved.settings, job.start.checkpoint or {}
     progress = replace(job.start.progress, val=evaluate(job.strategy, job.batches.val(), job.group))
+    BrokenImages(job.batches, settings.max_broken, job.group).check()
     with together(job.group):
         if job.placement:
             say(f"evaluated  {progress.val}")
@@ -115,7 +111,7 @@ def _evaluate(job: _Job) -> None:
             folder.write(folder.summary, to_json(summary, indent=2))
 
 
-def _train(job: _Job) -> None:
+def _train(job: _Job, cleanup: ExitStack) -> None:
     folder, settings, group = _open(job), job.start.resolved.settings, job.group
     report = Report(settings, group, job.strategy.device)
     checkpoints = Checkpoints(folder, job.start, job.batches, job.strategy, report, group)
@@ -124,12 +120,17 @@ def _train(job: _Job) -> None:
     is_new = group.broadcast_object(job.placement and not job.placement.in_place)
     if is_new:
         checkpoints.save(job.start.progress)
+    wandb = None
     with together(group):
         if job.placement and folder:
             job.placement.carry_over()
             folder.write(folder.config, format_config(settings).encode())
-            report.history = History(folder, job.start.progress.step)
-            report.console = Console(settings.epochs, wants_bar(job.call.progress))
+            if settings.wandb != "disabled":
+                wandb = WandbLog(settings, folder.path, job.start.run_id)
+                cleanup.callback(wandb.close)
+            report.history = History(folder, job.start.progress.step, wandb.add if wandb else None)
+            has_loader = job.batches.loader is not None
+            report.console = Console(settings.epochs, wants_bar(job.call.progress), has_loader)
 
     stop = Stop(settings.epochs, settings.desired_acc, job.call.stop_after_steps)
     parts = (job.batches, job.strategy, report, checkpoints, group)
@@ -149,3 +150,5 @@ def _train(job: _Job) -> None:
             folder.write(folder.summary, to_json(summary, indent=2))
             reached = stop.reached_accuracy(progress)
             say(closing_line(summary, reached, job.start.progress, folder.path))
+    if wandb:  # After the last collective: no rank should wait for a server.
+        wandb.finish(summary)

@@ -1,63 +1,143 @@
 """What rank 0 decides before a run begins: the data, the settings and the position."""
 
-from dataclasses import dataclass, replace
+import secrets
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 import models
 from parallel import Group
-from ringdance.data.augment import Preprocessing
+from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.data.images import ImageData
-from ringdance.data.sources import Source, load_data
+from ringdance.data.source import Source
+from ringdance.data.sources import Found, find_data, load_data
+from ringdance.data.splits import Data
+from ringdance.training import cpu
 from ringdance.training.checkpoint_file import Checkpoint
+from ringdance.training.checks import check_fit, check_settings
 from ringdance.training.console import wants_bar
+from ringdance.training.initial_weights import InitialWeights, match_classes, read_initial_weights
 from ringdance.training.placement import Placement
 from ringdance.training.precision import has_fast_bf16
 from ringdance.training.progress import Progress
+from ringdance.training.recipe_fit import Hints
 from ringdance.training.resolve import Ranks, Resolved, resolve_new, resolve_resumed
-from ringdance.training.settings import Invocation, Layer, Settings, check_layer, flag
-from utils import UserError, did_you_mean
+from ringdance.training.run_data import (
+    PATHS,
+    as_stored,
+    resumed_source,
+    source_of,
+    with_validation,
+    without_replaced_paths,
+)
+from ringdance.training.settings import Invocation, Layer, Settings, check_layer, pick
+from utils import UserError
 
 
 @dataclass(frozen=True)
 class Start:
+    """Only rank 0 has the `initial` weights. `notes` are for the user, and change nothing."""
+
     resolved: Resolved
     preprocessing: Preprocessing
     progress: Progress
     checkpoint: Checkpoint | None
+    initial: InitialWeights | None = None
+    notes: tuple[str, ...] = ()
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 def decide_start(
     typed: Layer, placement: Placement, group: Group, device: torch.device
-) -> tuple[Start, ImageData]:
-    ranks = Ranks(group.size, group.adasum_averaged_ranks(device))
-    call, checkpoint = placement.call, placement.checkpoint
-    named_data = typed.get("data")
-    if named_data:
-        typed = typed | {"data": str(Path(named_data).resolve())}
+) -> tuple[Start, Data]:
+    paths = [name for name in (*PATHS, "weights") if name in typed]
+    typed = typed | {n: str(Path(typed[n]).resolve()) for n in paths if typed[n][:3] != "hf:"}
     if typed.get("precision") == "auto":
         typed = typed | {"precision": _fastest_precision(device)}
-    if checkpoint:
-        resolved = resolve_resumed(_stored(checkpoint, placement.source), typed, ranks)
-    else:
-        resolved = resolve_new(typed, ranks)
-    # Before the data, which may mean a long download.
-    _check_settings(resolved.settings, call, group, device)
-    source = _source(resolved.settings, call)
-    data = load_data(source, wants_bar(call.progress))
+    if typed.get("weights") and typed.get("pretrained"):
+        raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
+    start, data = (_resume if placement.checkpoint else _begin)(typed, placement, group, device)
     if typed.get("num_classes", len(data.classes)) != len(data.classes):
         raise UserError(
             f"--num-classes is {typed['num_classes']}, but the data has {len(data.classes)}.\n"
             "Leave it out: the classifier's size comes from the data."
         )
-    if checkpoint:
-        return _resumed(resolved, checkpoint, placement, data), data
-    settings = _with_facts(resolved.settings, source, data, device)
-    _check_fit(settings, data)
-    preprocessing = Preprocessing(settings.image_size, data.mean, data.std)
-    progress = Progress(len(data.train), settings.global_batch_size)
-    return Start(replace(resolved, settings=settings), preprocessing, progress, None), data
+    if not placement.call.evaluate:
+        check_fit(start.resolved.settings, data)
+    return start, data
+
+
+def _begin(
+    typed: Layer, placement: Placement, group: Group, device: torch.device
+) -> tuple[Start, Data]:
+    call, ranks = placement.call, Ranks(group.size, group.adasum_averaged_ranks(device))
+    only_typed = Settings(**pick(typed, Settings))
+    found = find_data(source_of(only_typed, call))
+    hints = _hints(only_typed, found)
+    initial = read_initial_weights(resolve_new(typed, ranks, hints).settings, typed)
+    if initial:
+        hints = replace(hints, published=initial.published)
+        typed = {name: value for name, value in typed.items() if (name, value) != ("stem", "auto")}
+    elif call.evaluate:
+        raise UserError(
+            "--evaluate has no trained model to validate.\nAdd --resume RUN or --weights SOURCE."
+        )
+    resolved = resolve_new(typed, ranks, hints)
+    settings, source = resolved.settings, source_of(resolved.settings, call)
+    check_settings(settings, call, group, device)  # Before what may be a long download.
+    data = _load(source, call, found)
+    data, fraction = with_validation(data, settings.val_fraction, settings.seed, call.evaluate)
+    notes: tuple[str, ...] = ()
+    if initial:
+        initial, data, note = match_classes(initial, data, call.evaluate)
+        notes = (note,)
+    settings = _with_facts(settings, source, data, device, fraction)
+    # With no training images there is no epoch either, but a position must still be defined.
+    progress = Progress(
+        max(len(data.train), settings.global_batch_size), settings.global_batch_size
+    )
+    resolved, steps = replace(resolved, settings=settings), _preprocessing(settings, data)
+    return Start(resolved, steps, progress, None, initial, notes), data
+
+
+def _resume(
+    typed: Layer, placement: Placement, group: Group, device: torch.device
+) -> tuple[Start, Data]:
+    call, checkpoint = placement.call, placement.checkpoint or {}
+    stored = _stored(checkpoint, placement.source)
+    stored = replace(stored, settings=without_replaced_paths(stored.settings, typed, call.evaluate))
+    resolved = resolve_resumed(
+        stored, typed, Ranks(group.size, group.adasum_averaged_ranks(device))
+    )
+    settings = resolved.settings
+    check_settings(settings, call, group, device)
+    data = _load(resumed_source(settings, call), call)
+    is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
+    fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
+    data, _ = with_validation(data, fraction, settings.seed, call.evaluate)
+    data = as_stored(data, checkpoint, call.evaluate)
+    progress = Progress.from_state_dict(checkpoint["progress"])
+    if not call.evaluate:
+        # best.pt is written first, so after a kill or a fallback it can be ahead of the checkpoint.
+        on_disk = placement.origin.best_top1() if placement.origin else None
+        known = [score for score in (on_disk, progress.best_top1) if score is not None]
+        progress = replace(progress, best_top1=max(known, default=None))
+    steps = Preprocessing.from_description(checkpoint["preprocessing"])
+    start = Start(resolved, steps, progress, checkpoint)
+    return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
+
+
+def _load(source: Source, call: Invocation, found: Found | None = None) -> Data:
+    cores = cpu.usable_cpus() if call.workers is None else call.workers
+    return load_data(source, wants_bar(call.progress), found, cores)
+
+
+def _hints(typed: Settings, found: Found) -> Hints:
+    if found.small_size:
+        return Hints("cifar", {"image_size": found.small_size})
+    is_large_noise = typed.dataset == "synthetic" and models.stem_for(typed.image_size) == "large"
+    return Hints("imagenet" if found.files or is_large_noise else "cifar")
 
 
 def _fastest_precision(device: torch.device) -> str:
@@ -74,23 +154,11 @@ def _stored(checkpoint: Checkpoint, source: Path | None) -> Resolved:
     return Resolved(settings, checkpoint["rate_rule"], checkpoint["derivation"])
 
 
-def _source(settings: Settings, call: Invocation) -> Source:
-    return Source(
-        path=Path(settings.data) if settings.data else None,
-        dataset=settings.dataset,
-        mirror=call.mirror,
-        mirror_checksum=call.mirror_checksum,
-        class_count=settings.num_classes,
-        image_size=settings.image_size,
-        synthetic_count=settings.synthetic_samples,
-    )
-
-
 def _with_facts(
-    settings: Settings, source: Source, data: ImageData, device: torch.device
+    settings: Settings, source: Source, data: Data, device: torch.device, val_fraction: float | None
 ) -> Settings:
     """`settings` with nothing left to detect, so that a resume elsewhere means the same."""
-    facts: Layer = {"dataset": data.name, "num_classes": len(data.classes)}
+    facts = {"dataset": data.name, "num_classes": len(data.classes), "val_fraction": val_fraction}
     if source.location:
         facts["data"] = str(source.location.resolve())
     if settings.stem == "auto":
@@ -100,69 +168,15 @@ def _with_facts(
     return settings.model_copy(update=facts)
 
 
-def _check_settings(
-    settings: Settings, call: Invocation, group: Group, device: torch.device
-) -> None:
-    if settings.arch not in models.ZOO:
-        raise UserError(
-            f"There is no network {settings.arch}.{did_you_mean(settings.arch, models.ZOO)}\n"
-            f"-a takes {', '.join(models.ZOO)}."
-        )
-    on_gpu = device.type == "cuda"
-    if settings.precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
-        raise UserError("This GPU has no bfloat16.\nUse --precision fp16.")
-    if call.evaluate:
-        return
-    if settings.global_batch_size < group.size:
-        raise UserError(
-            f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
-            "without a sample.\nUse fewer ranks, or start a run with a larger batch."
-        )
-    if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
-        raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
-    if settings.use_adasum and settings.gradient_predivide_factor != 1:
-        raise UserError(
-            "--gradient-predivide-factor splits an average, and --use-adasum takes none.\n"
-            "Keep one of the two."
-        )
-
-
-def _check_fit(settings: Settings, data: ImageData) -> None:
-    if settings.global_batch_size > len(data.train):
-        raise UserError(
-            f"The global batch of {settings.global_batch_size} is more than the {len(data.train)} "
-            "training images, so an epoch would have no step.\n"
-            f"Lower -b, or give --global-batch-size {len(data.train)} or less."
-        )
-    if settings.crop_padding >= data.image_size:
-        raise UserError(
-            f"{flag('crop_padding')} {settings.crop_padding} can shift the whole image out of view."
-            f"\nUse less than {data.image_size}."
-        )
-
-
-def _resumed(
-    resolved: Resolved, checkpoint: Checkpoint, placement: Placement, data: ImageData
-) -> Start:
-    progress = Progress.from_state_dict(checkpoint["progress"])
-    remedy = "Name the data that the run began with, or start a new run."
-    if data.classes != checkpoint["classes"]:
-        found, stored = (", ".join(names[:12]) for names in (data.classes, checkpoint["classes"]))
-        raise UserError(
-            f"The data's {len(data.classes)} classes ({found}) are not the run's "
-            f"{len(checkpoint['classes'])} ({stored}).\n{remedy}"
-        )
-    if not placement.call.evaluate:
-        if len(data.train) != progress.train_count:
-            raise UserError(
-                f"The data has {len(data.train)} training images, and the run had "
-                f"{progress.train_count}.\n{remedy}"
-            )
-        _check_fit(resolved.settings, data)
-        # best.pt is written first, so after a kill or a fallback it can be ahead of the checkpoint.
-        on_disk = placement.origin.best_top1() if placement.origin else None
-        known = [score for score in (on_disk, progress.best_top1) if score is not None]
-        progress = replace(progress, best_top1=max(known, default=None))
-    steps = checkpoint["preprocessing"]
-    preprocessing = Preprocessing(steps["image_size"], tuple(steps["mean"]), tuple(steps["std"]))
-    return Start(resolved, preprocessing, progress, checkpoint)
+def _preprocessing(settings: Settings, data: Data) -> Preprocessing:
+    mean, std = (
+        (data.mean, data.std) if isinstance(data, ImageData) else (IMAGENET_MEAN, IMAGENET_STD)
+    )
+    return Preprocessing(
+        settings.image_size,
+        settings.mean or mean,
+        settings.std or std,
+        settings.val_resize,
+        settings.interpolation,
+        settings.exif_rotation,
+    )

@@ -1,6 +1,7 @@
 """One optimizer step: accumulation, reduction, loss scaling and clipping, in that order."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from parallel import AdasumReducer, GradientReducer, Group
 from parallel.group import mean_over_ranks
 from ringdance.data.batches import Batch
+from ringdance.training.averaging import Average
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.optimizers import Optimizer
 from ringdance.training.precision import LossScale, at_least_float32, autocast
@@ -41,6 +43,7 @@ class Strategy:
         self.model = model.train()
         self.optimizer = Optimizer(model, settings)
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
+        self.average = Average(model) if settings.ema_decay or settings.ema_span else None
         self.skipped_steps = 0
         self._skips_in_a_row = 0
         self._settings, self._group = settings, group
@@ -75,10 +78,15 @@ class Strategy:
         sums = torch.zeros(3, dtype=torch.float64, device=self.device)
         smoothing = self._settings.label_smoothing
         self._reducer.begin_step()
-        for number, (inputs, labels) in enumerate(batch.passes, 1):
+        for number, one_pass in enumerate(batch.passes, 1):
+            inputs, labels = one_pass
             with self.autocast():
                 logits = at_least_float32(self.model(inputs))
-            loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+            losses = (
+                share * F.cross_entropy(logits, target, reduction="sum", label_smoothing=smoothing)
+                for target, share in one_pass.targets
+            )
+            loss = functools.reduce(torch.add, losses)
             if number == len(batch.passes):
                 self._reducer.expect_last_pass()
             # Each sample weighs the same, however the batch was cut.
@@ -103,7 +111,14 @@ class Strategy:
 
     @contextlib.contextmanager
     def evaluation_model(self) -> Iterator[nn.Module]:
-        """The model that is scored and saved: BatchNorm statistics are the ranks' mean.
+        """The model that is scored and saved: the moving average, if there is one."""
+        swapped = self.average.in_place_of_the_model() if self.average else contextlib.nullcontext()
+        with swapped, self.pooled_model() as model:
+            yield model
+
+    @contextlib.contextmanager
+    def pooled_model(self) -> Iterator[nn.Module]:
+        """The model with the ranks' mean of the BatchNorm statistics.
 
         All ranks must enter. Afterwards each has its own statistics again.
         """

@@ -13,6 +13,8 @@ import torch
 import ringdance
 from parallel import Group
 from ringdance.data.batches import Batches
+from ringdance.data.loader import Loader
+from ringdance.data.order import BatchPlan
 from ringdance.training.progress import Progress
 from ringdance.training.report import Tally
 from ringdance.training.settings import Settings
@@ -33,34 +35,48 @@ def opening_lines(
     group: Group,
     folder: Path | None,
     source: Path | None,
+    evaluate: bool = False,
 ) -> str:
-    settings, data, plan = start.resolved.settings, batches.data, batches.plan
+    settings, data = start.resolved.settings, batches.data
     parameter_count = sum(parameter.numel() for parameter in strategy.model.parameters())
-    pass_size = " or ".join(map(str, plan.pass_sizes))
     rows = [("run", str(folder))] if folder else []
     if start.checkpoint:
         ranks = len(start.checkpoint.get("ranks", ())) or group.size
         moved = f", saved on {_count(ranks, 'rank')}" if ranks != group.size else ""
         rows.append(("resumed", f"{source} at step {start.progress.step}{moved}"))
+    place = settings.data or settings.train_dir or settings.val_dir
+    counts = f"{len(data.train):,} training and " if len(data.train) else ""
+    counts += f"{len(data.val):,} validation images, {len(data.classes):,} classes"
+    threads = f"{_count(torch.get_num_threads(), 'thread')} each"
     rows += [
-        (
-            "data",
-            f"{data.name}{f' in {settings.data}' if settings.data else ''}: {len(data.train):,} "
-            f"training and {len(data.val):,} validation images, {len(data.classes):,} classes",
-        ),
+        ("data", f"{data.name}{f' in {place}' if place else ''}: {counts}"),
+        *([("input", _input_line(start, batches.loader))] if batches.loader else []),
         (
             "model",
             f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
             f"{settings.precision}",
         ),
-        (
-            "ranks",
-            f"{group.size} ({group.description}) on {strategy.device.type}, "
-            f"{_count(torch.get_num_threads(), 'thread')} each",
-        ),
+        ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),
+        *([] if evaluate else _training_rows(start, batches.plan)),
+        *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
+    ]
+    return "\n".join(f"{label:<9} {text}" for label, text in rows)
+
+
+def _input_line(start: Start, loader: Loader) -> str:
+    steps = start.preprocessing
+    return (
+        f"{loader.engine.description}; validation resizes to {steps.resize or steps.image_size} "
+        f"({steps.interpolation}) and cuts out {steps.image_size}"
+    )
+
+
+def _training_rows(start: Start, plan: BatchPlan) -> list[tuple[str, str]]:
+    settings, pass_size = start.resolved.settings, " or ".join(map(str, plan.pass_sizes))
+    rows = [
         (
             "batch",
-            f"global batch {plan.global_size} = {_count(group.size, 'rank')} x "
+            f"global batch {plan.global_size} = {_count(plan.ranks, 'rank')} x "
             f"{_count(plan.passes, 'pass', 'es')} x {pass_size} per pass",
         ),
         ("rate", f"peak lr {settings.peak_lr:g} ({start.resolved.rate_rule})"),
@@ -70,11 +86,10 @@ def opening_lines(
             f"{_count(settings.epochs, 'epoch')} of "
             f"{_count(start.progress.steps_per_epoch, 'step')}, warm-up {settings.warmup_epochs:g}",
         ),
-        *(("note", note) for note in start.resolved.notes),
     ]
     if settings.warmup_epochs >= settings.epochs:
         rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
-    return "\n".join(f"{label:<9} {text}" for label, text in rows)
+    return rows
 
 
 def versions() -> dict[str, str]:

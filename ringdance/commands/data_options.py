@@ -1,0 +1,82 @@
+"""What the data commands share: naming the data, and showing progress."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ringdance.training import cpu
+from utils import UserError, progress_bar, say
+
+if TYPE_CHECKING:
+    from ringdance.data.source import Source
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def at_least(lowest: int, highest: int = sys.maxsize) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or not lowest <= int(text) <= highest:
+            limit = "or more" if highest == sys.maxsize else f"to {highest}"
+            raise argparse.ArgumentTypeError(f"{text} is not a whole number of {lowest} {limit}")
+        return int(text)
+
+    return number
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="as for training")
+    parser.add_argument("--train-dir", type=path, metavar="DIR", help="the training class folders")
+    parser.add_argument("--val-dir", type=path, metavar="DIR", help="the validation images")
+    parser.add_argument("--val-labels", type=path, metavar="FILE", help="of a flat folder")
+    parser.add_argument(
+        "--max-pixels", type=at_least(1), metavar="N", help="a larger image counts as broken"
+    )
+    parser.add_argument(
+        "-j", "--workers", type=at_least(0), metavar="N", help="processes; default: one per core"
+    )
+
+
+def source_of(options: argparse.Namespace) -> "Source":
+    from ringdance.data.pixels.decoding import DEFAULT_MAX_PIXELS, Decoding
+    from ringdance.data.source import Source
+
+    if not (options.data or options.train_dir or options.val_dir):
+        raise UserError("No data is named.\nGive DATA, or --train-dir and --val-dir.")
+    return Source(
+        options.data,
+        train_dir=options.train_dir,
+        val_dir=options.val_dir,
+        val_labels=options.val_labels,
+        decoding=Decoding(max_pixels=options.max_pixels or DEFAULT_MAX_PIXELS),
+    )
+
+
+def worker_count(options: argparse.Namespace) -> int:
+    return cpu.usable_cpus() if options.workers is None else options.workers
+
+
+@contextlib.contextmanager
+def progress(verb: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each number of images done. A log file gets plain lines."""
+    if sys.stderr and sys.stderr.isatty():
+        with progress_bar(desc=verb, total=total, unit=" images", leave=False) as bar:
+            yield bar.update
+        return
+    done, told = 0, -float("inf")
+
+    def advance(count: int) -> None:
+        nonlocal done, told
+        done += count
+        if count and (done == total or time.monotonic() > told + _SECONDS_BETWEEN_LINES):
+            say(f"{verb} {done:,}/{total:,} images")
+            told = time.monotonic()
+
+    yield advance

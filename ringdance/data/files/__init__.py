@@ -1,0 +1,1 @@
+"""Finding image files and their labels, as they lie on disk."""

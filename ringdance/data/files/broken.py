@@ -1,0 +1,25 @@
+"""The budget for images that cannot be decoded."""
+
+from collections.abc import Mapping
+
+from utils import UserError
+
+_SHOWN = 5
+
+
+def default_budget(image_count: int) -> int:
+    return max(5, image_count // 100)
+
+
+def refuse_over_budget(
+    broken: Mapping[str, str], split: str, image_count: int, budget: int | None
+) -> None:
+    """`broken` has the cause for each file of the split that is known to be broken."""
+    budget = default_budget(image_count) if budget is None else budget
+    if len(broken) > min(budget, image_count - 1) and broken:
+        shown = "".join(f"  {name}: {cause}\n" for name, cause in sorted(broken.items())[:_SHOWN])
+        raise UserError(
+            f"{len(broken):,} of the {image_count:,} {split} images are broken, and --max-broken "
+            f"allows {min(budget, image_count - 1):,}:\n{shown}"
+            "`ringdance data check DATA` lists them all. Replace them, or raise --max-broken."
+        )

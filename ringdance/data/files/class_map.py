@@ -1,0 +1,44 @@
+"""Class names and their numbers: one map for both splits, matched by name."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from importlib import resources
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+WNID = re.compile(r"n\d{8}")
+
+
+@functools.cache
+def imagenet_classes() -> list[str]:
+    """The 1,000 wnids of ILSVRC2012, in the order of published classifiers' outputs."""
+    return resources.files(__package__).joinpath("wnids.txt").read_text().split()
+
+
+def are_wnids(names: Iterable[str]) -> bool:
+    return all(WNID.fullmatch(name) for name in names)
+
+
+def are_numbers(names: Iterable[str]) -> bool:
+    return all(name.isascii() and name.isdigit() for name in names)
+
+
+def class_order(names: Iterable[str]) -> list[str]:
+    """Sorted as text, as torchvision does. If all names are numbers, 2 comes before 10."""
+    ordered = sorted(set(names))
+    return sorted(ordered, key=int) if are_numbers(ordered) else ordered
+
+
+def used_classes(labels: ArrayLike, classes: Sequence[str]) -> list[str]:
+    counts = np.bincount(np.asarray(labels), minlength=len(classes))
+    return [classes[label] for label in np.flatnonzero(counts).tolist()]
+
+
+def renumber(labels: ArrayLike, old: Sequence[str], new: Sequence[str]) -> NDArray[np.int32]:
+    """`labels` under the map `new`, which must hold every class that they use."""
+    numbers = {name: number for number, name in enumerate(new)}
+    renumbered = np.array([numbers.get(name, -1) for name in old], np.int32)[np.asarray(labels)]
+    assert not (renumbered < 0).any()
+    return renumbered

@@ -1,0 +1,147 @@
+"""A list of image files as a few flat arrays: 16 bytes and its name for each, and no objects."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ringdance.data.pixels.decoding import BrokenImage
+
+_MOST_OPEN_FILES = 700  # All shards of ImageNet, and well below the usual limit of 1,024.
+
+
+class Location(NamedTuple):
+    """A whole file, or `length` bytes at `offset` of a tar file, in which they are `member`."""
+
+    path: str
+    member: str = ""
+    offset: int = 0
+    length: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.member} in {self.path}" if self.member else self.path
+
+
+@dataclass(frozen=True)
+class FileList:
+    """File i lies in `containers[container[i]]`, a folder or a tar file below `root`.
+
+    Its name ends at `name_ends[i]` of `names`. In tar files, `extents[i]` is its offset and length.
+    """
+
+    root: str
+    containers: list[str]
+    container: NDArray[np.int32]
+    names: NDArray[np.uint8]
+    name_ends: NDArray[np.int64]
+    labels: NDArray[np.int32]
+    extents: NDArray[np.int64] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        root: str = "",
+        containers: Sequence[str] = (),
+        container: ArrayLike = (),
+        names: Sequence[str] = (),
+        labels: ArrayLike = (),
+        extents: ArrayLike | None = None,
+    ) -> Self:
+        encoded = list(map(os.fsencode, names))
+        return cls(
+            root,
+            list(containers),
+            np.asarray(container, np.int32),
+            np.frombuffer(b"".join(encoded), np.uint8),
+            np.cumsum([len(name) for name in encoded], dtype=np.int64),
+            np.asarray(labels, np.int32),
+            None if extents is None else np.asarray(extents, np.int64).reshape(-1, 2),
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, sample: int) -> str:
+        start = self.name_ends[sample - 1] if sample else 0
+        return os.fsdecode(self.names[start : self.name_ends[sample]].tobytes())
+
+    def location(self, sample: int) -> Location:
+        container = os.path.join(self.root, self.containers[self.container[sample]])
+        if self.extents is None:
+            return Location(os.path.join(container, self.name(sample)))
+        return Location(container, self.name(sample), *self.extents[sample].tolist())
+
+    def spread(self, count: int) -> list[Location]:
+        """Up to `count` files from the whole list, evenly spaced."""
+        samples = np.linspace(0, len(self) - 1, min(count, len(self))).astype(int)
+        return [self.location(sample) for sample in samples]
+
+    def select(self, keep: NDArray[np.bool_]) -> Self:
+        if keep.all():
+            return self
+        lengths = np.diff(self.name_ends, prepend=0)
+        return replace(
+            self,
+            container=self.container[keep],
+            names=self.names[np.repeat(keep, lengths)],
+            name_ends=np.cumsum(lengths[keep]),
+            labels=self.labels[keep],
+            extents=None if self.extents is None else self.extents[keep],
+        )
+
+    def with_labels(self, labels: ArrayLike) -> Self:
+        return replace(self, labels=np.asarray(labels, np.int32))
+
+    def digest(self) -> str:
+        """Of the names and labels, so it is the same for folders, a copy of them and their pack."""
+        digest = hashlib.sha256(self.names.data)
+        digest.update(self.labels.data)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class FileData:
+    """Images that stay on disk. Either split may be empty. `notes` are for the user."""
+
+    name: str
+    classes: list[str]
+    train: FileList
+    val: FileList
+    notes: tuple[str, ...] = ()
+    digest: str = ""
+
+
+class FileReader:
+    """Keeps tar files open, because opening is the costly call on a network file system."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, BinaryIO] = {}
+
+    def read(self, location: Location) -> bytes:
+        try:
+            if not location.member:
+                with open(location.path, "rb", buffering=0) as file:
+                    return file.read()
+            tar = self._tar(location.path)
+            tar.seek(location.offset)
+            content = tar.read(location.length)
+        except OSError as error:
+            raise BrokenImage(f"it cannot be read: {error.strerror}") from error
+        if len(content) < location.length:
+            raise BrokenImage("the tar file ends before it")
+        return content
+
+    def _tar(self, path: str) -> BinaryIO:
+        if path not in self._open:
+            if len(self._open) >= _MOST_OPEN_FILES:
+                self._open.popitem()[1].close()
+            self._open[path] = open(path, "rb", buffering=0)  # noqa: SIM115
+        return self._open[path]
+
+    def __del__(self) -> None:
+        for file in self._open.values():
+            file.close()

@@ -1,0 +1,175 @@
+"""The labels of a flat folder of images: ImageNet's devkit, meta.bin, or a table."""
+
+import csv
+import io
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from ringdance.data.files.class_map import WNID
+from ringdance.data.files.listing import composed, is_hidden, is_image_name
+from utils import UserError, decode_text
+
+_DEVKIT = "ILSVRC2012_devkit_t12"
+# Within one folder, the first that exists is taken.
+_PLACES = (
+    "val_annotations.txt",
+    "LOC_val_solution.csv",
+    *(_DEVKIT, f"dev/{_DEVKIT}", "devkit", f"{_DEVKIT}.tar.gz", f"{_DEVKIT}.tar"),
+    "meta.bin",
+)
+_IMAGE_NUMBER = re.compile(r"ilsvrc2012_val_(\d{8})")
+_GROUND_TRUTH = "validation_ground_truth.txt"
+_SYNSET_FILES = ("meta.mat", "meta_clsloc.mat")
+
+Lookup = Callable[[str], str | None]
+"""From an image's `_key` to its class."""
+
+
+def find_label_file(images: Path) -> Path | None:
+    """In or beside `images`. Kaggle's table lies four levels up."""
+    for start in (images.absolute(), images.resolve()):
+        levels = 4 if start.parent.name == "CLS-LOC" else 1
+        for folder in (start, *start.parents[:levels]):
+            for place in _PLACES:
+                for spelling in (place, place.lower()):
+                    if (folder / spelling).exists():
+                        return folder / spelling
+    return None
+
+
+def read_labels(path: Path, names: Sequence[str], classes: Collection[str]) -> list[str]:
+    """The class of each of the files `names`. A table may use `classes`, or wnids."""
+    keys = list(map(_key, names))
+    lookup: Lookup
+    if path.is_dir() or path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+        lookup = _by_number(_devkit_wnids(path))
+    elif path.suffix.lower() == ".bin":
+        lookup = _by_number(_meta_bin_wnids(path))
+    else:
+        lookup = _table(path, set(keys), set(classes)).get
+    labels = list(map(lookup, keys))
+    if missing := [name for name, label in zip(names, labels, strict=True) if label is None]:
+        raise UserError(
+            f"{path} gives no known class for {len(missing):,} of the {len(names):,} validation "
+            f"images, such as {missing[0]}.\n"
+            "Restore that file, name another with --val-labels, or remove those images."
+        )
+    return [label for label in labels if label is not None]
+
+
+def _key(name: str) -> str:
+    name = composed(name).replace("\\", "/").rpartition("/")[2].lower()
+    return name.rpartition(".")[0] if is_image_name(name) else name
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"The labels in {path} cannot be used: {cause}.\n"
+        "Copy the original again, or name another file with --val-labels."
+    )
+
+
+def _by_number(wnids: Sequence[str]) -> Lookup:
+    """By the number in the name, so that a missing or a stray file shifts no label."""
+
+    def lookup(key: str) -> str | None:
+        number = int(match[1]) if (match := _IMAGE_NUMBER.fullmatch(key)) else 0
+        return wnids[number - 1] if 0 < number <= len(wnids) else None
+
+    return lookup
+
+
+def _rows(path: Path, content: bytes) -> Iterator[list[str]]:
+    """The cells that are not empty, whatever the editor made of separators, quotes and lines."""
+    try:
+        text = decode_text(content)
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", "replace")  # What spreadsheets on Windows write.
+    lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
+    separator = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
+    if 2 * sum(separator in line for line in lines) < len(lines):
+        separator = " "
+    try:
+        for line in lines:  # One at a time, so that a stray quote spoils no other line.
+            row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if cells := [composed(cell.strip()) for cell in row if cell.strip()]:
+                yield cells
+    except csv.Error as error:
+        raise _damaged(path, "it is not a table of text") from error
+
+
+def _table(path: Path, keys: Collection[str], classes: Collection[str]) -> dict[str, str]:
+    """Rows are recognised by their content, so headers and the order of columns do not matter."""
+    labels: dict[str, str] = {}
+    for cells in _rows(path, path.read_bytes()):
+        if (name := next((cell for cell in cells if _key(cell) in keys), None)) is None:
+            continue
+        cells.remove(name)
+        label = next(filter(None, (_label(cell, classes) for cell in cells)), None)
+        if not (label or classes) and len(cells) == 1:
+            label = cells[0]
+        if label and labels.setdefault(_key(name), label) != label:
+            raise _damaged(path, f"{name} is both {labels[_key(name)]} and {label}")
+    return labels
+
+
+def _label(cell: str, classes: Collection[str]) -> str | None:
+    if cell in classes:
+        return cell
+    first_word = cell.split()[0]  # Kaggle's cell is a wnid followed by a box.
+    return first_word if WNID.fullmatch(first_word) else None
+
+
+def _devkit_wnids(path: Path) -> list[str]:
+    """Line k of the ground truth is image k's ID in meta.mat, which is not the class's index."""
+    files = _devkit_files(path)
+    truth = next((files[name] for name in files if name.endswith(_GROUND_TRUTH)), None)
+    synsets = next((files[name] for name in _SYNSET_FILES if name in files), None)
+    if truth is None or synsets is None:
+        lacking = f"ILSVRC2012_{_GROUND_TRUTH}" if truth is None else "meta.mat"
+        raise _damaged(path, f"it lacks data/{lacking}")
+    wnids = _read_synsets(path, synsets)
+    rows = list(_rows(path, truth))
+    if wrong := next((row for row in rows if len(row) > 1 or row[0] not in wnids), None):
+        raise _damaged(path, f"the ground truth has {' '.join(wrong)[:40]!r} in place of an ID")
+    return [wnids[row[0]] for row in rows]
+
+
+def _devkit_files(path: Path) -> Mapping[str, bytes]:
+    def is_wanted(name: str) -> bool:
+        return not is_hidden(name) and (name in _SYNSET_FILES or name.endswith(_GROUND_TRUTH))
+
+    if path.is_dir():
+        found = [*path.glob("*/data/*"), *path.glob("*"), *path.glob("data/*")]
+        return {file.name: file.read_bytes() for file in found if is_wanted(file.name)}
+    try:
+        with tarfile.open(path) as tar:
+            named = ((PurePosixPath(member.name).name, member) for member in tar)
+            opened = ((name, tar.extractfile(m)) for name, m in named if is_wanted(name))
+            return {name: file.read() for name, file in opened if file}
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise _damaged(path, "it is not a whole tar archive") from error
+
+
+def _read_synsets(path: Path, content: bytes) -> dict[str, str]:
+    from scipy.io import loadmat
+
+    try:
+        synsets = loadmat(io.BytesIO(content), squeeze_me=True)["synsets"]
+        return {str(int(synset[0])): str(synset["WNID"]) for synset in synsets}
+    except Exception as error:  # A damaged file raises nearly any exception.
+        raise _damaged(path, "its meta.mat holds no synsets") from error
+
+
+def _meta_bin_wnids(path: Path) -> list[str]:
+    import torch
+
+    with path.open("rb") as file:
+        try:
+            _, wnids = torch.load(file, weights_only=True)
+            return [WNID.findall(wnid)[0] for wnid in wnids]
+        except Exception as error:
+            raise _damaged(path, "it is not the meta.bin that torchvision writes") from error

@@ -1,0 +1,122 @@
+"""Listing the images in and below a folder, without hidden and side files."""
+
+import os
+import time
+import unicodedata
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringdance.data.files.file_list import FileList
+from ringdance.data.files.list_cache import IO_THREADS, Listing, cached
+from ringdance.data.pixels.decoding import looks_like_image
+from utils import say
+
+IMAGE_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+)
+_SYSTEM_NAMES = {
+    *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "lost+found"),
+    *("system volume information", "thumbs.db", "desktop.ini", "icon\r"),
+}
+_SECONDS_BETWEEN_LINES = 10
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_EXTENSIONS) and not is_hidden(name)
+
+
+def composed(name: str) -> str:
+    """macOS writes an accented letter as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(e.path) for e in entries if e.is_dir() and not is_hidden(e.name))
+
+
+def holds_images(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(is_image_name(entry.name) for entry in entries)
+
+
+def list_images(folder: Path) -> Listing:
+    """The images in the order of their paths, with every folder as a container, "" the first.
+
+    The facts count the other files by extension.
+    """
+    return cached(folder, lambda: _walk(str(folder.resolve())))
+
+
+class _Folder(NamedTuple):
+    parts: tuple[str, ...]
+    ancestors: frozenset[tuple[int, int]]
+
+
+class _Content(NamedTuple):
+    names: bytes
+    name_lengths: NDArray[np.uint16]
+    ignored: Counter[str]
+    children: list[_Folder]
+
+
+def _scan(root: str, folder: _Folder) -> _Content:
+    path = os.path.join(root, *folder.parts)
+    status = os.stat(path)
+    identity = (status.st_dev, status.st_ino)
+    images, children, ignored = [], [], Counter[str]()
+    # A link back up would never end.
+    for entry in [] if identity in folder.ancestors else list(os.scandir(path)):
+        name = entry.name
+        if is_hidden(name):
+            continue
+        if entry.is_dir():
+            children.append(_Folder((*folder.parts, name), folder.ancestors | {identity}))
+        elif not entry.is_file() and os.path.exists(entry):
+            continue  # A pipe or a device. A dangling link stays, to be named as broken.
+        elif name.lower().endswith(IMAGE_EXTENSIONS) or (
+            "." not in name and looks_like_image(entry.path)
+        ):
+            images.append(name)
+        else:
+            ignored[os.path.splitext(name)[1].lower() or "no extension"] += 1
+    encoded = [os.fsencode(name) for name in sorted(images, key=composed)]
+    return _Content(b"".join(encoded), np.fromiter(map(len, encoded), np.uint16), ignored, children)
+
+
+def _walk(root: str) -> Listing:
+    found: dict[tuple[str, ...], _Content] = {}
+    level, count, told = [_Folder((), frozenset())], 0, time.monotonic()
+    # Threads, because a network file system answers slowly but to many at once.
+    with ThreadPoolExecutor(IO_THREADS) as threads:
+        while level:
+            scanned = threads.map(lambda folder: _scan(root, folder), level)
+            for folder, content in zip(level, scanned, strict=True):
+                found[folder.parts] = content
+                count += len(content.name_lengths)
+                if time.monotonic() > told + _SECONDS_BETWEEN_LINES:
+                    say(f"listing {root}: {count:,} images so far")
+                    told = time.monotonic()
+            level = [child for folder in level for child in found[folder.parts].children]
+    order = sorted(found, key=lambda parts: (tuple(map(composed, parts)), parts))
+    contents = [found[parts] for parts in order]
+    counts = [len(content.name_lengths) for content in contents]
+    files = FileList(
+        root,
+        ["/".join(parts) for parts in order],
+        np.repeat(np.arange(len(order), dtype=np.int32), counts),
+        np.frombuffer(b"".join(content.names for content in contents), np.uint8),
+        np.cumsum(np.concatenate([content.name_lengths for content in contents]), dtype=np.int64),
+        np.zeros(count, np.int32),
+    )
+    return Listing(files, dict(sum((content.ignored for content in contents), Counter[str]())))

@@ -1,0 +1,64 @@
+"""Augmentation of normalised inputs on the device: erasing, mixup and CutMix."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ringdance.data.order import Draw, hashes_at
+
+_ERASED_AREA, _ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)
+_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """With both alphas above 0, each step takes mixup or CutMix at even odds."""
+
+    erase_prob: float = 0
+    mixup_alpha: float = 0
+    cutmix_alpha: float = 0
+
+    def erase_(self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64]) -> None:
+        """Set a box of some of `inputs` (N x 3 x S x S) to the mean colour."""
+        if not self.erase_prob:
+            return
+        keys = hashes_at(seed, epoch, Draw.ERASE, views)
+        for row in np.flatnonzero(keys / 2.0**64 < self.erase_prob):
+            rows, columns = erased_box(inputs.shape[-1], Random(int(keys[row])))
+            inputs[row, :, rows, columns] = 0
+
+    def mix_(self, inputs: Tensor, seed: int, epoch: int, step: int) -> float:
+        """Mix each input with the one before it. Returns the share that is still its own."""
+        if not (self.mixup_alpha or self.cutmix_alpha):
+            return 1.0
+        random = Random(int(hashes_at(seed, epoch, Draw.MIX, np.array([step]))[0]))
+        if not self.cutmix_alpha or (self.mixup_alpha and random.random() < 0.5):
+            share = random.betavariate(self.mixup_alpha, self.mixup_alpha)
+            inputs.lerp_(inputs.roll(1, 0), 1 - share)
+            return share
+        size = inputs.shape[-1]
+        half = int(
+            size * math.sqrt(1 - random.betavariate(self.cutmix_alpha, self.cutmix_alpha)) / 2
+        )
+        centres = (int(random.random() * size) for _ in range(2))
+        rows, columns = (slice(max(0, centre - half), centre + half) for centre in centres)
+        patch = inputs[:, :, rows, columns]
+        patch.copy_(patch.roll(1, 0))
+        return 1 - patch.shape[2] * patch.shape[3] / size**2
+
+
+def erased_box(size: int, random: Random) -> tuple[slice, slice]:
+    """Rows and columns, of RandomErasing's distribution."""
+    (least, most), (flattest, tallest) = _ERASED_AREA, _ERASED_RATIO
+    for _ in range(_ATTEMPTS):
+        area = size * size * (least + (most - least) * random.random())
+        ratio = flattest * (tallest / flattest) ** random.random()
+        height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if height < size and width < size:
+            top, left = (int(random.random() * (size - side + 1)) for side in (height, width))
+            return slice(top, top + height), slice(left, left + width)
+    return slice(0), slice(0)

@@ -1,0 +1,106 @@
+"""What a pack consists of, and opening one. docs/packs.md describes the format."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from ringdance.data.files.file_list import FileData, FileList
+from ringdance.data.files.list_cache import read_list
+from utils import UserError, decode_text
+
+FORMAT_VERSION = 1
+MANIFEST = "ringdance-pack.json"
+UNFINISHED = ".unfinished"
+SPLITS = ("train", "val")
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class Checksum(BaseModel):
+    bytes: NonNegativeInt
+    sha256: str
+
+
+class Manifest(BaseModel):
+    """`plan` is a digest of what was packed and how. `files` has all files but this one."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    classes: list[str]
+    short_side: int | None
+    plan: str
+    files: dict[FileName, Checksum]
+
+    @property
+    def identity(self) -> str:
+        content = json.dumps([self.classes, [entry.sha256 for entry in self.files.values()]])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def index_name(split: str) -> str:
+    return f"{split}.index.npz"
+
+
+def checksum(path: Path) -> Checksum:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+        return Checksum(bytes=file.tell(), sha256=digest.hexdigest())
+
+
+def is_pack(folder: Path) -> bool:
+    """Finished or not."""
+    return any((folder / name).exists() for name in (MANIFEST, UNFINISHED, index_name("train")))
+
+
+def damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} {cause}.\nCopy the pack again, or remake it: ringdance data pack DATA "
+        f"{path.parent} --overwrite"
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists() and (folder / UNFINISHED).exists():
+        raise UserError(
+            f"The pack {folder} is unfinished.\n"
+            "Run the same `ringdance data pack` again: it goes on where it stopped."
+        )
+    try:
+        content = json.loads(decode_text(path.read_bytes()))
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format_version {version!r}, and this ringdance reads "
+                f"{FORMAT_VERSION}.\nUpdate ringdance."
+            )
+        return Manifest.model_validate(content)
+    except FileNotFoundError as error:
+        raise damaged(path, "is missing") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, "is damaged") from error
+
+
+def open_pack(folder: Path) -> FileData:
+    """The sizes of all files are checked, and the content of the indexes."""
+    folder, manifest = folder.resolve(), read_manifest(folder)
+    for name, expected in manifest.files.items():
+        if not (folder / name).is_file():
+            raise damaged(folder / name, "is missing")
+        if (size := (folder / name).stat().st_size) != expected.bytes:
+            raise damaged(folder / name, f"has {size:,} bytes, not {expected.bytes:,}")
+    train, val = (_read_index(folder / index_name(split), manifest) for split in SPLITS)
+    side = manifest.short_side
+    notes = (f"the pack's images are downsized to a shorter side of {side} px",) if side else ()
+    return FileData(manifest.name, manifest.classes, train, val, notes, train.digest())
+
+
+def _read_index(path: Path, manifest: Manifest) -> FileList:
+    if not path.is_file() or checksum(path) != manifest.files.get(path.name):
+        raise damaged(path, "is damaged, or from another pack")
+    files, classes = read_list(path, str(path.parent))
+    if classes != manifest.classes:
+        raise damaged(path.with_name(MANIFEST), "names other classes than were packed")
+    return files

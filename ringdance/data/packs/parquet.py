@@ -1,0 +1,179 @@
+"""Hugging Face's parquet files as the source of a pack."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ringdance.data.files.class_map import are_wnids, class_order, imagenet_classes, renumber
+from ringdance.data.files.file_list import FileList
+from ringdance.data.files.listing import is_hidden, subfolders
+from ringdance.data.packs.plans import Plan, SplitPlan
+from ringdance.data.packs.shards import Original
+from ringdance.data.pixels.decoding import BrokenImage
+from utils import UserError, some_of
+
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+_LABEL_COLUMNS = ("label", "fine_label", "labels", "class")
+_ROWS_AT_ONCE = 64
+
+
+def find_parquet(path: Path, depth: int = 2) -> list[Path]:
+    """The files of the shallowest level that has any."""
+    if not path.is_dir():
+        return [path] if path.suffix.lower() == ".parquet" and path.exists() else []
+    level = [path]
+    for _ in range(depth + 1):
+        found = [file for folder in level for file in folder.glob("*.parquet")]
+        if visible := sorted(file for file in found if not is_hidden(file.name)):
+            return visible
+        level = [inner for folder in level for inner in subfolders(folder)]
+    return []
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError('Parquet files need pyarrow.\nRun pip install ".[parquet]".') from error
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole parquet file ({str(error).splitlines()[0]}).\n"
+            "Download it again. A clone made without Git LFS holds only pointers."
+        ) from error
+
+
+@dataclass(frozen=True)
+class RowGroups:
+    path: Path
+    column: str
+    groups: list[int]
+    first_row: int
+
+    def __iter__(self) -> Iterator[Original]:
+        with _opened(self.path) as file:
+            batches = file.iter_batches(_ROWS_AT_ONCE, self.groups, [self.column])
+            cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+            for row, cell in enumerate(cells, self.first_row):
+                content = cell["bytes"] if isinstance(cell, dict) else cell
+                yield f"row {row} of {self.path}", content or BrokenImage("it holds no bytes")
+
+
+def plan_parquet(files: list[Path], shard_bytes: int) -> Plan:
+    by_split = _by_split(files)
+    train = by_split.get("train", [])
+    val = next((by_split[s] for s in ("validation", "valid", "val", "test") if s in by_split), [])
+    image_column, label_column, names = _columns((train or val)[0])
+    train_labels, val_labels = (_labels(split, label_column, names) for split in (train, val))
+    notes: tuple[str, ...] = ()
+    if train and val and set(val_labels) == {None}:
+        notes, val, val_labels = (f"{val[0]} has no labels, so its split is left out",), [], []
+    classes = names or class_order(filter(None, train_labels or val_labels))
+    splits = {}
+    for split, paths, labels in (("train", train, train_labels), ("val", val, val_labels)):
+        if strays := set(labels) - set(classes):
+            kinds = some_of(sorted(label or "none" for label in strays))
+            raise UserError(
+                f"{paths[0]} or a file of its split has labels that are no class: {kinds}.\n"
+                "Pack files in which every row has a class of the training split."
+            )
+        numbers = renumber(np.arange(len(labels)), [str(label) for label in labels], classes)
+        splits[split] = _plan(paths, image_column, numbers, shard_bytes)
+    return Plan("imagenet" if are_wnids(classes) else "folder", classes, splits, notes)
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        match = _SPLIT.search(file.name.lower()) or _SPLIT.search(file.parent.name.lower())
+        by_split.setdefault(match[1] if match else "", []).append(file)
+    if set(by_split) == {""}:
+        by_split = {"train": files}
+    for split, paths in by_split.items():
+        if len(folders := sorted({str(path.parent) for path in paths})) > 1:
+            raise UserError(
+                f"Several folders hold a {split} split: {some_of(folders)}.\n"
+                "Name the folder of one configuration."
+            )
+        total = re.search(r"-of-(\d+)", paths[0].name)
+        if total and len(files) > 1 and split != "test" and len(paths) != int(total[1]):
+            raise UserError(
+                f"{folders[0]} has {len(paths)} of the {int(total[1])} files of the {split} split."
+                "\nFinish the download. To pack a part, remove -of-N from the files' names."
+            )
+    return by_split
+
+
+def _columns(path: Path) -> tuple[str, str, list[str] | None]:
+    """The column of images, that of labels, and the class names if the file has them."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+    image = next(
+        (f.name for f in schema if re.search(r"^(large_)?binary|bytes:", str(f.type))), None
+    )
+    features = {}
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    named = [name for name, about in features.items() if "names" in about]
+    label = next((name for name in (*_LABEL_COLUMNS, *named) if name in schema.names), None)
+    if image is None or label is None:
+        raise UserError(
+            f"{path} has the columns {some_of(schema.names, 10)}, and none is "
+            f"{'a label' if image else 'an image'}.\n"
+            "Pack files with a column of encoded images, and one named label."
+        )
+    names = [str(name) for name in features[label]["names"]] if label in named else None
+    # ImageNet's names are words, two of which repeat. They are in the order of the wnids.
+    if names and len(names) == len(imagenet_classes()) and names[0].startswith("tench"):
+        return image, label, imagenet_classes()
+    if names and len(set(names)) < len(names):
+        names = [f"{number} {name}" for number, name in enumerate(names)]
+    return image, label, names
+
+
+def _labels(paths: list[Path], column: str, names: list[str] | None) -> list[str | None]:
+    def name_of(value: object) -> str | None:
+        if value is None or value == -1:
+            return None
+        is_named = names and isinstance(value, int) and 0 <= value < len(names)
+        return names[value] if is_named else str(value)  # type: ignore[index,call-overload]
+
+    labels: list[str | None] = []
+    for path in paths:
+        if _columns(path)[1:] != (column, names):
+            raise UserError(
+                f"{path} has other classes than the rest.\nPack one data set at a time."
+            )
+        with _opened(path) as file:
+            labels += map(name_of, file.read([column]).column(0).to_pylist())
+    return labels
+
+
+def _plan(paths: list[Path], column: str, labels: np.ndarray, shard_bytes: int) -> SplitPlan:
+    """A shard takes whole row groups, since reading one row costs as much as its group."""
+    parts: list[RowGroups] = []
+    counts: list[int] = []
+    for path in paths:
+        with _opened(path) as file:
+            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        row, filled = 0, shard_bytes
+        for number, group in enumerate(groups):
+            if filled >= shard_bytes:
+                parts.append(RowGroups(path, column, [], row))
+                counts.append(0)
+                filled = 0
+            parts[-1].groups.append(number)
+            counts[-1] += group.num_rows
+            row, filled = row + group.num_rows, filled + group.total_byte_size
+    names = [f"{sample:09d}" for sample in range(len(labels))]
+    shards = np.split(np.arange(len(labels)), np.cumsum(counts)[:-1]) if counts else []
+    return SplitPlan(FileList.of(names=names, labels=labels), shards, parts.__getitem__)

@@ -1,0 +1,80 @@
+"""Copying a pack to a node's own disk, verified, and keeping it there for the next job."""
+
+import hashlib
+import shutil
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ringdance.data.packs.manifest import Checksum, Manifest, checksum, damaged
+from utils import UserError, atomic_write, say, try_lock
+
+_THREADS = 4
+_BLOCK_BYTES = 4 * 2**20
+
+
+def copy_folder(manifest: Manifest, home: Path) -> Path:
+    """Named by the content, so that a pack that was made again gets a copy of its own."""
+    return home / f"ringdance-pack-{manifest.identity}"
+
+
+def preload(pack: Path, manifest: Manifest, home: Path) -> None:
+    """One process of each node calls it. Jobs that share a node take turns."""
+    target, host = copy_folder(manifest, home), socket.gethostname()
+    shards = {name: entry for name, entry in manifest.files.items() if name.endswith(".tar")}
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with (target / ".lock").open("ab") as lock:
+            if not try_lock(lock):
+                say(f"preload   {host} waits for another job's copy to {target}")
+                while not try_lock(lock):
+                    time.sleep(1)
+            missing = [name for name in shards if not _is_verified(target / name, shards[name])]
+            if not missing:
+                say(f"preload   {host} reuses {target}")
+                return
+            needed = sum(shards[name].bytes for name in missing)
+            if needed > (free := shutil.disk_usage(target).free):
+                raise UserError(
+                    f"--preload needs {needed / 1e6:,.0f} MB in {home}, which has "
+                    f"{free / 1e6:,.0f} MB free.\nName a larger disk, or pack with --short-side."
+                )
+            say(f"preload   {host} copies {needed / 1e6:,.0f} MB to {target}")
+            with ThreadPoolExecutor(_THREADS) as threads:
+                list(threads.map(lambda n: _copy(pack / n, target / n, shards[n]), missing))
+    except OSError as error:
+        raise UserError(
+            f"--preload {home} failed at {error.filename or target}: {error.strerror or error}.\n"
+            "Name a folder that each node can write, and keep the pack where each can read it."
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[Path, str]:
+    """Where a verified file's state is noted, and that state now. Any write changes it."""
+    status = path.stat()
+    return path.with_name(f".{path.name}.verified"), f"{status.st_size} {status.st_ctime_ns}"
+
+
+def _is_verified(path: Path, expected: Checksum) -> bool:
+    if not path.exists():
+        return False
+    note, state = _stamp(path)
+    if not note.exists() or note.read_text() != state:
+        if checksum(path) != expected:
+            path.unlink()
+            return False
+        note.write_text(state)
+    return True
+
+
+def _copy(source: Path, target: Path, expected: Checksum) -> None:
+    digest = hashlib.sha256()
+    with source.open("rb") as original, atomic_write(target) as copy:
+        while block := original.read(_BLOCK_BYTES):
+            digest.update(block)
+            copy.write(block)
+        if digest.hexdigest() != expected.sha256:
+            raise damaged(source, "does not have the checksum that it was packed with")
+    note, state = _stamp(target)
+    note.write_text(state)

@@ -1,0 +1,163 @@
+"""Decoding an image file by its content into upright RGB bytes."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+Pixels = NDArray[np.uint8]
+"""H x W x 3 bytes."""
+
+BACKGROUND = (255, 255, 255)
+DEFAULT_MAX_PIXELS = 100_000_000
+# Pillow knows more formats, some of which start other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_END_OF_JPEG = b"\xff\xd9"
+_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+
+
+class BrokenImage(Exception):
+    """The file gives no pixels. The message is the cause, without the file's name."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    exif_rotation: bool = True
+    max_pixels: int = DEFAULT_MAX_PIXELS
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    """Pillow under our own pixel limit, silent on damaged metadata, with one kind of error."""
+    pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except UnidentifiedImageError as error:
+        raise BrokenImage("it is no image, or its header is damaged") from error
+    except Exception as error:  # Damaged files raise nearly any exception.
+        raise BrokenImage(str(error) or type(error).__name__) from error
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+
+
+class Picture:
+    """An image file whose header is read. `width` and `height` are those of the upright image."""
+
+    def __init__(self, content: bytes, decoding: Decoding) -> None:
+        if not content:
+            raise BrokenImage("the file is empty")
+        self.content = content
+        with _guarded():
+            self._image = image = Image.open(io.BytesIO(content), formats=_known_formats())
+        if image.width * image.height > decoding.max_pixels:
+            raise BrokenImage(
+                f"it has {image.width:,} x {image.height:,} pixels, more than --max-pixels "
+                f"{decoding.max_pixels:,}"
+            )
+        self.format = "JPEG" if image.format == "MPO" else str(image.format)
+        orientation = self._orientation() if decoding.exif_rotation else 1
+        self._turn = _TURNS.get(orientation)
+        self.width, self.height = image.size[::-1] if orientation >= 5 else image.size
+
+    def _orientation(self) -> int:
+        # Pillow turns a TIFF by itself.
+        if self.format == "TIFF" or "exif" not in self._image.info:
+            return 1
+        with contextlib.suppress(BrokenImage), _guarded():  # Broken EXIF spoils no pixel.
+            orientation = self._image.getexif().get(ExifTags.Base.Orientation)
+            return int(orientation) if orientation in _TURNS else 1
+        return 1
+
+    @property
+    def is_plain_jpeg(self) -> bool:
+        """Whole, upright, and colour or grey: any JPEG decoder gives the right pixels."""
+        usual = self.format == "JPEG" and self._image.mode in ("RGB", "L") and self._turn is None
+        return usual and self.content.endswith(_END_OF_JPEG)
+
+    def decode(self, shrink: float = 1, rows: int | None = None) -> tuple[Pixels, int]:
+        """The pixels, and the factor by which they are smaller than the image. Call it once.
+
+        A JPEG comes up to `shrink` times smaller, and may end after the image's first `rows`.
+        """
+        factors = (8, 4, 2) if self.format == "JPEG" else ()
+        factor = next((f for f in factors if f <= min(shrink, self.width, self.height)), 1)
+        if self.is_plain_jpeg:
+            with contextlib.suppress(ValueError):  # Pillow takes rarer subsamplings.
+                return self._decode_plain_jpeg(factor, rows or self.height), factor
+        with _guarded():
+            image: Image.Image = self._image
+            if factor > 1:
+                stored_width = image.width
+                drafted = image.draft(None, (image.width // factor, image.height // factor))
+                factor = round(stored_width / drafted[1][2]) if drafted else 1
+            image = _to_rgb(image)
+            return np.asarray(image if self._turn is None else image.transpose(self._turn)), factor
+
+    def verify(self) -> None:
+        """Only decoding shows that a file is cut short. The smallest size is the quickest."""
+        self.decode(shrink=8)
+
+    def _decode_plain_jpeg(self, factor: int, rows: int) -> Pixels:
+        content, height = self.content, self.height
+        # libjpeg has no call to stop early, but it stops at the height that the header states.
+        if rows < height and (at := _height_field(content)):
+            content, height = b"".join((content[:at], rows.to_bytes(2), content[at + 2 :])), rows
+        width, height = -(-self.width // factor), -(-height // factor)
+        smaller = {"min_width": width, "min_height": height} if factor > 1 else {}
+        pixels = simplejpeg.decode_jpeg(content, strict=False, **smaller)
+        if pixels.shape != (height, width, 3):
+            raise ValueError("another scale was chosen")
+        return pixels
+
+
+def _known_formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _height_field(jpeg: bytes) -> int | None:
+    """Where a sequential JPEG states its height. A progressive one must be read to its end."""
+    at = 2
+    while at + 9 < len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (0xDA, 0xFF):
+        if jpeg[at + 1] in _SEQUENTIAL_FRAMES:
+            return at + 5
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        brightest = values.max()
+        is_float = image.mode == "F"
+        white = 1 if is_float and brightest <= 1 else max(255 if is_float else 65535, brightest)
+        image = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    if image.has_transparency_data:
+        overlay = image.convert("RGBA")
+        image = Image.new("RGB", image.size, BACKGROUND)
+        image.paste(overlay, mask=overlay)
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def looks_like_image(path: str) -> bool:
+    """By its first bytes, for a file whose name does not say."""
+    with contextlib.suppress(BrokenImage), _guarded(), Image.open(path, formats=_known_formats()):
+        return True
+    return False

@@ -1,0 +1,118 @@
+"""Rendering views of images into a batch of bytes. This is the work of a loader's workers."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from ringdance.data.files.file_list import FileReader, Location
+from ringdance.data.pixels.crops import Box, centre_box, random_box
+from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture, Pixels
+from ringdance.data.pixels.resizing import Interpolation, decode_box, resize_box
+from ringdance.data.pixels.trivial_augment import trivial_augment
+
+Failures = dict[int, str]
+"""The cause, for each row whose image is broken."""
+
+
+class View(NamedTuple):
+    """`key` seeds the augmentation. Without one, the view is validation's."""
+
+    source: Location | Pixels
+    key: int | None = None
+    mirrored: bool = False
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """Validation's box is the centre `crop` of the shorter side's `resize`."""
+
+    resize: int
+    crop: int
+    interpolation: Interpolation = "bilinear"
+    min_crop_area: float = 1.0
+    trivial_augment: bool = False
+    decoding: Decoding = field(default_factory=Decoding)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a square image is only resized, which a device does for a whole batch."""
+        is_augmented = self.min_crop_area < 1 or self.trivial_augment
+        return not is_augmented and (self.resize, self.interpolation) == (self.crop, "bilinear")
+
+    def box(self, width: int, height: int, random: Random | None) -> Box:
+        if random and self.min_crop_area < 1:
+            return random_box(width, height, self.min_crop_area, random)
+        return centre_box(width, height, self.resize, self.crop)
+
+
+class Renderer:
+    def __init__(self, rendering: Rendering) -> None:
+        self.rendering = rendering
+        self._reader = FileReader()
+
+    @classmethod
+    def for_batches(cls, rendering: Rendering) -> Callable[[list[View]], tuple[Pixels, Failures]]:
+        """A job for workers, which gives new arrays at validation's size."""
+        renderer = cls(rendering)
+
+        def job(views: list[View]) -> tuple[Pixels, Failures]:
+            images = np.empty((len(views), rendering.crop, rendering.crop, 3), np.uint8)
+            return images, renderer.render_all(views, images)
+
+        return job
+
+    def render_all(self, views: Sequence[View], images: Pixels) -> Failures:
+        """Fill `images` (N x S x S x 3) with the views."""
+        failures = {}
+        for row, view in enumerate(views):
+            try:
+                self.render(view, images[row])
+            except BrokenImage as cause:
+                failures[row] = str(cause)
+        return failures
+
+    def open(self, location: Location) -> Picture:
+        return Picture(self._reader.read(location), self.rendering.decoding)
+
+    def render(self, view: View, image: Pixels) -> None:
+        rendering, size = self.rendering, (len(image), len(image))
+        random = None if view.key is None else Random(view.key)
+        if isinstance(view.source, Location):
+            picture = self.open(view.source)
+            box = rendering.box(picture.width, picture.height, random)
+            pixels = decode_box(picture, box, size, rendering.interpolation)
+        else:
+            box = rendering.box(view.source.shape[1], view.source.shape[0], random)
+            pixels = resize_box(view.source, box, size, rendering.interpolation)
+        if random and rendering.trivial_augment:
+            pixels = trivial_augment(pixels, random)
+        if view.mirrored:
+            for channel in range(3):  # Several times faster than reversing triples of bytes.
+                image[..., channel] = pixels[:, ::-1, channel]
+        else:
+            image[:] = pixels
+
+
+class Chunk(NamedTuple):
+    """Some rows of a batch, which begin at byte `offset` of the shared memory."""
+
+    views: list[View]
+    size: int
+    offset: int
+
+
+class ChunkRenderer:
+    """Renders into the memory behind the descriptor `memory`, which the rank has mapped too."""
+
+    def __init__(self, rendering: Rendering, memory: int) -> None:
+        self._renderer = Renderer(rendering)
+        self._bytes = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
+
+    def __call__(self, chunk: Chunk) -> Failures:
+        shape = (len(chunk.views), chunk.size, chunk.size, 3)
+        images: Pixels = np.ndarray(shape, np.uint8, self._bytes, chunk.offset)
+        return self._renderer.render_all(chunk.views, images)

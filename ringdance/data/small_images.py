@@ -1,0 +1,86 @@
+"""Files of small images, decoded once into memory."""
+
+import contextlib
+import functools
+
+import numpy as np
+import torch
+
+from ringdance.data.files.broken import refuse_over_budget
+from ringdance.data.files.file_list import FileData, FileList
+from ringdance.data.images import ImageData, Split
+from ringdance.data.pixels.decoding import BrokenImage, Decoding, Pixels
+from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
+from ringdance.data.workers import Workers
+from utils import warn
+
+LARGEST_SIDE = 64
+_SMALLEST_SIDE = 8
+_MOST_BYTES = 4 * 2**30
+_PROBES = 64
+_CHUNK_IMAGES = 500
+_IMAGES_WORTH_A_WORKER = 5000
+
+
+def small_size(data: FileData, decoding: Decoding) -> int | None:
+    """The side at which small images lose nothing, judged by a sample. None if they are large."""
+    renderer, shorter = Renderer(Rendering(1, 1, decoding=decoding)), []
+    for location in (data.train if len(data.train) else data.val).spread(_PROBES):
+        with contextlib.suppress(BrokenImage):
+            picture = renderer.open(location)
+            if max(picture.width, picture.height) > LARGEST_SIDE:
+                return None
+            shorter.append(min(picture.width, picture.height))
+    return max(_SMALLEST_SIDE, *shorter) if shorter else None
+
+
+def fits_in_memory(data: FileData, size: int) -> bool:
+    return (len(data.train) + len(data.val)) * size * size * 3 <= _MOST_BYTES
+
+
+def into_memory(
+    data: FileData, size: int, decoding: Decoding, max_broken: int | None, cores: int
+) -> ImageData:
+    """Images of another shape are resized and cut to the centre. Broken ones are left out."""
+    count = min(cores, (len(data.train) + len(data.val)) // _IMAGES_WORTH_A_WORKER)
+    make_job = functools.partial(Renderer.for_batches, Rendering(size, size, decoding=decoding))
+    with Workers(make_job, count if count > 1 else 0) as workers:
+        train = _decode(data.train, size, workers, "training", max_broken)
+        val = _decode(data.val, size, workers, "validation", max_broken)
+    mean, std = _statistics((train if len(train) else val).images)
+    return ImageData(data.name, data.classes, mean, std, train, val, data.notes, data.digest)
+
+
+def _decode(
+    files: FileList,
+    size: int,
+    workers: Workers[list[View], tuple[Pixels, Failures]],
+    split: str,
+    max_broken: int | None,
+) -> Split:
+    images, causes = np.empty((len(files), size, size, 3), np.uint8), {}
+    parts = [
+        range(len(files))[at : at + _CHUNK_IMAGES] for at in range(0, len(files), _CHUNK_IMAGES)
+    ]
+    results = workers.map([View(files.location(sample)) for sample in part] for part in parts)
+    sound = np.ones(len(files), bool)
+    for part, (pixels, failures) in zip(parts, results, strict=True):
+        images[part.start : part.stop] = pixels
+        for row, cause in failures.items():
+            sound[part[row]], causes[str(files.location(part[row]))] = False, cause
+    refuse_over_budget(causes, split, len(files), max_broken)
+    for name, cause in causes.items():
+        warn(f"{name} is left out: {cause}.")
+    return Split(torch.from_numpy(images), torch.from_numpy(files.labels).long()).select(sound)
+
+
+def _statistics(images: torch.Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """From counts of each value, which are exact and so the same on every machine."""
+    pixels, values = images.view(-1, 3), np.arange(256) / 255
+    counts = [torch.bincount(pixels[:, channel], minlength=256).numpy() for channel in range(3)]
+    means = [float(np.average(values, weights=count)) for count in counts]
+    variances = [
+        float(np.average((values - mean) ** 2, weights=count))
+        for mean, count in zip(means, counts, strict=True)
+    ]
+    return tuple(round(m, 4) for m in means), tuple(max(0.01, round(v**0.5, 4)) for v in variances)

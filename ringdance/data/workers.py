@@ -1,0 +1,173 @@
+"""Worker processes that are safe beside MPI, and that end with the process that started them.
+
+A worker is a fresh interpreter: forking a rank can crash MPI, and would share its whole heap. It
+imports only what its job needs, and ends when its pipe closes, so even SIGKILL leaves none behind.
+multiprocessing's pools do neither, and torch's imports torch in each worker.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, Generic, Self, TypeVar
+
+from utils import RunError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Terminals and schedulers signal a whole job. What follows is for the rank to decide.
+_BOOT = """
+import signal
+for name in {"SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"} & vars(signal).keys():
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+from ringdance.data.workers import serve
+serve()
+"""
+_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "RAYON")}
+
+
+class Workers(Generic[Task, Result]):
+    """`count` processes, each of which calls `make_job()` once and its result for every task.
+
+    Results come in the order of the tasks. With a count of 0 the job runs here, when its result is
+    asked for. `descriptors` stay open in the workers.
+    """
+
+    def __init__(
+        self,
+        make_job: Callable[[], Callable[[Task], Result]],
+        count: int,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        self._job = None if count else make_job()
+        self._pending: deque[Any] = deque()  # Processes that owe a result, or else tasks.
+        self._submitted = 0
+        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self.processes = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=descriptors,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
+            )
+            for _ in range(count)
+        ]
+        for process in self.processes:
+            _send(process, make_job)
+
+    def submit(self, task: Task) -> None:
+        if self._job:
+            self._pending.append(task)
+            return
+        process = self.processes[self._submitted % len(self.processes)]
+        self._submitted += 1
+        _send(process, task)
+        self._pending.append(process)
+
+    def result(self) -> Result:
+        """Of the oldest task whose result has not been taken."""
+        oldest = self._pending.popleft()
+        if self._job:
+            return self._job(oldest)
+        try:
+            result, error = pickle.load(oldest.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise _death(oldest) from None
+        if error:
+            raise error
+        return result
+
+    def discard_pending(self) -> None:
+        while self._pending and not self._job:
+            self.result()
+        self._pending.clear()
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        for task in tasks:
+            self.submit(task)
+            if len(self._pending) > 4 * len(self.processes):
+                yield self.result()
+        while self._pending:
+            yield self.result()
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            with contextlib.suppress(OSError), process:  # Closes its pipes, and waits.
+                pass
+            process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def plain_job(function: Callable[[Task], Result]) -> Callable[[], Callable[[Task], Result]]:
+    """The `make_job` of a function that needs no setting up."""
+    return functools.partial(functools.partial, function)
+
+
+def _send(process: "subprocess.Popen[bytes]", message: object) -> None:
+    assert process.stdin
+    try:
+        pickle.dump(message, process.stdin)
+        process.stdin.flush()
+    except BrokenPipeError:
+        raise _death(process) from None
+
+
+def _death(process: "subprocess.Popen[bytes]") -> RunError:
+    code = process.wait()
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    return RunError(
+        f"A worker (process {process.pid}) {how}. A lack of memory is the usual cause.\n"
+        "Lower -j or --max-pixels, or give the job more memory. Saved work is kept."
+    )
+
+
+def serve() -> None:
+    """A worker's life."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What a library prints must not get among the replies.
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    # A thread of its own, so that the parent never blocks and its end is noticed amid a task.
+    threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
+    make_job, job = inbox.get(), None
+    while True:
+        task = inbox.get()
+        reply: tuple[Any, Exception | None]
+        try:
+            job = job or make_job()
+            reply = job(task), None
+        except (RunError, OSError) as error:
+            reply = None, error
+        except Exception:
+            reply = None, RuntimeError(f"In a worker:\n{traceback.format_exc()}")
+        with contextlib.suppress(BrokenPipeError):
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+def _listen(requests: BinaryIO, inbox: "queue.SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            inbox.put(pickle.load(requests))
+    except (EOFError, pickle.UnpicklingError):
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)

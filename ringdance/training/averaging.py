@@ -1,0 +1,57 @@
+"""An exponential moving average of the model, which is then the one that is scored and saved."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ringdance.training.settings import Settings
+
+if TYPE_CHECKING:
+    from ringdance.training.progress import Progress
+
+
+def update_weight(settings: Settings, progress: "Progress") -> float:
+    """How far the average moves to the model after the step that led to `progress`."""
+    every = min(settings.ema_every, progress.steps_per_epoch)
+    if progress.step % every:
+        return 0.0
+    if progress.epochs_done <= settings.warmup_epochs:
+        return 1.0
+    if settings.ema_decay:
+        return 1 - settings.ema_decay
+    return -math.expm1(-every / (settings.ema_span * settings.epochs * progress.steps_per_epoch))
+
+
+class Average:
+    """Of the trained parameters, and of this rank's BatchNorm statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
+        self._live = [*buffers.values(), *(p for p in model.parameters() if p.requires_grad)]
+        self._means = [tensor.detach().clone() for tensor in self._live]
+        self._buffer_names = list(buffers)
+
+    @torch.no_grad()
+    def update(self, weight: float) -> None:
+        if weight:
+            torch._foreach_lerp_(self._means, self._live, weight)
+
+    @contextlib.contextmanager
+    def in_place_of_the_model(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for number, tensor in enumerate(self._live):
+            tensor.data, self._means[number] = self._means[number], tensor.data
+
+    @property
+    def buffers(self) -> Mapping[str, Tensor]:
+        return dict(zip(self._buffer_names, self._means, strict=False))

@@ -1,0 +1,47 @@
+"""Naming the images that the ranks could not decode, and holding the run to its budget."""
+
+from parallel import Group
+from ringdance.data.batches import Batches
+from ringdance.data.files.broken import refuse_over_budget
+from ringdance.data.loader import TRAINING, VALIDATION
+from ringdance.training.failures import AgreedFailure
+from utils import UserError, warn
+
+_CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}
+_MOST_NAMED = 100
+
+
+class TooManyBroken(AgreedFailure):
+    """Raised between steps, where the run can still be saved."""
+
+
+class BrokenImages:
+    def __init__(self, batches: Batches, budget: int | None, group: Group) -> None:
+        self._loader, self._budget, self._group = batches.loader, budget, group
+        self._counts = {TRAINING: len(batches.data.train), VALIDATION: len(batches.data.val)}
+        self._known: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
+
+    def check(self) -> None:
+        """All ranks call it, and all raise if the budget is spent."""
+        if self._loader is None:
+            return
+        news = [
+            (split, *entry) for split, new in self._loader.broken.items() for entry in new.items()
+        ]
+        for new in self._loader.broken.values():
+            new.clear()
+        for of_one_rank in self._group.allgather_object(news):
+            for split, name, cause in of_one_rank:
+                self._add(split, name, cause)
+        try:
+            for split, known in self._known.items():
+                refuse_over_budget(known, split, self._counts[split], self._budget)
+        except UserError as error:
+            raise TooManyBroken(error) from None
+
+    def _add(self, split: str, name: str, cause: str) -> None:
+        known = self._known[split]
+        if name not in known and self._group.rank == 0 and len(known) <= _MOST_NAMED:
+            more = " `ringdance data check` names all others." if len(known) == _MOST_NAMED else ""
+            warn(f"{name} {_CONSEQUENCE[split]}: {cause}.{more}")
+        known[name] = cause

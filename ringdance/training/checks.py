@@ -1,0 +1,79 @@
+"""Settings that cannot work together, on this launch, or on this data."""
+
+import torch
+
+import models
+from parallel import Group
+from ringdance.data.images import ImageData
+from ringdance.data.splits import Data
+from ringdance.training.initial_weights import model_errors
+from ringdance.training.run_data import source_of
+from ringdance.training.settings import Invocation, Settings, flag
+from utils import UserError
+
+
+def check_settings(
+    settings: Settings, call: Invocation, group: Group, device: torch.device
+) -> None:
+    with model_errors():
+        models.architecture(settings.arch)
+    _check_input_settings(settings, call)
+    on_gpu = device.type == "cuda"
+    if settings.precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
+        raise UserError("This GPU has no bfloat16.\nUse --precision fp16.")
+    if call.evaluate:
+        return
+    if settings.global_batch_size < group.size:
+        raise UserError(
+            f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
+            "without a sample.\nUse fewer ranks, or start a run with a larger batch."
+        )
+    if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
+        raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
+    if settings.use_adasum and settings.gradient_predivide_factor != 1:
+        raise UserError(
+            "--gradient-predivide-factor splits an average, and --use-adasum takes none.\n"
+            "Keep one of the two."
+        )
+
+
+def _check_input_settings(settings: Settings, call: Invocation) -> None:
+    if (settings.val_resize or settings.image_size) < settings.image_size:
+        raise UserError(
+            f"--val-resize {settings.val_resize} leaves less than the {settings.image_size} pixels "
+            "of --image-size to cut out.\nRaise the one, or lower the other."
+        )
+    if (settings.start_size or 0) > (final := settings.train_size or settings.image_size):
+        raise UserError(
+            f"--start-size {settings.start_size} is above the {final} pixels that images grow to.\n"
+            "Lower it, or raise --train-size."
+        )
+    if settings.val_fraction and (settings.val_dir or settings.dataset == "synthetic"):
+        other = "--val-dir" if settings.val_dir else "--dataset synthetic"
+        raise UserError(
+            f"--val-fraction and {other} each give validation images.\nKeep one of the two."
+        )
+    if call.loader == "dali" and settings.trivial_augment and not call.evaluate:
+        raise UserError(
+            "--loader dali has no TrivialAugment.\nGive --no-trivial-augment or --loader standard."
+        )
+    if call.preload and not source_of(settings, call).pack:
+        raise UserError(
+            "--preload copies a pack, and the data is none.\n"
+            "Make one with `ringdance data pack DATA PACK`, and train on PACK."
+        )
+
+
+def check_fit(settings: Settings, data: Data) -> None:
+    if settings.global_batch_size > len(data.train):
+        raise UserError(
+            f"The global batch of {settings.global_batch_size} is more than the {len(data.train)} "
+            "training images, so an epoch would have no step.\n"
+            f"Lower -b, or give --global-batch-size {len(data.train)} or less."
+        )
+    size = data.image_size if isinstance(data, ImageData) else settings.image_size
+    if settings.crop_padding >= size:
+        raise UserError(
+            f"{flag('crop_padding')} {settings.crop_padding} can shift the whole image out of view."
+            f"\nUse less than {size}."
+        )
