@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -52,8 +53,14 @@ def measure(command: Sequence[object], variables: Mapping[str, str] | None = Non
     return Measured(output, seconds, usage.ru_maxrss / 1024)
 
 
-def describe_machine() -> str:
+def spread(values: Sequence[float], form: str) -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def describe_machine(*names: str) -> str:
+    names = names or ("torch", "horovod")
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = [f"{p} {importlib.metadata.version(p).split('+')[0]}" for p in ("torch", "horovod")]
+    packages = [f"{p} {importlib.metadata.version(p).split('+')[0]}" for p in names]
     cpu = f"{name[1] if name else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs"
     return f"{cpu}; Python {platform.python_version()}, {', '.join(packages)}"

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measure import ROOT, describe_machine, horovodrun, measure
+from benchmarks.measure import ROOT, describe_machine, horovodrun, measure, spread
 
 WARMUP_STEPS = 3  # As in stock.py, which is not imported: a child's peak memory starts at ours.
 
@@ -66,11 +66,6 @@ def _one_round(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
         yield f"{name} DDP", _stock([*torchrun, *script, "ddp"], options)
 
 
-def _spread(values: list[float], digits: int) -> str:
-    middle, low, high = statistics.median(values), min(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
 def format_table(results: dict[str, list[Result]]) -> str:
     """Ratios are taken within each round, so that a drift of the machine cancels."""
     lines = [
@@ -81,10 +76,12 @@ def format_table(results: dict[str, list[Result]]) -> str:
         pairs = list(zip(results["ringdance"], rounds, strict=True))
         cells = [
             name,
-            _spread([result.images_per_second for result in rounds], 1),
-            _spread([ours.images_per_second / other.images_per_second for ours, other in pairs], 2),
-            _spread([result.peak_mib for result in rounds], 0),
-            _spread([ours.peak_mib / other.peak_mib for ours, other in pairs], 2),
+            spread([result.images_per_second for result in rounds], ".1f"),
+            spread(
+                [ours.images_per_second / other.images_per_second for ours, other in pairs], ".2f"
+            ),
+            spread([result.peak_mib for result in rounds], ".0f"),
+            spread([ours.peak_mib / other.peak_mib for ours, other in pairs], ".2f"),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -132,6 +132,7 @@ def test_no_process_is_forked_from_a_rank(cifar):
 
 
 @pytest.mark.slow
+@pytest.mark.installs
 @pytest.mark.skipif(BIN.parent != ROOT / ".venv", reason="it would install into .venv")
 def test_the_demo_script():
     launch(ROOT / "scripts/demo.sh", env={"OMP_NUM_THREADS": None}).succeeded()

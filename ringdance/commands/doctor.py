@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import json
 import math
-import os
 import platform
 import shutil
 import subprocess
@@ -18,7 +17,6 @@ from utils import say
 
 _INSTALL = "Run scripts/install.sh."
 _REBUILD = "Run scripts/install.sh --rebuild."
-_SMALL_SHARED_MEMORY_BYTES = 2**30
 _PROBE_TIMEOUT_SECONDS = 120
 
 # Each runs in a process of its own, since a broken library can crash the one that loads it.
@@ -122,7 +120,7 @@ def cores(allowed: int, total: int, quota: float) -> Finding:
 
 def shared_memory(free_bytes: int) -> Finding:
     remedy = "MPI and NCCL need more. In a container, start it with --shm-size=8g."
-    is_small = free_bytes < _SMALL_SHARED_MEMORY_BYTES
+    is_small = free_bytes < cpu.SMALL_SHARED_MEMORY_BYTES
     return Finding("shared memory", f"{free_bytes // 2**20:,} MiB free", remedy if is_small else "")
 
 
@@ -133,8 +131,8 @@ def _findings() -> Iterator[Finding]:
     yield from _mpi()
     yield devices(torch, has_driver=shutil.which("nvidia-smi") is not None)
     yield cores(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.core_count(), cpu.cgroup_quota())
-    if os.path.isdir("/dev/shm"):
-        yield shared_memory(shutil.disk_usage("/dev/shm").free)
+    if (free_bytes := cpu.free_shared_memory()) is not None:
+        yield shared_memory(free_bytes)
 
 
 def run(_options: argparse.Namespace) -> int:

@@ -18,6 +18,8 @@ class SizeSchedule:
     def at(self, epochs_done: float) -> int:
         if epochs_done >= self.grow_until:
             return self.final
-        share = max(0, epochs_done - self.grow_from) / (self.grow_until - self.grow_from)
+        if epochs_done <= self.grow_from:
+            return self.start
+        share = (epochs_done - self.grow_from) / (self.grow_until - self.grow_from)
         steps = round(share * (self.final - self.start) / _STEP_PIXELS)
         return min(self.final, self.start + steps * _STEP_PIXELS)

@@ -6,9 +6,11 @@ import math
 import os
 import platform
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+SMALL_SHARED_MEMORY_BYTES = 2**30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -76,6 +78,10 @@ def pin_to(cores: set[int]) -> None:
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # The thread has ended since.
             os.sched_setaffinity(int(thread.name), cpus)
+
+
+def free_shared_memory() -> int | None:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,8 @@ def take_hardware(wanted: str, group: Group) -> torch.device:
     with together(group):
         refuse_shared_gpus(identities)
     _share_cores(group, device)
+    if device.type == "cuda" and group.local_size > 1 and group.local_rank == 0:
+        warn_of_small_shared_memory()
     return device
 
 
@@ -74,6 +76,15 @@ def refuse_shared_gpus(identities: list[str]) -> None:
                 f"Ranks {identities.index(identity)} and {rank} would share one GPU.\n"
                 "Start one rank for each GPU, or use --device cpu."
             )
+
+
+def warn_of_small_shared_memory() -> None:
+    """The loader needs none, but NCCL passes the ranks' gradients through it."""
+    if (free := cpu.free_shared_memory()) is not None and free < cpu.SMALL_SHARED_MEMORY_BYTES:
+        warn(
+            f"/dev/shm on {socket.gethostname()} has {free // 2**20:,} MiB free, and NCCL may fail "
+            "with a bus error. In a container, start it with --shm-size=8g."
+        )
 
 
 def _share_cores(group: Group, device: torch.device) -> None:

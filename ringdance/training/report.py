@@ -13,6 +13,7 @@ from ringdance.data.batches import Batch
 from ringdance.training.console import Console
 from ringdance.training.history import History, Record
 from ringdance.training.progress import Progress
+from ringdance.training.schedule import learning_rate
 from ringdance.training.settings import Settings
 from ringdance.training.strategy import StepOutcome
 
@@ -59,7 +60,7 @@ class Report:
         self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
         self._own_sums = torch.zeros(3, dtype=torch.float64, device=device)
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
-        self._step_began = self._rate = 0.0
+        self._step_began = 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self._step_began = asked = time.perf_counter()
@@ -71,7 +72,7 @@ class Report:
     def step(self, progress: Progress, rate: float, outcome: StepOutcome) -> None:
         now = time.perf_counter()
         self._seconds += now - self._step_began
-        self._step_began, self._rate = now, rate
+        self._step_began = now
         self._samples += progress.global_batch_size
         self._own_sums += outcome.sums
         if self.console:
@@ -83,24 +84,26 @@ class Report:
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:
-            record = self._record("step", progress, self._take("record"))
+            record = self._record("step", progress, rate, self._take("record"))
             if self.history and self.console:
                 self.history.add(record)
                 self.console.step(progress, record)
 
     def epoch(self, progress: Progress) -> None:
         assert progress.val is not None
-        record = self._record("epoch", progress, self._take("epoch")) | {
-            "val": asdict(progress.val)
-        }
+        # Not remembered from the last step, which may have been taken before a resume.
+        steps = progress.steps_per_epoch
+        rate = learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
+        record = self._record("epoch", progress, rate, self._take("epoch"))
+        record["val"] = asdict(progress.val)
         self._tallies["record"] = Tally()
         if self.history and self.console:
             self.history.add(record)
             self.console.epoch(progress, record)
 
-    def _record(self, kind: str, progress: Progress, tally: Tally) -> Record:
+    def _record(self, kind: str, progress: Progress, rate: float, tally: Tally) -> Record:
         position = {"kind": kind, "step": progress.step, "epoch": progress.epochs_done}
-        return position | {"lr": self._rate, "train": tally.training()} | tally.speed()
+        return position | {"lr": rate, "train": tally.training()} | tally.speed()
 
     def _take(self, span: str) -> Tally:
         self._reduce()

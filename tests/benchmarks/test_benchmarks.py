@@ -22,3 +22,12 @@ def test_both_benchmarks_run(cifar):
         launch(PYTHON, "-m benchmarks.quick_recipe", cifar, "--seeds 1 --epochs 1").succeeded().out
     )
     assert table.splitlines()[-1].startswith("| 0 |")
+
+
+@pytest.mark.slow
+def test_the_benchmarks_of_input_run(photos):
+    def table(*arguments):
+        return launch(PYTHON, "-m", *arguments).succeeded().out
+
+    assert "| ringdance, pack of" in table("benchmarks.loading", photos, "--rounds 1 --batches 1")
+    assert "| 2,560 | cached |" in table("benchmarks.large_index --millions 0.003")

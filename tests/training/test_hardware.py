@@ -5,7 +5,12 @@ from pathlib import Path
 import pytest
 
 from ringdance.training import cpu
-from ringdance.training.device import choose_device, refuse_shared_gpus, take_hardware
+from ringdance.training.device import (
+    choose_device,
+    refuse_shared_gpus,
+    take_hardware,
+    warn_of_small_shared_memory,
+)
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
 from utils import UserError
 
@@ -109,3 +114,10 @@ def check_threads_keep_to_their_cores(group):
 def test_no_thread_of_a_rank_runs_on_anothers_core():
     unset = {"OMP_NUM_THREADS": None}
     on_ranks(horovodrun(2), check_threads_keep_to_their_cores, env=unset).succeeded()
+
+
+def test_a_containers_small_shared_memory_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "free_shared_memory", lambda: 64 * 2**20)
+    warn_of_small_shared_memory()
+    assert "64 MiB free" in (warning := capsys.readouterr().err)
+    assert "--shm-size" in warning

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ringdance.training.console import Console
+from ringdance.training.evaluation import Scores
+from ringdance.training.progress import Progress
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, Outcome, horovodrun, launch
 from tests.support.runs import load, records, summary
@@ -105,3 +108,14 @@ def test_a_reader_that_leaves_does_not_end_the_run(cifar):
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as job:
         job.stdout.close()
     assert (job.returncode, summary("run")["status"]) == (0, "finished")
+
+
+def test_each_epoch_shows_the_wait_for_data_and_a_long_one_gets_a_hint(capsys):
+    progress = Progress(10, 5).after_epoch(Scores(1, 1, 100, 100, 0))
+    console = Console(epochs=3, with_bar=False, has_loader=True)
+    for share in (0.02, 0.6, 0.7):
+        record = {"train": {"loss": 1, "top1": 1}, "images_per_second": 1}
+        console.epoch(progress, record | {"data_wait_fraction": share})
+    low, high, hint, again = capsys.readouterr().out.splitlines()
+    assert ["data wait 2%" in low, "data wait 60%" in high, "data wait 70%" in again] == [True] * 3
+    assert "raise -j" in hint

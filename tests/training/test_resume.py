@@ -9,7 +9,14 @@ from ringdance.training import loop
 from ringdance.training.evaluation import Scores
 from ringdance.training.run_folder import RunFolder
 from tests.support.cifar_files import write_cifar
-from tests.support.runs import assert_bit_equal, load, records, snapshot, summary
+from tests.support.runs import (
+    assert_bit_equal,
+    assert_same_weights,
+    load,
+    records,
+    snapshot,
+    summary,
+)
 
 
 @pytest.mark.parametrize("steps", [0, 4, 10, 19, 20])
@@ -179,6 +186,8 @@ def test_every_file_loads_without_code_and_describes_itself(lenet):
             "antialias": True,
             "mean": [0.4914, 0.4822, 0.4465],
             "std": [0.2470, 0.2435, 0.2616],
+            "exif_rotation": True,
+            "background": [255, 255, 255],
         }
 
 
@@ -199,3 +208,12 @@ def test_files_from_elsewhere(call, lenet):
         torch.save(content, "other.pt")
         call("--resume other.pt").refused(phrase)
     assert not Path("checkpoints").exists()
+
+
+def test_a_run_of_the_first_release_resumes_and_repeats(call):
+    stored = Path(__file__).with_name("run_of_format_1")
+    shutil.copytree(stored, "resumed")
+    call("--resume resumed").succeeded()
+    call("--config", stored / "config.toml", "--out repeated").succeeded()
+    assert_same_weights("resumed", "repeated", 1e-5)  # Its first steps are from another machine.
+    assert [record["step"] for record in records("resumed")] == [1, 8, 16]

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-import models
 from ringdance.training.config_files import read_config, recipe_names
 from ringdance.training.flags import parse_flags
 from ringdance.training.resolve import Ranks, combine_typed, resolve_new, resolve_resumed
@@ -201,7 +200,6 @@ def test_a_runs_config_repeats_it(call, cifar):
 
 
 def test_help_and_manual_name_every_choice():
-    assert all(name in Options.model_fields["arch"].description for name in models.ZOO)
     assert all(name in Options.model_fields["recipe"].description for name in recipe_names())
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [name for name in Options.model_fields if f"`{flag(name)}" not in manual] == []

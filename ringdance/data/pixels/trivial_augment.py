@@ -3,6 +3,7 @@
 torchvision's class draws from torch's global generator, and would cost each worker torch's import.
 """
 
+import math
 from collections.abc import Callable
 from random import Random
 
@@ -32,7 +33,7 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "Contrast": lambda image, by: ImageEnhance.Contrast(image).enhance(1 + 0.99 * by),
     "Sharpness": lambda image, by: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * by),
     "Posterize": lambda image, by: ImageOps.posterize(image, 8 - round(6 * abs(by))),
-    "Solarize": lambda image, by: ImageOps.solarize(image, round(255 * (1 - abs(by)))),
+    "Solarize": lambda image, by: ImageOps.solarize(image, math.ceil(255 * (1 - abs(by)))),
     "AutoContrast": lambda image, _: ImageOps.autocontrast(image),
     "Equalize": lambda image, _: ImageOps.equalize(image),
 }

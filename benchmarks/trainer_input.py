@@ -1,0 +1,27 @@
+"""The trainer's own input pipeline, made from its flags, without a network."""
+
+from pathlib import Path
+
+import torch
+
+from parallel import SoloGroup
+from ringdance.data.batches import Batches
+from ringdance.training.feeding import make_batches, share_data
+from ringdance.training.flags import parse_flags
+from ringdance.training.placement import Placement
+from ringdance.training.resolve import combine_typed
+from ringdance.training.settings import Invocation, pick
+from ringdance.training.start import decide_start
+
+
+def training_batches(data: Path, *flags: str) -> Batches:
+    typed, group, device = (
+        combine_typed(parse_flags([str(data), *flags])),
+        SoloGroup(),
+        torch.device("cpu"),
+    )
+    call = Invocation(**pick(typed, Invocation))
+    start, loaded = decide_start(typed, Placement(call), group, device)
+    return make_batches(
+        start, share_data(loaded, start.resolved.settings, call, group), call, group, device
+    )

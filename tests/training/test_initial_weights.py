@@ -1,0 +1,114 @@
+"""Runs that start from --weights or --pretrained: their classes and their preprocessing."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+
+import models
+from tests.support.imagenet_files import WNIDS
+from tests.support.pictures import CLASSES, TINY, write_splits
+from tests.support.runs import assert_close, load, summary
+
+NO_STEP = "-b 6 --stop-after-steps 0 --out run"
+
+
+def lenet_file(rows, favourite=0):
+    """Weights that always answer `favourite`."""
+    state = models.create_model("lenet", rows, seed=9).state_dict()
+    state["classifier.bias"][favourite] = 100
+    torch.save(
+        {"arch": "lenet", "state_dict": {f"module.{k}": v for k, v in state.items()}}, "w.pth"
+    )
+    return state
+
+
+def test_with_other_classes_the_classifier_is_made_anew_and_the_run_says_so(call, photos):
+    state = lenet_file(1000)
+    assert "made anew" in call(photos, "--weights w.pth", NO_STEP).succeeded().out
+    saved = load("run")
+    assert saved["model"].pop("classifier.weight").shape == (3, 84)
+    assert not saved["model"].pop("classifier.bias").any()
+    assert_close(saved["model"], {k: v for k, v in state.items() if "classifier" not in k}, 0)
+    call(photos, "--weights w.pth -e").refused("1,000 classes", "ant, bee, cat")
+
+    Path("w.pth").unlink()  # A resume needs the file no more, and cannot take another.
+    call(photos, "--weights w.pth --auto-resume --out run --stop-after-steps 1").succeeded()
+    call("--resume run --weights other.pth").refused("--weights", "cannot change")
+
+
+@pytest.mark.parametrize("names", [WNIDS, ["0", "65", "999"]])
+def test_a_subset_of_imagenet_is_scored_by_imagenets_indices(call, names):
+    data = write_splits("data", train=1, val=1, classes=names)
+    shutil.copy(next(data.glob(f"val/{names[1]}/*")), data / "val" / names[1] / "second.jpg")
+    for favourite, correct in ((65, 2), (999, 1), (1, 0)):
+        lenet_file(1000, favourite)
+        call(data, "--weights w.pth -e --out", favourite).succeeded()
+        assert summary(str(favourite))["val"]["correct1"] == correct
+
+
+def test_a_runs_weights_bring_their_class_order_network_and_preprocessing(call, cifar):
+    call(cifar, "-a quicknet --epochs 1 --out first").succeeded()
+    saved = load("first")
+    data = write_splits("data", 2, 1, classes=saved["classes"])
+    saved["classes"].reverse()
+    torch.save(saved, "reversed.pt")
+    assert "matched by name" in call(data, "--weights reversed.pt", NO_STEP).succeeded().out
+    for key in ("classes", "preprocessing"):
+        assert load("run")[key] == saved[key]
+    assert_close(load("run")["model"], saved["model"], 0)
+
+
+def test_published_preprocessing_beats_the_recipe_and_typed_settings_beat_it(call, cifar):
+    Path("repo").mkdir()
+    save_file(models.create_model("lenet", 1000).state_dict(), "repo/model.safetensors")
+    published = {"input_size": [3, 80, 80], "crop_pct": 0.8, "interpolation": "bicubic"}
+    published |= {"mean": [0.5, 0.4, 0.3], "std": [0.1, 0.2, 0.3]}
+    config = {"architecture": "lenet", "num_classes": 1000, "pretrained_cfg": published}
+    Path("repo/config.json").write_text(json.dumps(config))
+
+    def preprocessing(flags):
+        call(cifar, "-a lenet --weights repo --overwrite", flags, NO_STEP).succeeded()
+        steps = load("run")["preprocessing"]
+        return steps["crop"], steps["resize"], steps["interpolation"], steps["mean"]
+
+    assert preprocessing("--recipe finetune") == (80, 100, "bicubic", [0.5, 0.4, 0.3])
+    assert preprocessing("--image-size 40 --mean 0,0,0") == (40, 50, "bicubic", [0, 0, 0])
+
+
+def test_finetune_starts_from_torchvisions_weights(call, photos, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (cache := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    state = torchvision.models.resnet18().state_dict()
+    torch.save(state, cache / Path(torchvision.models.ResNet18_Weights.DEFAULT.url).name)
+    call(photos, "--recipe finetune --image-size 32", NO_STEP).succeeded()
+    saved = load("run")
+    assert torch.equal(saved["model"]["conv1.weight"], state["conv1.weight"])  # The large stem.
+    assert (saved["classes"], saved["preprocessing"]["resize"]) == (list(CLASSES), 37)
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("-a quicknet --weights w.pth", "quicknet"),
+        ("--weights nowhere.pth", "nowhere.pth"),
+        ("--weights w.pth --pretrained", "Keep one"),
+        ("--pretrained", "lenet"),
+        ("-e", "--weights"),
+    ],
+)
+def test_mistakes_in_weights_write_nothing(call, photos, flags, phrase):
+    lenet_file(3)
+    call(photos, TINY, flags, "--out run").refused(phrase)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("arch", ["timm:test_resnet", "shufflenet_v2_x0_5", "squeezenet1_1"])
+def test_networks_outside_the_zoo_train_and_resume(call, photos, arch):
+    call(photos, TINY, "--image-size 64 --stop-after-steps 1 -a", arch).succeeded()
+    call("--resume --stop-after-steps 2").succeeded()
+    assert summary(f"checkpoints/folder-{arch.replace(':', '-')}")["steps"] == 2

@@ -1,0 +1,48 @@
+"""The CUDA paths against the CPU's. They run in a process of their own, which sees the GPU."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from parallel import SoloGroup
+from tests.support.launch import PYTHON, launch
+from tests.support.pictures import TINY
+from tests.support.runs import assert_same_weights, load, summary, train
+
+
+def check_on_gpu(photos):
+    def run(*flags):
+        train(SoloGroup(), *flags)
+
+    exact = "--precision fp64 --epochs 2 --recipe imagenet-v2 --image-size 64 --ema-every 2"
+    run(photos, TINY, exact, "--device cpu --out cpu")
+    run(photos, TINY, exact, "--device cuda -j 3 --out gpu --stop-after-steps 8")
+    run("--resume gpu --device cuda")
+    assert_same_weights("cpu", "gpu")
+
+    exact = "--dataset demo -a lenet --precision fp64 --stop-after-steps 5"
+    run(exact, "--device cpu --out demo-cpu")
+    run(exact, "--device cuda --out demo-gpu")
+    assert_same_weights("demo-cpu", "demo-gpu")
+
+    for precision in ("fp32", "bf16", "fp16"):
+        quick = "--dataset demo --recipe cifar-quick --global-batch-size 100 --device cuda"
+        run(quick, "--precision", precision, "--out", precision)
+        assert summary(precision)["val"]["top1"] > 95
+    assert all(tensor.is_cpu for tensor in load("fp16")["model"].values())
+
+    run(photos, "--recipe imagenet-fast -a resnet18 -b 12 --lr 0.01 --epochs 12 --out grown")
+    assert summary("grown")["best_top1"] > 90
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU")
+def test_a_gpu_trains_as_the_cpu_does(photos):
+    gpus = {"CUDA_VISIBLE_DEVICES": os.environ["RINGDANCE_TEST_GPUS"]}
+    launch(PYTHON, "-m", __name__, photos, env=gpus).succeeded()
+
+
+if __name__ == "__main__":
+    check_on_gpu(sys.argv[1])
