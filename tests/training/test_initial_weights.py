@@ -21,20 +21,18 @@ def lenet_file(rows, favourite=0):
     """Weights that always answer `favourite`."""
     state = models.create_model("lenet", rows, seed=9).state_dict()
     state["classifier.bias"][favourite] = 100
-    torch.save(
-        {"arch": "lenet", "state_dict": {f"module.{k}": v for k, v in state.items()}}, "w.pth"
-    )
+    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, "w.pth")
     return state
 
 
 def test_with_other_classes_the_classifier_is_made_anew_and_the_run_says_so(call, photos):
     state = lenet_file(1000)
-    assert "made anew" in call(photos, "--weights w.pth", NO_STEP).succeeded().out
+    assert "made anew" in call(photos, "-a lenet --weights w.pth", NO_STEP).succeeded().out
     saved = load("run")
     assert saved["model"].pop("classifier.weight").shape == (3, 84)
     assert not saved["model"].pop("classifier.bias").any()
     assert_close(saved["model"], {k: v for k, v in state.items() if "classifier" not in k}, 0)
-    call(photos, "--weights w.pth -e").refused("1,000 classes", "ant, bee, cat")
+    call(photos, "-a lenet --weights w.pth -e").refused("1,000 classes", "ant, bee, cat")
 
     Path("w.pth").unlink()  # A resume needs the file no more, and cannot take another.
     call(photos, "--weights w.pth --auto-resume --out run --stop-after-steps 1").succeeded()
@@ -47,7 +45,7 @@ def test_a_subset_of_imagenet_is_scored_by_imagenets_indices(call, names):
     shutil.copy(next(data.glob(f"val/{names[1]}/*")), data / "val" / names[1] / "second.jpg")
     for favourite, correct in ((65, 2), (999, 1), (1, 0)):
         lenet_file(1000, favourite)
-        call(data, "--weights w.pth -e --out", favourite).succeeded()
+        call(data, "-a lenet --weights w.pth -e --out", favourite).succeeded()
         assert summary(str(favourite))["val"]["correct1"] == correct
 
 
