@@ -53,6 +53,26 @@ class Group(ABC):
     def barrier(self) -> None:
         self.allgather_object(None)
 
+    def allgather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """All ranks' `rows` in a new tensor, in the order of ranks. Rank r has `counts[r]`."""
+        whole = rows.new_zeros(sum(counts), *rows.shape[1:])
+        whole.split(list(counts))[self.rank].copy_(rows)
+        return self.sum_(whole)
+
+    def sum_scatter_rows(self, whole: Tensor, counts: Sequence[int]) -> Tensor:
+        """This rank's `counts[rank]` rows of the sum of `whole`, which may be overwritten."""
+        return self.sum_(whole).split(list(counts))[self.rank]
+
+    def split(self, colour: int) -> "Group":
+        """The group of the ranks that give the same `colour`, in their order."""
+        if obstacle := self.split_obstacle():
+            raise NotImplementedError(obstacle)
+        return self
+
+    def split_obstacle(self) -> str | None:
+        """Why this group cannot be split, or None if it can."""
+        return None if self.size == 1 else f"it needs MPI, and these ranks use {self.description}"
+
     def start_adasum_(self, tensor: Tensor, name: str) -> Wait:
         """As `start_sum_`, combining by Adasum."""
         raise NotImplementedError(self.adasum_obstacle(tensor.device))

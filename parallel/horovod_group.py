@@ -3,12 +3,14 @@
 import functools
 import os
 import pickle
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from parallel.group import Group, Wait
+from parallel.mpi_group import MpiGroup
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ _TUNED_VARIABLES = {
 # On CPUs each wake-up of Horovod's thread interrupts the arithmetic. Longer cycles than this, in
 # milliseconds, delay the last bucket by more than they save.
 _CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "2"}
+_DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
 
 
 class HorovodUnavailable(Exception):
@@ -50,6 +53,9 @@ def start_horovod() -> Group:
     if communicator is None:
         hvd.init()
         return HorovodGroup(hvd)
+    # For NCCL among some of the ranks. It slows each cycle a little, so only where that can arise.
+    if torch.cuda.is_available() and hvd.nccl_built() and communicator.size > 3:
+        os.environ.setdefault(_DYNAMIC_SETS, "1")
     hvd.init(comm=communicator)
     return MpiHorovodGroup(hvd, communicator.Dup())
 
@@ -102,58 +108,64 @@ class HorovodGroup(Group):
         self._hvd.shutdown()
 
 
-class MpiHorovodGroup(HorovodGroup):
+class _ProcessSet(MpiGroup):
+    """An MPI communicator that is also one of Horovod's process sets, for the sake of NCCL."""
+
+    def __init__(self, hvd: Any, communicator: Any, process_set: Any) -> None:
+        super().__init__(communicator)
+        self._hvd, self._process_set = hvd, process_set
+
+    def _by_nccl(self, device: torch.device) -> bool:
+        return device.type == "cuda" and self._hvd.nccl_built()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if not self._by_nccl(tensor.device):
+            return super().sum_(tensor)
+        # Horovod has no bfloat16.
+        sent = tensor.float() if tensor.dtype == torch.bfloat16 else tensor.detach()
+        name, among = f"sum.{sent.dtype}.{sent.numel()}", self._process_set
+        if sent.numel():
+            self._hvd.allreduce_(sent, name=name, op=self._hvd.Sum, process_set=among)
+        return tensor.copy_(sent) if sent.dtype != tensor.dtype else tensor
+
+    # Horovod's allgather is not always built on NCCL, and its reduce-scatter takes no counts.
+    def allgather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        return (Group if self._by_nccl(rows.device) else MpiGroup).allgather_rows(
+            self, rows, counts
+        )
+
+    def sum_scatter_rows(self, whole: Tensor, counts: Sequence[int]) -> Tensor:
+        way = Group if self._by_nccl(whole.device) else MpiGroup
+        return way.sum_scatter_rows(self, whole, counts)
+
+
+class MpiHorovodGroup(_ProcessSet, HorovodGroup):
     """All ranks under MPI. Blocking collectives go straight to MPI, and skip Horovod's cycle."""
 
     description = "Horovod on MPI"
-    # MPI has no half-precision types, and sums bfloat16 to garbage without a word.
-    _MPI_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+    start_sum_ = HorovodGroup.start_sum_
 
     def __init__(self, hvd: Any, communicator: Any) -> None:
-        from mpi4py import MPI
-        from mpi4py.util import pkl5
+        super().__init__(hvd, communicator, hvd.global_process_set)
+        self._process_sets: dict[tuple[int, ...], Any] = {}
 
-        super().__init__(hvd)
-        self._in_place = MPI.IN_PLACE
-        self.communicator = pkl5.Intracomm(communicator)  # Lifts the limit of 2 GiB on objects.
-
-    def sum_(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cuda or tensor.dtype not in self._MPI_TYPES:
-            return super().sum_(tensor)
-        self.communicator.Allreduce(self._in_place, tensor.detach().numpy())
-        return tensor
-
-    def broadcast_(self, tensor: Tensor) -> Tensor:
-        on_host = tensor.detach().cpu()
-        for part in on_host.view(-1).view(torch.uint8).split(2**30):  # MPI counts in 32 bits.
-            self.communicator.Bcast(part.numpy())
-        return tensor.copy_(on_host) if tensor.is_cuda else tensor
-
-    def broadcast_object(self, value: T | None) -> T:
-        received = self.communicator.bcast(value)
-        return cast(T, value if self.rank == 0 else received)  # Rank 0 would get a copy.
-
-    def allgather_object(self, value: T) -> list[T]:
-        return self.communicator.allgather(value)
-
-    def gather_object(self, value: T) -> list[T]:
-        return self.communicator.gather(value) or []
-
-    def barrier(self) -> None:
-        self.communicator.Barrier()
+    def _part(self, communicator: Any, colours: tuple[int, ...]) -> Group:
+        if os.environ.get(_DYNAMIC_SETS) != "1":
+            return MpiGroup(communicator)
+        members = {c: tuple(r for r, own in enumerate(colours) if own == c) for c in colours}
+        for ranks in members.values():  # All ranks add each set, members or not.
+            if ranks not in self._process_sets:
+                self._process_sets[ranks] = self._hvd.add_process_set(list(ranks))
+        return _ProcessSet(self._hvd, communicator, self._process_sets[members[colours[self.rank]]])
 
     def adasum_averaged_ranks(self, device: torch.device) -> int:
-        return self.local_size if device.type == "cuda" and self._hvd.nccl_built() else 1
+        return self.local_size if self._by_nccl(device) else 1
 
     def adasum_obstacle(self, device: torch.device) -> str | None:
-        on_nccl = device.type == "cuda" and self._hvd.nccl_built()
+        on_nccl = self._by_nccl(device)
         if on_nccl and not self._hvd.is_homogeneous():
             return "Adasum on GPUs needs the same number of ranks on every host"
         count = self.size // self.adasum_averaged_ranks(device)
         if count & (count - 1):
             return f"Adasum needs 1, 2, 4, 8, ... {'hosts' if on_nccl else 'ranks'}, not {count}"
         return None
-
-    def abort(self, exit_code: int) -> NoReturn:
-        self.communicator.Abort(exit_code)
-        super().abort(exit_code)

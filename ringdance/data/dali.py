@@ -37,6 +37,8 @@ class DaliBatches:
                 'On Linux with x86_64, run pip install ".[dali]". Or use --loader standard.'
             ) from error
         self._thread = ThreadPoolExecutor(1)
+        if device.type == "cuda":  # The current device is a thread's own.
+            self._thread.submit(torch.cuda.set_device, device)
 
     def _build(self) -> Any:
         from nvidia.dali import Pipeline, fn, types

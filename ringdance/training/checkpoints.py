@@ -1,5 +1,6 @@
 """What a checkpoint holds: taking it from the live run, and putting it back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +9,17 @@ import torch
 from torch import nn
 
 import models
-from parallel import Group
+from parallel import Group, ShardedLogits
 from ringdance.data.batches import Batches
 from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
 from ringdance.training.failures import together
+from ringdance.training.head_files import remove_unused_folders
+from ringdance.training.head_state import HeadState
 from ringdance.training.progress import Progress
 from ringdance.training.report import Report
 from ringdance.training.run_folder import RunFolder
 from ringdance.training.start import Start
-from ringdance.training.strategy import DIVERGENCE_REMEDY, Strategy
-from utils import RunError
+from ringdance.training.strategy import Strategy, diverged
 
 _PROBE_IMAGES = 4
 
@@ -38,8 +40,12 @@ class Checkpoints:
         checkpoint, device = self.start.checkpoint, self.strategy.device
         position = [self.start.resolved.settings.seed, self.group.rank, self.start.progress.step]
         torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
+        self.strategy.steps_taken = self.start.progress.step
         if checkpoint is None:
             return
+        for section in ("optimizer", "live_model"):
+            if head := self._head:
+                head.load(checkpoint, section, self.start.stored_head)
         self.strategy.load_state_dict(checkpoint)
         self.report.load_state_dict(checkpoint["report"])
         if "live_model" in checkpoint:  # The average has already started from "model".
@@ -54,21 +60,25 @@ class Checkpoints:
             torch.set_rng_state(own["random"]["cpu"])
             if device.type == "cuda" and "cuda" in own["random"]:
                 torch.cuda.set_rng_state(own["random"]["cuda"], device)
-        checkpoint.clear()  # Or each rank would hold a second model and optimizer to the end.
+
+    @property
+    def _head(self) -> HeadState | None:
+        return HeadState.of(self.strategy.model, self.start.resolved.settings, self.group)
 
     def save(self, progress: Progress) -> None:
         ranks = self.group.gather_object(self._own_state())
         report, live = self.report.state_dict(), self._live_model()
-        with self.strategy.evaluation_model() as model, together(self.group):
-            if self.folder is None:
-                return
-            self._refuse_diverged(model, progress)
-            weights = portable(self._scored_model(model, progress))
-            rest = {**self.strategy.state_dict(), **live, "report": report, "ranks": ranks}
-            with self.folder.writing():
-                if progress.is_best:
-                    write_checkpoint(self.folder.best, weights)
-                write_checkpoint(self.folder.last, weights | portable(rest), self.folder.previous)
+        with self.strategy.evaluation_model() as model:
+            scored = self._scored_model(model, progress)
+            content: Checkpoint = (
+                scored | self.strategy.state_dict() | live | {"report": report, "ranks": ranks}
+            )
+            if (head := self._head) and head.needs_collecting:
+                head.collect(content, self.folder, progress.step)
+            with together(self.group):
+                if self.folder:
+                    self._refuse_diverged(model, content["model"], progress)
+                    _write(self.folder, portable(content), scored if progress.is_best else ())
 
     def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
         resolved = self.start.resolved
@@ -89,8 +99,8 @@ class Checkpoints:
         if not self.strategy.average:
             return {}
         with self.strategy.pooled_model() as model:
-            state = model.state_dict() if self.folder else {}
-            return {"live_model": {name: t.to("cpu", copy=True) for name, t in state.items()}}
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            return {"live_model": {n: buffers.get(n, t) for n, t in model.state_dict().items()}}
 
     def _own_state(self) -> dict[str, Any]:
         random = {"cpu": torch.get_rng_state()}
@@ -103,9 +113,19 @@ class Checkpoints:
         return portable(own | {"averaged_buffers": averaged} if averaged else own)
 
     @torch.no_grad()
-    def _refuse_diverged(self, model: nn.Module, progress: Progress) -> None:
+    def _refuse_diverged(self, model: nn.Module, state: Checkpoint, progress: Progress) -> None:
         # Skipped steps keep exploded weights finite, so the outputs must be tried as well.
-        tensors = [*model.state_dict().values(), model(self.batches.first_inputs(_PROBE_IMAGES))]
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            cause = f"At step {progress.step} the model gives NaN or infinity, so it is not saved."
-            raise RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+        output = model(self.batches.first_inputs(_PROBE_IMAGES))
+        output = output.features if isinstance(output, ShardedLogits) else output
+        if not all(tensor.isfinite().all() for tensor in (*state.values(), output)):
+            raise diverged(progress.step)
+
+
+def _write(folder: RunFolder, content: Checkpoint, keys_of_best: Iterable[str]) -> None:
+    with folder.writing():
+        if best := {key: content[key] for key in keys_of_best}:
+            if files := [e for e in content.get("head_files", ()) if e["key"][0] == "model"]:
+                best["head_files"] = files
+            write_checkpoint(folder.best, best)
+        write_checkpoint(folder.last, content, folder.previous)
+        remove_unused_folders(folder.path)

@@ -9,6 +9,7 @@ from ringdance.data.splits import Data
 from ringdance.training.initial_weights import model_errors
 from ringdance.training.run_data import source_of
 from ringdance.training.settings import Invocation, Settings, flag
+from ringdance.training.sharded_head import refuse_oversized_head
 from utils import UserError
 
 
@@ -18,6 +19,9 @@ def check_settings(
     with model_errors():
         models.architecture(settings.arch)
     _check_input_settings(settings, call)
+    # Before synthetic data makes a name for each of the classes.
+    with model_errors():
+        refuse_oversized_head(settings, group, device, will_train=not call.evaluate)
     on_gpu = device.type == "cuda"
     if settings.precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
         raise UserError("This GPU has no bfloat16.\nUse --precision fp16.")
@@ -27,6 +31,11 @@ def check_settings(
         raise UserError(
             f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
             "without a sample.\nUse fewer ranks, or start a run with a larger batch."
+        )
+    if settings.use_adasum and settings.enable_model_parallel:
+        raise UserError(
+            "--use-adasum needs each rank's own gradient, which a sharded classifier never forms.\n"
+            "Keep one of the two."
         )
     if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")

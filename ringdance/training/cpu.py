@@ -1,4 +1,4 @@
-"""Sharing a host's cores among its ranks, and keeping freed memory for the next step."""
+"""A host's cores and memory: what a rank may use, and keeping freed memory for the next step."""
 
 import contextlib
 import ctypes
@@ -7,10 +7,11 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 SMALL_SHARED_MEMORY_BYTES = 2**30
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -35,23 +36,34 @@ def core_count() -> int:
     return len(physical_cores(set(range(os.cpu_count() or 1))))
 
 
-def cgroup_quota(
-    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The cores' worth of time that this process's cgroups allow: infinite without a limit."""
-    quota = math.inf
+def _cgroup_values(
+    controller: str, version_1: Sequence[str], version_2: str, mount: Path, membership: Path
+) -> Iterator[list[int]]:
+    """The numbers in these files, for each of this process's cgroups that sets a limit."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
+        files, own = version_1 if controllers else (version_2,), Path(group.lstrip("/"))
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
                 texts = [(mount / controllers / folder / name).read_text() for name in files]
-                allowed, period = map(int, " ".join(texts).split())
-                quota = min(quota, allowed / period) if allowed > 0 else quota
-    return quota
+                yield list(map(int, " ".join(texts).split()))
+
+
+def cgroup_quota(mount: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> float:
+    """The cores' worth of time that this process's cgroups allow: infinite without a limit."""
+    files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits = _cgroup_values("cpu", files, "cpu.max", mount, membership)
+    return min((allowed / period for allowed, period in limits if allowed > 0), default=math.inf)
+
+
+def free_memory(mount: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> float:
+    """The host's available bytes, or the cgroups' limit if that is lower."""
+    info = Path("/proc/meminfo")
+    available = re.search(r"MemAvailable: *(\d+)", info.read_text() if info.exists() else "")
+    limits = _cgroup_values("memory", ("memory.limit_in_bytes",), "memory.max", mount, membership)
+    return min([int(available[1]) * 1024 if available else math.inf, *(n for (n,) in limits)])
 
 
 def usable_cpus() -> int:

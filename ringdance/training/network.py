@@ -7,12 +7,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import models
-from parallel import Group, convert_sync_batch_norm
+from parallel import Group, convert_sync_batch_norm, distribute_state_dict
 from parallel.group import broadcast_tensors
 from ringdance.data.batches import Batches
+from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.failures import together
+from ringdance.training.head_state import HeadState
 from ringdance.training.initial_weights import model_errors
 from ringdance.training.precision import weight_type
+from ringdance.training.settings import Settings
+from ringdance.training.sharded_head import (
+    cannot_shard,
+    check_sharding,
+    initialise,
+    make_head,
+    refuse_oversized_head,
+)
 from ringdance.training.start import Start
 from utils import UserError
 
@@ -20,42 +30,81 @@ from utils import UserError
 def build_network(
     start: Start, batches: Batches, group: Group, device: torch.device, will_train: bool
 ) -> nn.Module:
-    settings = start.resolved.settings
+    settings, initial = start.resolved.settings, start.initial
+    is_sharded = settings.enable_model_parallel
+    keeps_classifier = group.broadcast_object(bool(initial and initial.keep_classifier))
     with together(group), model_errors():
-        model = models.create_model(
-            settings.arch,
-            settings.num_classes,
-            settings.stem,
-            settings.seed,
-            image_size=settings.image_size,
-            zero_init_residual=settings.zero_init_residual,
-            classifier_std=settings.classifier_std,
-        )
-    model.to(device, weight_type(settings.precision))
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        refuse_oversized_head(settings, group, device, will_train)
     with together(group), model_errors():
-        if start.checkpoint:
-            try:
-                models.load_weights(model, start.checkpoint["model"])
-            except ValueError as error:
-                raise UserError(
-                    f"The checkpoint's weights do not fit {settings.arch}: {error}.\n"
-                    "Resume an unchanged checkpoint."
-                ) from error
-        elif initial := start.initial:
+        # Under shards, a classifier of one class holds the place, unless weights must fill it.
+        is_whole = not is_sharded or (initial and keeps_classifier)
+        model = _create(settings, settings.num_classes if is_whole else 1, device)
+        if initial:
             models.apply_weights(model, settings.arch, initial.weights, initial.keep_classifier)
-        elif group.rank == 0:
+        elif group.rank == 0 and not start.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.image_size)
-        alone = not settings.sync_bn or group.size == 1
-        lone_samples = will_train and alone and 1 in batches.plan.pass_sizes
-        image, sizes = batches.first_inputs(1), batches.train_sizes
-        _check_input(model, image, settings.arch, lone_samples)
-        for size in (
-            {sizes.start, sizes.final} - {settings.image_size} if sizes and will_train else ()
-        ):
-            _check_input(model, image.new_zeros(1, 3, size, size), settings.arch, lone_samples)
-    broadcast_tensors(group, model.state_dict().values())
+        dense = check_sharding(model, settings, group) if is_sharded else None
+    own_to_each_rank: list[Tensor] = []
+    if dense:
+        head = make_head(dense, settings, group)
+        model.set_submodule(models.architecture(settings.arch).classifier, head)
+        own_to_each_rank += head.parameters()
+        if keeps_classifier:
+            distribute_state_dict(head, dense.state_dict())
+        elif not start.checkpoint:
+            initialise(head, settings)
+    if start.checkpoint:
+        _load(model, start.checkpoint, start, group)
+    else:
+        tensors = model.state_dict(keep_vars=True).values()
+        broadcast_tensors(group, (t for t in tensors if all(t is not p for p in own_to_each_rank)))
+    with together(group):
+        _check_inputs(model, settings, batches, will_train, group)
     return convert_sync_batch_norm(model, group) if settings.sync_bn else model
+
+
+def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Module:
+    model = models.create_model(
+        settings.arch,
+        class_count,
+        settings.stem,
+        settings.seed,
+        image_size=settings.image_size,
+        zero_init_residual=settings.zero_init_residual,
+        classifier_std=settings.classifier_std,
+    )
+    model.to(device, weight_type(settings.precision))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _load(model: nn.Module, checkpoint: Checkpoint, start: Start, group: Group) -> None:
+    settings = start.resolved.settings
+    if head := HeadState.of(model, settings, group):
+        head.load(checkpoint, "model", start.stored_head)
+    with together(group):
+        try:
+            models.load_weights(model, checkpoint["model"])
+        except ValueError as error:
+            raise UserError(
+                f"The checkpoint's weights do not fit {settings.arch}: {error}.\n"
+                "Resume an unchanged checkpoint."
+            ) from error
+
+
+def _check_inputs(
+    model: nn.Module, settings: Settings, batches: Batches, will_train: bool, group: Group
+) -> None:
+    alone = not settings.sync_bn or group.size == 1
+    lone_samples = will_train and alone and 1 in batches.plan.pass_sizes
+    image, growth = batches.first_inputs(1), batches.train_sizes
+    sizes = {growth.start, growth.final} - {settings.image_size} if growth and will_train else ()
+    for tried in (image, *(image.new_zeros(1, 3, size, size) for size in sizes)):
+        try:
+            _check_input(model, tried, settings.arch, lone_samples)
+        except (TypeError, AttributeError) as error:  # It goes on computing with the logits.
+            if not settings.enable_model_parallel:
+                raise
+            raise cannot_shard(settings.arch) from error
 
 
 @torch.no_grad()

@@ -44,7 +44,8 @@ class Optimizer:
             {"params": members, "lr_factor": factor * share, "weight_decay": decay}
             for (factor, decay), members in groups.items()
         ]
-        self._parts = [_torch_optimizer(described, settings)]
+        self.main = _torch_optimizer(described, settings)
+        self._parts = [self.main]
         if filters:
             self._parts.append(Muon(filters, lr=0.0, momentum=settings.muon_momentum))
 
@@ -69,13 +70,18 @@ class Optimizer:
         owners = self._owners()
         for name, state in saved.items():
             parameter = self._parameters[name]
-            # Fused kernels walk raw memory, so state needs the very strides of its parameter.
             owners[parameter].state[parameter] = {
                 key: value.to(parameter.device, copy=True)
                 if key == "step"
-                else torch.empty_like(parameter).copy_(value)
+                else _laid_out_as(parameter, value)
                 for key, value in state.items()
             }
+
+
+def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
+    """Fused kernels walk raw memory, so state needs the very strides of its parameter."""
+    theirs, ours = ((t.shape, t.stride(), t.dtype, t.device) for t in (parameter, value))
+    return value if theirs == ours else torch.empty_like(parameter).copy_(value)
 
 
 def _torch_optimizer(groups: list[dict[str, Any]], settings: Settings) -> torch.optim.Optimizer:

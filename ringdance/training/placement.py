@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ringdance.data.source import looks_like_data
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.training.head_files import folders_named_by
 from ringdance.training.run_folder import RUNS_HOME, RunFolder
 from ringdance.training.settings import Invocation, Layer
 from utils import UserError, atomic_write
@@ -66,6 +67,8 @@ class Placement:
         if self.folder and self.origin and not self.in_place:
             with self.folder.writing():
                 _copy(self.origin.metrics, self.folder.metrics)
+                for head in folders_named_by(self.origin.best) if self.origin.best.exists() else ():
+                    shutil.copytree(head, self.folder.path / head.name, dirs_exist_ok=True)
                 _copy(self.origin.best, self.folder.best)
 
     def release(self) -> None:

@@ -20,6 +20,7 @@ from utils import UserError
 
 _RATES = {"peak_lr", "base_lr", "reference_lr"}
 _STARTS = {"weights", "pretrained"}
+_OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
 _PASSES = {"batch_size", "batches_per_allreduce"}
 
 
@@ -124,6 +125,10 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
                 f"{wanted[name]}.\n"
                 "Leave that setting out to resume, or start a new run without a resume flag."
             )
+    if not wanted["enable_model_parallel"]:
+        wanted |= {n: Settings.model_fields[n].default for n in _OF_SHARDS if n not in typed}
+    if "model_parallel_size" not in typed and ranks.count % (wanted["model_parallel_size"] or 1):
+        wanted["model_parallel_size"] = None
     if "batches_per_allreduce" in new_rules:
         passes = new_rules["batches_per_allreduce"]
         fitting = math.ceil(global_size / (ranks.count * passes))
@@ -154,10 +159,11 @@ def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
         ("lr_milestones", "schedule", "step"),
         ("lr_knots", "schedule", "linear"),
         ("synthetic_samples", "dataset", "synthetic"),
+        *((name, "enable_model_parallel", True) for name in _OF_SHARDS),
     ):
         is_set = name in typed and typed[name] != Settings.model_fields[name].default
         if is_set and getattr(settings, needed) != value:
+            lacking = flag(needed) if value is True else f"{flag(needed)} {value}"
             raise UserError(
-                f"{flag(name)} has no effect without {flag(needed)} {value}.\n"
-                "Add that, or leave it out."
+                f"{flag(name)} has no effect without {lacking}.\nAdd that, or leave it out."
             )

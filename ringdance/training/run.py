@@ -68,12 +68,13 @@ def _prepare(
             placement.look()
             decided, data = decide_start(typed, placement, group, device)
     # With the checkpoint in it, so the optimizer's state reaches every rank bit for bit.
-    start: Start = group.broadcast_object(decided and replace(decided, initial=None))
+    start: Start = group.broadcast_object(decided and decided.for_all_ranks())
+    start = decided or start
     data = share_data(data, start.resolved.settings, call, group)
     batches = make_batches(start, data, call, group, device)
     cleanup.callback(batches.close)
     keep_freed_memory()
-    model = build_network(decided or start, batches, group, device, will_train=not call.evaluate)
+    model = build_network(start, batches, group, device, will_train=not call.evaluate)
     strategy = Strategy(model, start.resolved.settings, group)
     return _Job(call, placement, start, batches, strategy, group)
 
@@ -112,10 +113,13 @@ def _evaluate(job: _Job) -> None:
 
 
 def _train(job: _Job, cleanup: ExitStack) -> None:
-    folder, settings, group = _open(job), job.start.resolved.settings, job.group
+    settings, group = job.start.resolved.settings, job.group
     report = Report(settings, group, job.strategy.device)
-    checkpoints = Checkpoints(folder, job.start, job.batches, job.strategy, report, group)
-    checkpoints.restore()
+    checkpoints = Checkpoints(None, job.start, job.batches, job.strategy, report, group)
+    checkpoints.restore()  # Before the folder is claimed: it reads files that may be damaged.
+    folder = _open(job)
+    job.start.release_weights()
+    checkpoints = replace(checkpoints, folder=folder)
     # Saving now makes a run resumable from its first moment, and shows a disk that is too small.
     is_new = group.broadcast_object(job.placement and not job.placement.in_place)
     if is_new:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.training.head_files import remove_unused_folders
 from utils import RunError, UserError, atomic_write, try_lock, warn
 
 RUNS_HOME = Path("checkpoints")
@@ -135,6 +136,7 @@ class RunFolder:
         """Delete the run's own files and no others."""
         for file in (self.summary, *self.event_files(), *self.run_files):
             file.unlink(missing_ok=True)
+        remove_unused_folders(self.path)
 
     def write(self, file: Path, content: bytes) -> None:
         with self.writing(), atomic_write(file) as output:

@@ -140,6 +140,24 @@ class StepSettings(SettingsGroup):
     log_every: PositiveInt = setting(20, "steps between lines and records")
 
 
+class ShardingSettings(SettingsGroup):
+    """sharded classifier"""
+
+    enable_model_parallel: bool = setting(False, "cut the classifier across the ranks; needs MPI")
+    model_parallel_dim: Annotated[int, Field(ge=-1, le=1)] = setting(
+        -1, "1 or -1 cuts the classes, 0 the input features"
+    )
+    model_parallel_size: PositiveInt | None = setting(
+        None, "the number of shards, which divides the ranks; default: all ranks"
+    )
+    head_sample_rate: Annotated[float, Field(gt=0, le=1)] = setting(
+        1.0, "train on the labelled classes and random others, this share in all; 1 is off"
+    )
+    head_budget_mb: PositiveFloat = setting(
+        256.0, "MiB of logits that a rank keeps; more are computed again, in chunks"
+    )
+
+
 class AverageSettings(SettingsGroup):
     """moving average of the weights, which is then validated and saved"""
 
@@ -158,6 +176,7 @@ class TrackingSettings(SettingsGroup):
 class Settings(
     TrackingSettings,
     AverageSettings,
+    ShardingSettings,
     StepSettings,
     OptimizerSettings,
     ScheduleSettings,
@@ -233,6 +252,7 @@ GROUPS: tuple[type[BaseModel], ...] = (
     Derivation,
     OptimizerSettings,
     StepSettings,
+    ShardingSettings,
     AverageSettings,
     TrackingSettings,
     Invocation,

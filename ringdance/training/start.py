@@ -17,6 +17,8 @@ from ringdance.training import cpu
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.checks import check_fit, check_settings
 from ringdance.training.console import wants_bar
+from ringdance.training.head_files import StoredHead
+from ringdance.training.head_state import take_out_head
 from ringdance.training.initial_weights import InitialWeights, match_classes, read_initial_weights
 from ringdance.training.placement import Placement
 from ringdance.training.precision import has_fast_bf16
@@ -37,7 +39,7 @@ from utils import UserError
 
 @dataclass(frozen=True)
 class Start:
-    """Only rank 0 has the `initial` weights. `notes` are for the user, and change nothing."""
+    """Only rank 0 has `initial` and `stored_head`. `notes` are for the user."""
 
     resolved: Resolved
     preprocessing: Preprocessing
@@ -46,6 +48,18 @@ class Start:
     initial: InitialWeights | None = None
     notes: tuple[str, ...] = ()
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    stored_head: StoredHead | None = None
+
+    def for_all_ranks(self) -> "Start":
+        return replace(self, initial=None, stored_head=None)
+
+    def release_weights(self) -> None:
+        """Once they are loaded. Each rank would otherwise hold a second model to the end."""
+        (self.checkpoint or {}).clear()
+        if self.initial:
+            self.initial.weights.state.clear()
+        if self.stored_head:
+            self.stored_head.whole.clear()
 
 
 def decide_start(
@@ -124,7 +138,8 @@ def _resume(
         known = [score for score in (on_disk, progress.best_top1) if score is not None]
         progress = replace(progress, best_top1=max(known, default=None))
     steps = Preprocessing.from_description(checkpoint["preprocessing"])
-    start = Start(resolved, steps, progress, checkpoint)
+    head = take_out_head(checkpoint, placement.source or Path(), settings)
+    start = Start(resolved, steps, progress, checkpoint, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
 
 

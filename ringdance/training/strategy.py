@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parallel import AdasumReducer, GradientReducer, Group
+from parallel import AdasumReducer, GradientReducer, Group, ShardedLinear, ShardedLogits
 from parallel.group import mean_over_ranks
 from ringdance.data.batches import Batch
 from ringdance.training.averaging import Average
@@ -47,7 +47,10 @@ class Strategy:
         self.skipped_steps = 0
         self._skips_in_a_row = 0
         self._settings, self._group = settings, group
-        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self.steps_taken = 0
+        self.head = next((m for m in model.modules() if isinstance(m, ShardedLinear)), None)
+        shards = set(self.head.parameters()) if self.head else set()
+        self._parameters = [p for p in model.parameters() if p.requires_grad and p not in shards]
         self.device = self._parameters[0].device
         self._reducer = _make_reducer(self._parameters, settings, group)
         self._buffers = list(model.buffers())
@@ -56,9 +59,15 @@ class Strategy:
     def step(self, batch: Batch, rate: float) -> StepOutcome:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         _copy_all(self._buffers_before, self._buffers)
+        if self.head and (share := self._settings.head_sample_rate) < 1:
+            labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
+            self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
+        self.steps_taken += 1
         sums = self._compute_gradients(batch, scale)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True).item() / scale
+        limit = self._settings.clip_grad_norm
+        of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
+        norm = math.hypot(nn.utils.get_total_norm(gradients, foreach=True).item(), of_head) / scale
         # The gradient is already reduced, so all ranks take the same branch.
         skipped = not math.isfinite(norm)
         if self.loss_scale:
@@ -66,11 +75,12 @@ class Strategy:
         if skipped:
             self._skip()
             return StepOutcome(sums.zero_(), skipped=True)
-        limit = self._settings.clip_grad_norm
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         self.optimizer.step(rate)
+        if self.head:
+            self.head.step(self.optimizer.main, factor)
         self._skips_in_a_row = 0
         return StepOutcome(sums, skipped=False)
 
@@ -81,18 +91,13 @@ class Strategy:
         for number, one_pass in enumerate(batch.passes, 1):
             inputs, labels = one_pass
             with self.autocast():
-                logits = at_least_float32(self.model(inputs))
-            losses = (
-                share * F.cross_entropy(logits, target, reduction="sum", label_smoothing=smoothing)
-                for target, share in one_pass.targets
-            )
-            loss = functools.reduce(torch.add, losses)
+                loss, answers = _loss(self.model(inputs), one_pass.targets, smoothing)
             if number == len(batch.passes):
                 self._reducer.expect_last_pass()
             # Each sample weighs the same, however the batch was cut.
             (loss * (scale / batch.global_size)).backward()
             sums[0] += loss.detach()
-            sums[1] += (logits.argmax(1) == labels).sum()
+            sums[1] += (answers == labels).sum()
             sums[2] += len(labels)
         self._reducer.finish_step()
         return sums
@@ -100,6 +105,8 @@ class Strategy:
     def _skip(self) -> None:
         # A forward pass that overflowed would poison BatchNorm's statistics for good.
         _copy_all(self._buffers, self._buffers_before)
+        if self.head:
+            self.head.zero_grad()
         self.skipped_steps += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
@@ -145,6 +152,26 @@ class Strategy:
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
         self.skipped_steps, self._skips_in_a_row = state["skipped_steps"], state["skips_in_a_row"]
+
+
+def diverged(step: int) -> RunError:
+    cause = f"At step {step} the model gives NaN or infinity, so it is not saved."
+    return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+
+
+def _loss(
+    output: Tensor | ShardedLogits, targets: list[tuple[Tensor, float]], smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """The sum over the samples, and each one's best class."""
+    if isinstance(output, ShardedLogits):
+        scored = output.score(targets, smoothing)
+        return scored.losses.sum(), scored.best[:, 0]
+    logits = at_least_float32(output)
+    losses = (
+        share * F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        for labels, share in targets
+    )
+    return functools.reduce(torch.add, losses), logits.argmax(1)
 
 
 def _make_reducer(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ringdance
-from parallel import Group
+from parallel import Group, ShardedLinear
 from ringdance.data.batches import Batches
 from ringdance.data.loader import Loader
 from ringdance.data.order import BatchPlan
@@ -39,6 +39,9 @@ def opening_lines(
 ) -> str:
     settings, data = start.resolved.settings, batches.data
     parameter_count = sum(parameter.numel() for parameter in strategy.model.parameters())
+    if head := strategy.head:
+        parameter_count += head.out_features * (head.in_features + (head.bias is not None))
+        parameter_count -= sum(parameter.numel() for parameter in head.parameters())
     rows = [("run", str(folder))] if folder else []
     if start.checkpoint:
         ranks = len(start.checkpoint.get("ranks", ())) or group.size
@@ -56,11 +59,21 @@ def opening_lines(
             f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
             f"{settings.precision}",
         ),
+        *([("head", _head_line(head))] if head else []),
         ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),
         *([] if evaluate else _training_rows(start, batches.plan)),
         *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
     ]
     return "\n".join(f"{label:<9} {text}" for label, text in rows)
+
+
+def _head_line(head: ShardedLinear) -> str:
+    layout = head.layout
+    return (
+        f"{_count(layout.shards.size, 'shard')} by {'class' if layout.by_class else 'feature'}, "
+        f"{_count(layout.replicas.size, 'replica')}, {head.weight.nbytes / 2**20:,.1f} MiB of "
+        "weights on each rank"
+    )
 
 
 def _input_line(start: Start, loader: Loader) -> str:

@@ -25,9 +25,11 @@ def test_both_benchmarks_run(cifar):
 
 
 @pytest.mark.slow
-def test_the_benchmarks_of_input_run(photos):
+def test_the_benchmarks_of_input_and_head_run(photos):
     def table(*arguments):
         return launch(PYTHON, "-m", *arguments).succeeded().out
 
     assert "| ringdance, pack of" in table("benchmarks.loading", photos, "--rounds 1 --batches 1")
     assert "| 2,560 | cached |" in table("benchmarks.large_index --millions 0.003")
+    head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1"
+    assert "| 10 | ringdance |" in table(head)

@@ -35,7 +35,9 @@ def labelled(files, classes):
     return [(files.name(n), classes[files.labels[n]]) for n in range(len(files))]
 
 
-def test_the_list_is_image_folders(own_photos):
+@pytest.mark.parametrize("patience", [60, -1], ids=["quick disk", "slow disk"])
+def test_the_list_is_image_folders(own_photos, monkeypatch, patience):
+    monkeypatch.setattr(listing, "_PATIENCE_SECONDS", patience)
     write_classes(own_photos / "train" / "bee", 2, ["day", "night"])
     data, theirs = find_files(Source(own_photos)), ImageFolder(own_photos / "train")
     ours = [(data.train.location(n).path, data.train.labels[n]) for n in range(len(data.train))]

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from parallel import SoloGroup
+from tests.parallel import test_sharded_linear as heads
 from tests.support.launch import PYTHON, launch
 from tests.support.pictures import TINY
 from tests.support.runs import assert_same_weights, load, summary, train
@@ -21,6 +22,12 @@ def check_on_gpu(photos):
     run(photos, TINY, exact, "--device cuda -j 3 --out gpu --stop-after-steps 8")
     run("--resume gpu --device cuda")
     assert_same_weights("cpu", "gpu")
+
+    run(photos, TINY, exact, "--device cuda --enable-model-parallel --out sharded")
+    assert_same_weights("cpu", "sharded")
+    heads.all_layouts_follow_the_dense_layer(SoloGroup(), "cuda")
+    heads.sampling_is_a_dense_step_on_the_chosen_rows(SoloGroup(), 1, 1, "cuda")
+    heads.half_precision_is_close(SoloGroup(), "cuda")
 
     exact = "--dataset demo -a lenet --precision fp64 --stop-after-steps 5"
     run(exact, "--device cpu --out demo-cpu")

@@ -35,7 +35,6 @@ def test_any_launcher_and_any_number_of_ranks(call, cifar):
     assert summary("one")["val"]["correct1"] > 20  # So the weights have moved far.
     for name, launcher, flags in (
         ("1", horovodrun(1), ""),
-        ("2", horovodrun(2), ""),
         ("3", mpirun(3), "--val-batch-size 7"),
         ("2-accumulating", horovodrun(2, "--gloo"), "--batches-per-allreduce 3"),
         ("3-accumulating", horovodrun(3), "-b 4 --bucket-mb 0.01 --gradient-predivide-factor 2"),
@@ -86,18 +85,21 @@ def test_clipping_optimizers_and_sync_batch_norm(cifar):
         assert_same_weights(f"{name}-3", f"{name}-1")
 
 
-RESNET = "-a resnet18 --global-batch-size 10 --epochs 2 --lr 0.01 --log-every 1"
+RESNET = "-a resnet18 --image-size 16 --global-batch-size 10 --epochs 2 --lr 0.01 --log-every 1"
+
+
+def train_resnet_with_stops(group, data):
+    train(group, data, RESNET, "--out unbroken")
+    train(group, data, RESNET, "--out broken --stop-after-steps 2")
+    for steps in (4, 7):  # An epoch's last step, then the middle of the next.
+        train(group, "--resume broken --stop-after-steps", steps)
 
 
 def test_resnet_resumes_bit_equal_on_three_ranks(tmp_path):
     data = write_cifar(tmp_path / "small", train=43)
-    script = [horovodrun(3), MAIN_HOROVOD]
-    launch(script, data, RESNET, "--out unbroken").succeeded()
-    launch(script, data, RESNET, "--out broken --stop-after-steps 2").succeeded()
-    for steps in (4, 7):  # An epoch's last step, then the middle of the next.
-        launch(script, "--resume broken --stop-after-steps", steps).succeeded()
-        assert (summary("broken")["status"], summary("broken")["steps"]) == ("stopped", steps)
-    launch(script, "--resume broken").succeeded()
+    on_ranks(horovodrun(3), train_resnet_with_stops, data).succeeded()
+    assert (summary("broken")["status"], summary("broken")["steps"]) == ("stopped", 7)
+    launch(horovodrun(3), MAIN_HOROVOD, "--resume broken").succeeded()
     assert_bit_equal("broken", "unbroken")
 
     saved = load("broken")

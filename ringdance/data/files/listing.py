@@ -1,9 +1,11 @@
 """Listing the images in and below a folder, without hidden and side files."""
 
+import functools
 import os
 import time
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ _SYSTEM_NAMES = {
     *("system volume information", "thumbs.db", "desktop.ini", "icon\r"),
 }
 _SECONDS_BETWEEN_LINES = 10
+_PATIENCE_SECONDS = 0.2
 
 
 def is_hidden(name: str) -> bool:
@@ -94,20 +97,29 @@ def _scan(root: str, folder: _Folder) -> _Content:
     return _Content(b"".join(encoded), np.fromiter(map(len, encoded), np.uint16), ignored, children)
 
 
+def _scan_all(root: str, folders: list[_Folder]) -> Iterator[_Content]:
+    """Threads hide a network file system's delays, but on a quick disk they only take turns."""
+    began, computed = time.monotonic(), time.thread_time()
+    for done, folder in enumerate(folders):
+        busy = time.thread_time() - computed
+        if time.monotonic() - began > _PATIENCE_SECONDS + 3 * busy:
+            with ThreadPoolExecutor(IO_THREADS) as threads:
+                yield from threads.map(functools.partial(_scan, root), folders[done:])
+            return
+        yield _scan(root, folder)
+
+
 def _walk(root: str) -> Listing:
     found: dict[tuple[str, ...], _Content] = {}
     level, count, told = [_Folder((), frozenset())], 0, time.monotonic()
-    # Threads, because a network file system answers slowly but to many at once.
-    with ThreadPoolExecutor(IO_THREADS) as threads:
-        while level:
-            scanned = threads.map(lambda folder: _scan(root, folder), level)
-            for folder, content in zip(level, scanned, strict=True):
-                found[folder.parts] = content
-                count += len(content.name_lengths)
-                if time.monotonic() > told + _SECONDS_BETWEEN_LINES:
-                    say(f"listing {root}: {count:,} images so far")
-                    told = time.monotonic()
-            level = [child for folder in level for child in found[folder.parts].children]
+    while level:
+        for folder, content in zip(level, _scan_all(root, level), strict=True):
+            found[folder.parts] = content
+            count += len(content.name_lengths)
+            if time.monotonic() > told + _SECONDS_BETWEEN_LINES:
+                say(f"listing {root}: {count:,} images so far")
+                told = time.monotonic()
+        level = [child for folder in level for child in found[folder.parts].children]
     order = sorted(found, key=lambda parts: (tuple(map(composed, parts)), parts))
     contents = [found[parts] for parts in order]
     counts = [len(content.name_lengths) for content in contents]

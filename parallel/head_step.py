@@ -1,0 +1,139 @@
+"""The norm and the optimizer step of a sharded classifier, from its gradient's two factors.
+
+The weight's gradient is G @ X: the logits' gradient (classes x samples) times the inputs. It is
+formed a cache-sized chunk at a time, and used at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from parallel.head_pass import HeadPass, Shard
+
+_CHUNK_BYTES = {"cpu": 4 * 2**20, "cuda": 256 * 2**20}
+
+
+class _Block(NamedTuple):
+    """The weight's gradient in these `rows` is `left` @ `right`, or else `left` itself."""
+
+    rows: slice
+    left: Tensor
+    right: Tensor | None
+    of_bias: Tensor
+
+
+def _blocks(shard: Shard, passes: Sequence[HeadPass], scale: float) -> Iterator[_Block]:
+    """Summed over the replicas: they exchange the factors, or the product if that is smaller."""
+    replicas = shard.layout.replicas
+    counts = [sum(each) for each in zip(*(one.replica_counts for one in passes), strict=True)]
+    inputs = torch.cat([one.inputs for one in passes]) * scale
+    factors_travel = replicas.size > 1 and sum(counts) <= inputs.shape[1]
+    if factors_travel:
+        inputs = replicas.allgather_rows(inputs, counts)
+    for rows in shard.blocks(sum(counts)):
+        parts = [one.gradient(rows) for one in passes]
+        left = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if factors_travel:
+            left = replicas.allgather_rows(left.T, counts).T
+        if factors_travel or replicas.size == 1:
+            yield _Block(rows, left, inputs, left.sum(1) * scale)
+        else:
+            yield _Block(
+                rows, replicas.sum_(left @ inputs), None, replicas.sum_(left.sum(1) * scale)
+            )
+
+
+@torch.no_grad()
+def gradient_norm(shard: Shard, passes: Sequence[HeadPass], exact: bool) -> float:
+    layout, gram = shard.layout, None
+    square = shard.weight.new_zeros(1, dtype=torch.float64)
+    if not exact:
+        square += sum(one.bound() for one in passes)
+    for _, left, right, of_bias in _blocks(shard, passes, 1.0) if exact and passes else ():
+        if right is not None and len(right) < right.shape[1]:
+            gram = right @ right.T if gram is None else gram
+            square += (left.T @ left).double().mul_(gram).sum().clamp(min=0)
+        else:
+            square += (left if right is None else left @ right).square().sum(dtype=torch.float64)
+        if shard.bias is not None and layout.counts_the_bias:
+            square += of_bias.double().square().sum()
+    return (layout.world.sum_(square.cpu()).item() / layout.replicas.size) ** 0.5
+
+
+@torch.no_grad()
+def step(
+    shard: Shard,
+    passes: Sequence[HeadPass],
+    parameters: Sequence[Tensor],
+    optimizer: torch.optim.Optimizer,
+    scale: float,
+) -> None:
+    """`parameters` are the weight and, if there is one, the bias."""
+    if not passes:
+        return
+    weight, *bias = (_Updater(optimizer, parameter) for parameter in parameters)
+    room = _CHUNK_BYTES.get(shard.weight.device.type, _CHUNK_BYTES["cpu"])
+    chunk_rows = max(1, room // shard.weight[0].nbytes)
+    # float16 could overflow here, after the ranks have agreed that the step is sound.
+    is_narrow = passes[0].product_dtype == torch.bfloat16
+    for rows, left, right, of_bias in _blocks(shard, passes, scale):
+        if is_narrow and right is not None:
+            left, right = left.bfloat16(), right.bfloat16()
+        for at in range(0, len(left), chunk_rows):
+            part = left[at : at + chunk_rows]
+            chunk = slice(rows.start + at, rows.start + at + len(part))
+            weight.update(shard.rows(chunk), part if right is None else part @ right)
+        for updater in bias:
+            updater.update(shard.rows(rows), of_bias)
+
+
+class _Updater:
+    """One step of torch's own fused SGD or Adam on a parameter, taken some rows at a time."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+        groups = (g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+        self._group: dict[str, Any] = next(groups, {})
+        self._is_adam = isinstance(optimizer, torch.optim.Adam)
+        if not self._group:
+            raise ValueError("the optimizer lacks the sharded layer's parameters")
+        is_known = self._is_adam or isinstance(optimizer, torch.optim.SGD)
+        if not is_known or any(map(self._group.get, ("dampening", "amsgrad", "maximize"))):
+            raise TypeError("a sharded layer takes SGD without dampening, Adam or AdamW")
+        state = optimizer.state[parameter]
+        names = ["exp_avg", "exp_avg_sq"] if self._is_adam else ["momentum_buffer"]
+        self._tensors = [parameter.detach()]
+        for name in names if self._is_adam or self._group["momentum"] else []:
+            if state.get(name) is None:
+                state[name] = torch.zeros_like(parameter)
+            self._tensors.append(state[name])
+        if self._is_adam:
+            self._steps_before = state.get("step", torch.zeros(())).to(parameter.device)
+            state["step"] = self._steps_before + 1
+
+    def update(self, rows: slice | Tensor, gradient: Tensor) -> None:
+        group, parts = self._group, [tensor[rows] for tensor in self._tensors]
+        weights, *state = ([part] for part in parts)
+        gradients = [gradient.to(parts[0].dtype)]
+        shared = {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": False}
+        if self._is_adam:
+            adam(
+                *(weights, gradients, state[0], state[1], [], [self._steps_before.clone()]),
+                fused=True,
+                decoupled_weight_decay=group["decoupled_weight_decay"],
+                amsgrad=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=group["eps"],
+                **shared,
+            )
+        else:
+            buffers: list[Any] = state[0] if state else []
+            momentum = {"momentum": group["momentum"], "nesterov": group["nesterov"]}
+            sgd(weights, gradients, buffers, fused=True, dampening=0, **momentum, **shared)
+        if isinstance(rows, Tensor):  # Indexing has made copies.
+            for tensor, part in zip(self._tensors, parts, strict=True):
+                tensor[rows] = part

@@ -1,0 +1,127 @@
+"""A group on any MPI communicator. mpi4py is imported when the first one is made."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from parallel.group import Group, SoloGroup, Wait
+
+T = TypeVar("T")
+
+# MPI has no half-precision types, and sums bfloat16 to garbage without a word.
+MPI_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+@functools.cache
+def mpi_takes_gpu_memory() -> bool:
+    from mpi4py import MPI
+
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1":  # Cray's.
+        return True
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+@contextlib.contextmanager
+def _buffer(tensor: Tensor, read: bool = True, write: bool = True) -> Iterator[Any]:
+    """`tensor` as MPI can take it: in place, or else through pinned host memory."""
+    tensor = tensor.detach()
+    if not tensor.is_cuda:
+        yield tensor.numpy()
+    elif mpi_takes_gpu_memory() and tensor.numel():
+        torch.cuda.current_stream(tensor.device).synchronize()  # MPI knows no streams.
+        yield tensor
+    else:
+        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        yield (on_host.copy_(tensor) if read else on_host).numpy()
+        if write:
+            tensor.copy_(on_host, non_blocking=True)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if tensor.dtype in MPI_TYPES else tensor.float().contiguous()
+
+
+class MpiGroup(Group):
+    description = "MPI"
+
+    def __init__(self, communicator: Any) -> None:
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+
+        self._in_place = MPI.IN_PLACE
+        self.communicator = pkl5.Intracomm(communicator)  # Lifts the limit of 2 GiB on objects.
+        self.rank, self.size = communicator.rank, communicator.size
+        host = communicator.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self.local_size = host.rank, host.size
+        host.Free()
+        self._parts: dict[tuple[int, ...], Group] = {}
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        wide = _widened(tensor)
+        with _buffer(wide) as buffer:
+            self.communicator.Allreduce(self._in_place, buffer)
+        return tensor if wide is tensor else tensor.copy_(wide)
+
+    def start_sum_(self, tensor: Tensor, name: str) -> Wait:
+        # Ranks may begin their sums in any order, but they wait for them in the same one.
+        return lambda: self.sum_(tensor)
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        on_host = tensor.detach().cpu()
+        for part in on_host.view(-1).view(torch.uint8).split(2**30):  # MPI counts in 32 bits.
+            self.communicator.Bcast(part.numpy())
+        return tensor.copy_(on_host) if tensor.is_cuda else tensor
+
+    def allgather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        own = _widened(rows)
+        whole = own.new_empty(sum(counts), *rows.shape[1:])
+        sizes = [count * rows.shape[1:].numel() for count in counts]
+        with _buffer(own, write=False) as sent, _buffer(whole, read=False) as received:
+            self.communicator.Allgatherv(sent, (received, sizes))
+        return whole.to(rows.dtype)
+
+    def sum_scatter_rows(self, whole: Tensor, counts: Sequence[int]) -> Tensor:
+        wide = _widened(whole)
+        own = wide.new_empty(counts[self.rank], *whole.shape[1:])
+        sizes = [count * whole.shape[1:].numel() for count in counts]
+        with _buffer(wide, write=False) as sent, _buffer(own, read=False) as received:
+            self.communicator.Reduce_scatter(sent, received, sizes)
+        return own.to(whole.dtype)
+
+    def broadcast_object(self, value: T | None) -> T:
+        received = self.communicator.bcast(value)
+        return cast(T, value if self.rank == 0 else received)  # Rank 0 would get a copy.
+
+    def allgather_object(self, value: T) -> list[T]:
+        return self.communicator.allgather(value)
+
+    def gather_object(self, value: T) -> list[T]:
+        return self.communicator.gather(value) or []
+
+    def barrier(self) -> None:
+        self.communicator.Barrier()
+
+    def split_obstacle(self) -> str | None:
+        return None
+
+    def split(self, colour: int) -> Group:
+        colours = tuple(self.allgather_object(colour))
+        if len(set(colours)) in (1, self.size):
+            return SoloGroup() if len(set(colours)) > 1 else self
+        if colours not in self._parts:  # MPI has a limited number of communicators.
+            self._parts[colours] = self._part(self.communicator.Split(colour, self.rank), colours)
+        return self._parts[colours]
+
+    def _part(self, communicator: Any, colours: tuple[int, ...]) -> Group:
+        return MpiGroup(communicator)
+
+    def abort(self, exit_code: int) -> NoReturn:
+        self.communicator.Abort(exit_code)
+        super().abort(exit_code)

@@ -1,0 +1,112 @@
+"""The run's classifier under --enable-model-parallel, and whether a classifier fits in memory."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+import models
+from models.classifier import BLOCK_ROWS, draw_block
+from models.registry import create_meta_model
+from parallel import Group, ShardedLinear
+from parallel.head_layout import layout_obstacle
+from ringdance.training import cpu
+from ringdance.training.precision import weight_type
+from ringdance.training.settings import Settings
+from utils import UserError
+
+_CLASSES_WORTH_A_CHECK = 20_000
+_GIB = 2**30
+
+
+def shard_count(settings: Settings, group: Group) -> int:
+    return settings.model_parallel_size or group.size
+
+
+def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Linear:
+    """Returns the model's own classifier, which the shards are to replace."""
+    names = models.architecture(settings.arch).classifiers
+    dense = model.get_submodule(names[0])
+    if len(names) > 1 or not isinstance(dense, nn.Linear):
+        raise cannot_shard(settings.arch)
+    shape = (settings.num_classes, dense.in_features, settings.model_parallel_dim != 0)
+    if obstacle := layout_obstacle(group, *shape, shard_count(settings, group)):
+        remedy = "Choose another --model-parallel-size, or another number of ranks"
+        if group.split_obstacle():
+            remedy = "Launch with mpirun, or with horovodrun without --gloo"
+        raise UserError(
+            f"The classifier cannot be sharded: {obstacle}.\n"
+            f"{remedy}, or give --no-enable-model-parallel."
+        )
+    return dense
+
+
+def cannot_shard(arch: str) -> UserError:
+    return UserError(
+        f"{arch} does not end in one linear layer, so its classifier cannot be sharded.\n"
+        "Choose a network of the zoo, or leave out --enable-model-parallel."
+    )
+
+
+def make_head(dense: nn.Linear, settings: Settings, group: Group) -> ShardedLinear:
+    """Its weights are not set."""
+    return ShardedLinear(
+        dense.in_features,
+        settings.num_classes,
+        group,
+        bias=dense.bias is not None,
+        dim=settings.model_parallel_dim,
+        shards=shard_count(settings, group),
+        budget_bytes=math.ceil(settings.head_budget_mb * 2**20),
+        seed=None,
+        device=dense.weight.device,
+        dtype=dense.weight.dtype,
+    )
+
+
+def initialise(head: ShardedLinear, settings: Settings) -> None:
+    """With the very values of the unsharded classifier."""
+
+    def draw(rows: range) -> Tensor:
+        block, std = rows.start // BLOCK_ROWS, settings.classifier_std
+        return draw_block(block, len(rows), head.in_features, settings.seed, std)
+
+    head.fill(draw)
+
+
+def refuse_oversized_head(
+    settings: Settings, group: Group, device: torch.device, will_train: bool
+) -> None:
+    if settings.num_classes < _CLASSES_WORTH_A_CHECK:
+        return
+    stem = models.stem_for(settings.image_size) if settings.stem == "auto" else settings.stem
+    model = create_meta_model(settings.arch, 1, stem, settings.image_size)
+    row = model.get_parameter(f"{models.architecture(settings.arch).classifier}.weight").numel()
+    weights = settings.num_classes * row * weight_type(settings.precision).itemsize
+    is_sharded = settings.enable_model_parallel
+    shards = shard_count(settings, group) if is_sharded else 1
+    needed = weights / shards * (_copies(settings, group) if will_train else 1)
+    if device.type == "cuda":
+        free = float(torch.cuda.mem_get_info(device)[0])
+    else:
+        free = cpu.free_memory() / group.local_size
+    if needed <= free:
+        return
+    if not is_sharded:
+        remedy = "Shard it over the ranks with --enable-model-parallel"
+    elif shards < group.size:
+        remedy = "Raise --model-parallel-size"
+    else:
+        remedy = f"Shard it over {math.ceil(shards * needed / free):,} or more ranks of this size"
+    raise UserError(
+        f"The classifier for {settings.num_classes:,} classes needs {needed / _GIB:,.1f} GiB on "
+        f"each rank, and {free / _GIB:,.1f} GiB are free.\n"
+        f"{remedy}. --optimizer sgd needs less than Adam, and with --momentum 0 less again."
+    )
+
+
+def _copies(settings: Settings, group: Group) -> int:
+    """Of the weights, in training."""
+    state = 2 if settings.optimizer in ("adam", "adamw") else settings.momentum > 0
+    gradient = 0 if settings.enable_model_parallel else 1 + (group.size > 1)  # And its bucket.
+    return 1 + state + gradient + bool(settings.ema_decay or settings.ema_span)
