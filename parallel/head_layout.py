@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel.group import Group, SoloGroup
 
-_PIECE_VALUES = 2**24
+_PIECE_VALUES = 2**23
 
 
 def layout_obstacle(

@@ -161,10 +161,8 @@ class HeadPass:
         self._log_sum = log_sum.to(self._dtype)
         self._even_share = (self._smoothing / class_count).to(self._dtype)
         losses = self._total_share * log_sum - aimed - self._smoothing * total / class_count
-        own = slice(
-            first := sum(self._counts[: layout.shards.rank]),
-            first + self._counts[layout.shards.rank],
-        )
+        first = sum(self._counts[: layout.shards.rank])
+        own = slice(first, first + self._counts[layout.shards.rank])
         logits, classes = figures[4:, own].T.chunk(2, dim=1)
         return losses[own].to(self._dtype), logits.to(self._dtype), classes.long()
 

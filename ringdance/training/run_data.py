@@ -68,12 +68,16 @@ def with_validation(
     return (hold_out(data, fraction, seed) if fraction else data), fraction
 
 
+def _unmatched(data: Data, classes: list[str], evaluate: bool) -> list[str]:
+    known = set(classes)
+    return sorted(classes_with_images(data) - known if evaluate else set(data.classes) ^ known)
+
+
 def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
     """`data` under the run's class map. To validate, a part of the run's classes is enough."""
     classes, train_count = checkpoint["classes"], checkpoint["progress"]["train_count"]
     remedy = "Name the data that the run began with, or start a new run, with --weights RUN."
-    own = classes_with_images(data) if evaluate else set(data.classes)
-    if odd := sorted(own - set(classes) if evaluate else own ^ set(classes)):
+    if data.classes != classes and (odd := _unmatched(data, classes, evaluate)):
         raise UserError(
             f"The data's {len(data.classes)} classes ({some_of(data.classes, 12)}) are not the "
             f"run's {len(classes)} ({some_of(classes, 12)}): they differ in {some_of(odd)}.\n"

@@ -1,5 +1,6 @@
 """What rank 0 decides before a run begins: the data, the settings and the position."""
 
+import os
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,8 +66,10 @@ class Start:
 def decide_start(
     typed: Layer, placement: Placement, group: Group, device: torch.device
 ) -> tuple[Start, Data]:
-    paths = [name for name in (*PATHS, "weights") if name in typed]
-    typed = typed | {n: str(Path(typed[n]).resolve()) for n in paths if typed[n][:3] != "hf:"}
+    typed = typed | {name: str(Path(typed[name]).resolve()) for name in PATHS if name in typed}
+    if not typed.get("weights", "hf:").startswith("hf:"):
+        # Not resolved: in the hub's cache, config.json lies beside the link.
+        typed["weights"] = os.path.abspath(typed["weights"])
     if typed.get("precision") == "auto":
         typed = typed | {"precision": _fastest_precision(device)}
     if typed.get("weights") and typed.get("pretrained"):
@@ -131,6 +134,7 @@ def _resume(
     fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
     data, _ = with_validation(data, fraction, settings.seed, call.evaluate)
     data = as_stored(data, checkpoint, call.evaluate)
+    checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
     progress = Progress.from_state_dict(checkpoint["progress"])
     if not call.evaluate:
         # best.pt is written first, so after a kill or a fallback it can be ahead of the checkpoint.

@@ -115,6 +115,17 @@ def test_a_users_own_table_labels_a_flat_folder():
     assert val_labels("own", val_labels=table) == {"a, b.jpg": "red fox", "c.PNG": "ürsus"}
 
 
+def test_a_row_number_is_never_taken_for_a_numbered_class(call):
+    write_classes("own/train", 2, ["0", "1"])
+    Path("own/val").mkdir()
+    for name in ("0.jpg", "1.jpg"):
+        picture(0).save(f"own/val/{name}")
+    (table := Path("labels.csv")).write_text("1,0.jpg\n0,1.jpg\n")
+    assert val_labels("own", val_labels=table) == {"0.jpg": "1", "1.jpg": "0"}
+    table.write_text(",file,class\n0,0.jpg,1\n1,1.jpg,0\n")
+    call("own --val-labels labels.csv").refused("0.jpg is both 0 and 1", "other columns")
+
+
 def test_missing_and_damaged_labels(call, flat):
     def refused(*phrases):
         call(flat, TINY).refused(*phrases)

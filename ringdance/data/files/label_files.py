@@ -105,14 +105,18 @@ def _table(path: Path, keys: Collection[str], classes: Collection[str]) -> dict[
     """Rows are recognised by their content, so headers and the order of columns do not matter."""
     labels: dict[str, str] = {}
     for cells in _rows(path, path.read_bytes()):
-        if (name := next((cell for cell in cells if _key(cell) in keys), None)) is None:
+        # Where files and classes are both numbers, only an extension tells them apart.
+        names = list(filter(is_image_name, cells)) or cells
+        if (name := next((cell for cell in names if _key(cell) in keys), None)) is None:
             continue
         cells.remove(name)
-        label = next(filter(None, (_label(cell, classes) for cell in cells)), None)
-        if not (label or classes) and len(cells) == 1:
-            label = cells[0]
-        if label and labels.setdefault(_key(name), label) != label:
-            raise _damaged(path, f"{name} is both {labels[_key(name)]} and {label}")
+        found = [label for cell in cells if (label := _label(cell, classes))]
+        for label in found or (cells if len(cells) == 1 and not classes else ()):
+            if labels.setdefault(_key(name), label) != label:
+                raise UserError(
+                    f"In {path}, {name} is both {labels[_key(name)]} and {label}.\n"
+                    "Give each image one row, and remove other columns that could be a class."
+                )
     return labels
 
 
