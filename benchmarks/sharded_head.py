@@ -27,7 +27,7 @@ def _run(name: str, classes: int, steps: int) -> Result:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(_RANKS)]
     launcher = horovodrun(_RANKS) if name == "ringdance" else torchrun
     run = measure([*launcher, "-m", "benchmarks.head_contenders", name, classes, steps])
-    return Result(json.loads(re.findall(r"seconds=(\[.*\])", run.output)[0]), run.peak_mib)
+    return Result(json.loads(re.findall(r"seconds=(\[.*?\])", run.output)[0]), run.peak_mib)
 
 
 def _plot(results: dict[str, dict[int, Result]], path: Path) -> None:
@@ -35,7 +35,8 @@ def _plot(results: dict[str, dict[int, Result]], path: Path) -> None:
 
     figure = Figure((9, 3.4), layout="constrained")
     time, memory = figure.subplots(1, 2)
-    for name, by_classes in results.items():
+    for name, unordered in results.items():
+        by_classes = dict(sorted(unordered.items()))
         thousands = [classes / 1000 for classes in by_classes]
         medians = [statistics.median(result.seconds) for result in by_classes.values()]
         time.plot(thousands, medians, "o-", label=name)
