@@ -9,10 +9,12 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
 
 if TYPE_CHECKING:
     from tqdm import tqdm
+
+Sliced = TypeVar("Sliced", bound=Any)
 
 
 class RunError(Exception):
@@ -63,6 +65,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def some_of(items: Sequence[str], most: int = 5) -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def chunks(whole: Sliced, length: int) -> list[Sliced]:
+    """Consecutive slices of `length`. The last may be shorter."""
+    return [whole[at : at + length] for at in range(0, len(whole), length)]
 
 
 def cache_home() -> Path:

@@ -15,6 +15,7 @@ from ringdance.data.mixing import Mixing
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
+from utils import chunks
 
 
 class Pass(NamedTuple):
@@ -111,10 +112,7 @@ class Batches:
 
         The batches are the same on any number of ranks, so that even their rounding is.
         """
-        everything, size = range(len(self.data.val)), self.val_batch_size
-        turns = [
-            everything[at : at + size] for at in everything[::size][self.rank :: self.plan.ranks]
-        ]
+        turns = chunks(range(len(self.data.val)), self.val_batch_size)[self.rank :: self.plan.ranks]
         taken = self.loader.val(turns) if self.loader else map(self._take_val, turns)
         for images, labels in taken:
             yield Pass(self.preprocess(images), labels)

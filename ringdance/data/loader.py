@@ -1,7 +1,7 @@
 """Images that are rendered one by one: all files, and images in memory that need it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringdance.data.augment import Augmentation
-from ringdance.data.files.file_list import FileList
+from ringdance.data.files.file_list import FileList, Location
 from ringdance.data.images import ImageData, Split
-from ringdance.data.order import Draw, Share, hashes_at
-from ringdance.data.pixels.decoding import BrokenImage
+from ringdance.data.order import Draw, Share, hashes_at, sample_integers
+from ringdance.data.pixels.decoding import BrokenImage, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.shared_batches import Request
 from ringdance.data.splits import Data
@@ -74,7 +74,7 @@ class Loader:
         for (images, failures), batch in zip(self.engine.render(requests), batches, strict=True):
             samples = np.array(batch)
             for row, cause in failures.items():
-                self.broken[VALIDATION][str(_views(split, [batch[row]])[0].source)] = cause
+                self.broken[VALIDATION][str(_sources(split)(batch[row]))] = cause
             if failures:
                 sound = [row for row in range(len(batch)) if row not in failures]
                 images, samples = images[sound], samples[sound]
@@ -98,9 +98,9 @@ class Loader:
 
     def _stand_in(self, broken: View, image: Tensor) -> int:
         split, pixels = self._data.train, np.empty(image.shape, np.uint8)
-        picks = hashes_at(broken.key or 0, 0, Draw.STAND_IN, np.arange(_MOST_STAND_INS))
-        for sample in (picks % np.uint64(len(split))).tolist():
-            view = broken._replace(source=_views(split, [sample])[0].source)
+        picks = sample_integers(broken.key or 0, 0, Draw.STAND_IN, _MOST_STAND_INS, len(split))
+        for sample in picks.tolist():
+            view = broken._replace(source=_sources(split)(sample))
             try:
                 self._renderer.render(view, pixels)
             except BrokenImage as error:
@@ -123,14 +123,17 @@ class Loader:
         self.engine.close()
 
 
+def _sources(split: Split | FileList) -> Callable[[int], Location | Pixels]:
+    return split.location if isinstance(split, FileList) else split.images.numpy().__getitem__
+
+
 def _views(
     split: Split | FileList,
     samples: Iterable[int],
     keys: Iterable[int | None] = itertools.repeat(None),
     mirrored: Iterable[bool] = itertools.repeat(False),
 ) -> list[View]:
-    source = split.location if isinstance(split, FileList) else split.images.numpy().__getitem__
-    return list(map(View, map(source, samples), keys, mirrored))
+    return list(map(View, map(_sources(split), samples), keys, mirrored))
 
 
 def _nothing_readable(view: View, cause: str) -> UserError:

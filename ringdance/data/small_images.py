@@ -12,7 +12,7 @@ from ringdance.data.images import ImageData, Split
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.workers import Workers
-from utils import warn
+from utils import chunks, warn
 
 LARGEST_SIDE = 64
 _SMALLEST_SIDE = 8
@@ -59,9 +59,7 @@ def _decode(
     max_broken: int | None,
 ) -> Split:
     images, causes = np.empty((len(files), size, size, 3), np.uint8), {}
-    parts = [
-        range(len(files))[at : at + _CHUNK_IMAGES] for at in range(0, len(files), _CHUNK_IMAGES)
-    ]
+    parts = chunks(range(len(files)), _CHUNK_IMAGES)
     results = workers.map([View(files.location(sample)) for sample in part] for part in parts)
     sound = np.ones(len(files), bool)
     for part, (pixels, failures) in zip(parts, results, strict=True):

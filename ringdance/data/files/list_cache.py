@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ringdance.data.files.file_list import FileList
-from utils import atomic_write, cache_home, try_lock, warn
+from utils import atomic_write, cache_home, chunks, try_lock, warn
 
 FORMAT_VERSION = 1
 IO_THREADS = 16
@@ -79,7 +79,7 @@ def _stamps(files: FileList) -> list[list[int]]:
         found = (os.stat(os.path.join(files.root, container)) for container in containers)
         return [[status.st_ctime_ns, status.st_mtime_ns, status.st_size] for status in found]
 
-    parts = [files.containers[at : at + 64] for at in range(0, len(files.containers), 64)]
+    parts = chunks(files.containers, 64)
     with ThreadPoolExecutor(IO_THREADS) as threads:
         return [each for part in threads.map(stamp, parts) for each in part]
 

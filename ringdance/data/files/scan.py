@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ringdance.data.files.file_list import FileList, FileReader, Location
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture
 from ringdance.data.workers import Workers, plain_job
+from utils import chunks
 
 _CHUNK_FILES = 100
 
@@ -29,7 +30,7 @@ def broken_files(
     files: FileList, decoding: Decoding, workers: int, advance: Callable[[int], object]
 ) -> Iterator[tuple[Location, str]]:
     """Each broken file with the cause. `advance` is called with each number of files done."""
-    parts = [range(len(files))[at : at + _CHUNK_FILES] for at in range(0, len(files), _CHUNK_FILES)]
+    parts = chunks(range(len(files)), _CHUNK_FILES)
     with Workers(plain_job(_Verifier(decoding)), workers if len(parts) > 1 else 0) as pool:
         results = pool.map([files.location(sample) for sample in part] for part in parts)
         for part, causes in zip(parts, results, strict=True):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ringdance.data.files.file_list import FileData, FileList
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.data.packs.shards import Files, Original
+from utils import chunks
 
 # Even a small data set gets several shards, so all cores work and an interruption costs little.
 _WANTED_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 16, 64, 20_000
@@ -49,5 +50,5 @@ def _plan(files: FileList, shard_bytes: int) -> SplitPlan:
     count = max(1, min(wanted, _MOST_IMAGES, int(shard_bytes / np.mean(sizes))))
     # Shuffled for readers that stream the shards. Our index restores the order of the source.
     order = np.argsort(sample_hashes(0, 0, Draw.PACK, len(files)))
-    shards = [order[start : start + count] for start in range(0, len(files), count)]
+    shards = chunks(order, count)
     return SplitPlan(files, shards, lambda n: Files([files.location(s) for s in shards[n]]))
