@@ -1,13 +1,13 @@
 """Combining the ranks' gradients in flat buckets, while backward still runs."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from parallel.buckets import Bucket, make_buckets
-from parallel.group import Group, Wait
+from parallel.group import Group, Pending, Wait
 
 
 class GradientReducer:
@@ -22,7 +22,8 @@ class GradientReducer:
         reducer.finish_step()   # every .grad now holds the sum
 
     With `compress`, gradients travel as float16. As in Horovod, what travels is each rank's mean
-    gradient divided by `predivide_factor`.
+    gradient divided by `predivide_factor`. If `on_sum` is set, it is called with each bucket as
+    soon as its sum has arrived, which may be during backward.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class GradientReducer:
         compress: bool = False,
         predivide_factor: float = 1.0,
     ) -> None:
+        self.on_sum: Callable[[Bucket], object] | None = None
         self._group = group
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._compress = compress
@@ -40,13 +42,24 @@ class GradientReducer:
         scaled = compress or predivide_factor != 1
         self._scale_before = group.size / predivide_factor if scaled else 1.0
         self._scale_after = 1 / self._scale_before
-        self.buckets = make_buckets(self._parameters, bucket_bytes) if group.size > 1 else []
+        self.buckets = self._make_buckets(bucket_bytes)
         self._awaited_gradients: dict[Bucket, int] = {}
         self._in_flight: dict[Bucket, tuple[Tensor, Wait]] = {}
+        self._unsent = set(self.buckets)
+        self._hooks = []
         for bucket in self.buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 hook = functools.partial(self._on_gradient, bucket, view)
-                parameter.register_post_accumulate_grad_hook(hook)
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    def _make_buckets(self, bucket_bytes: int) -> list[Bucket]:
+        return make_buckets(self._parameters, bucket_bytes) if self._group.size > 1 else []
+
+    def close(self) -> None:
+        """Let go of the parameters, whose gradients then stay local."""
+        for hook in self._hooks:
+            hook.remove()
+        self.buckets, self._unsent = [], set()
 
     def begin_step(self) -> None:
         for parameter in self._parameters:
@@ -58,20 +71,25 @@ class GradientReducer:
     @torch.no_grad()
     def finish_step(self) -> None:
         for bucket in self.buckets:
-            if bucket not in self._in_flight:
+            if bucket in self._unsent:
                 # A parameter that this rank did not use may have been used by another.
                 for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                     if parameter.grad is None:
                         parameter.grad = view.zero_()
                 self._send(bucket)
-        for bucket, (sent, wait) in self._in_flight.items():
-            wait()
-            if sent is not bucket.flat:
-                bucket.flat.copy_(sent)
-            if self._scale_after != 1:
-                bucket.flat.mul_(self._scale_after)
-        self._in_flight.clear()
+        for bucket in list(self._in_flight):
+            self._receive(bucket, *self._in_flight.pop(bucket))
+        self._unsent = set(self.buckets)
         self._awaited_gradients.clear()
+
+    def _receive(self, bucket: Bucket, sent: Tensor, wait: Wait) -> None:
+        wait()
+        if sent is not bucket.flat:
+            bucket.flat.copy_(sent)
+        if self._scale_after != 1:
+            bucket.flat.mul_(self._scale_after)
+        if self.on_sum:
+            self.on_sum(bucket)
 
     @torch.no_grad()
     def _on_gradient(self, bucket: Bucket, view: Tensor, parameter: Tensor) -> None:
@@ -82,8 +100,12 @@ class GradientReducer:
             self._awaited_gradients[bucket] -= 1
             if self._awaited_gradients[bucket] == 0:
                 self._send(bucket)
+        for earlier, (_, wait) in list(self._in_flight.items()) if self.on_sum else ():
+            if isinstance(wait, Pending) and wait.has_ended():
+                self._receive(earlier, *self._in_flight.pop(earlier))
 
     def _send(self, bucket: Bucket) -> None:
+        self._unsent.remove(bucket)
         if self._scale_before != 1:
             bucket.flat.mul_(self._scale_before)
         sent = bucket.flat.half() if self._compress else bucket.flat

@@ -1,9 +1,11 @@
 """The interface of a group of ranks, and the group of one."""
 
 import os
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeVar, cast
+from dataclasses import dataclass
+from typing import Generic, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +14,17 @@ T = TypeVar("T")
 
 Wait = Callable[[], object]
 """Blocks until a collective that was started has ended."""
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A `Wait` that can also be asked, without blocking, whether it would return at once."""
+
+    wait: Callable[[], T]
+    has_ended: Callable[[], bool]
+
+    def __call__(self) -> T:
+        return self.wait()
 
 
 class Group(ABC):
@@ -34,6 +47,26 @@ class Group(ABC):
     def start_sum_(self, tensor: Tensor, name: str) -> Wait:
         """Begin `sum_` in the background. `name` is the same on all ranks, and not in flight."""
 
+    def start_ordered_sum(self, tensor: Tensor, total: Tensor, name: str) -> Wait:
+        """As `start_sum_`, into `total`. All ranks must begin these sums in the same order."""
+        return self.start_sum_(total.copy_(tensor), name)
+
+    def start_sum_scatter(self, whole: Tensor, name: str) -> Callable[[], Tensor]:
+        """Begin `sum_scatter_rows` in equal parts. The wait returns this rank's part."""
+        return lambda: self.sum_scatter_rows(whole, [len(whole) // self.size] * self.size)
+
+    def start_allgather(self, rows: Tensor, name: str) -> Callable[[], Tensor]:
+        """Begin `allgather_rows` of equal parts. The wait returns the whole."""
+        return lambda: self.allgather_rows(rows, [len(rows)] * self.size)
+
+    def start_swap(self, sent: Tensor, received: Tensor, peer: int) -> Wait:
+        """Begin to trade tensors with one `peer`. The two begin their swaps in the same order."""
+        raise NotImplementedError(self.swap_obstacle())
+
+    def swap_obstacle(self) -> str | None:
+        """Why these ranks cannot send to each other singly, or None if they can."""
+        return self.split_obstacle()
+
     @abstractmethod
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by rank 0's, and return it."""
@@ -49,6 +82,14 @@ class Group(ABC):
     def gather_object(self, value: T) -> list[T]:
         """As `allgather_object`, but only rank 0 can rely on the result."""
         return self.allgather_object(value)
+
+    def scatter_object(self, values: Sequence[T] | None) -> T:
+        """This rank's entry of rank 0's picklable `values`."""
+        return self.broadcast_object(values)[self.rank]
+
+    def hosts(self) -> list[str]:
+        """The name of each rank's host."""
+        return self.allgather_object(socket.gethostname())
 
     def barrier(self) -> None:
         self.allgather_object(None)

@@ -3,13 +3,13 @@
 import functools
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from parallel.group import Group, Wait
+from parallel.group import Group, Pending, Wait
 from parallel.mpi_group import MpiGroup
 
 T = TypeVar("T")
@@ -60,6 +60,10 @@ def start_horovod() -> Group:
     return MpiHorovodGroup(hvd, communicator.Dup())
 
 
+def _pending(hvd: Any, handle: int) -> Pending[Tensor]:
+    return Pending(functools.partial(hvd.synchronize, handle), functools.partial(hvd.poll, handle))
+
+
 class HorovodGroup(Group):
     """All ranks, with every collective through Horovod. It needs no MPI, so it suits Gloo."""
 
@@ -83,10 +87,20 @@ class HorovodGroup(Group):
     def _start_allreduce(self, tensor: Tensor, name: str, op: int) -> Wait:
         if tensor.is_cuda and not self._hvd.cuda_built():
             on_host = tensor.cpu()
-            wait = self._start_allreduce(on_host, name, op)
-            return lambda: (wait(), tensor.copy_(on_host))
-        handle = self._hvd.allreduce_async_(tensor, name=name, op=op)
-        return functools.partial(self._hvd.synchronize, handle)
+            pending = _pending(self._hvd, self._hvd.allreduce_async_(on_host, name=name, op=op))
+            return Pending(lambda: tensor.copy_(pending()), pending.has_ended)
+        return _pending(self._hvd, self._hvd.allreduce_async_(tensor, name=name, op=op))
+
+    def start_sum_scatter(self, whole: Tensor, name: str) -> Callable[[], Tensor]:
+        return self._start_new(self._hvd.reducescatter_async, whole, name=name, op=self._hvd.Sum)
+
+    def start_allgather(self, rows: Tensor, name: str) -> Callable[[], Tensor]:
+        return self._start_new(self._hvd.allgather_async, rows, name=name)
+
+    def _start_new(self, start: Any, tensor: Tensor, **arguments: Any) -> Pending[Tensor]:
+        sent = tensor if self._hvd.cuda_built() else tensor.cpu()
+        pending = _pending(self._hvd, start(sent, **arguments))
+        return Pending(lambda: pending().to(tensor.device), pending.has_ended)
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         return tensor.copy_(self._hvd.broadcast_(tensor.cpu(), 0, name="broadcast"))
@@ -127,6 +141,12 @@ class _ProcessSet(MpiGroup):
         if sent.numel():
             self._hvd.allreduce_(sent, name=name, op=self._hvd.Sum, process_set=among)
         return tensor.copy_(sent) if sent.dtype != tensor.dtype else tensor
+
+    def start_ordered_sum(self, tensor: Tensor, total: Tensor, name: str) -> Wait:
+        if not self._by_nccl(tensor.device) or tensor.dtype == torch.bfloat16:
+            return super().start_ordered_sum(tensor, total, name)
+        way = {"name": name, "op": self._hvd.Sum, "process_set": self._process_set}
+        return _pending(self._hvd, self._hvd.allreduce_async_(total.copy_(tensor), **way))
 
     # Horovod's allgather is not always built on NCCL, and its reduce-scatter takes no counts.
     def allgather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:

@@ -4,18 +4,20 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from parallel.group import Group, SoloGroup, Wait
+from parallel.group import Group, Pending, SoloGroup, Wait
+from parallel.mpi_progress import Transfer
 
 T = TypeVar("T")
 
 # MPI has no half-precision types, and sums bfloat16 to garbage without a word.
 MPI_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_SWAP_TAG = 0x5157
 
 
 @functools.cache
@@ -48,6 +50,19 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if tensor.dtype in MPI_TYPES else tensor.float().contiguous()
 
 
+def _start(sent: Tensor, received: Tensor, post: Callable[[Any, Any], list[Any]]) -> Wait:
+    """`post` makes MPI's requests on the two buffers, which are held until the wait."""
+    buffers = contextlib.ExitStack()
+    outgoing = buffers.enter_context(_buffer(sent, write=False))
+    transfer = Transfer(post(outgoing, buffers.enter_context(_buffer(received, read=False))))
+
+    def wait() -> None:
+        with buffers:
+            transfer.wait()
+
+    return Pending(wait, transfer.has_ended)
+
+
 class MpiGroup(Group):
     description = "MPI"
 
@@ -72,6 +87,23 @@ class MpiGroup(Group):
     def start_sum_(self, tensor: Tensor, name: str) -> Wait:
         # Ranks may begin their sums in any order, but they wait for them in the same one.
         return lambda: self.sum_(tensor)
+
+    def start_ordered_sum(self, tensor: Tensor, total: Tensor, name: str) -> Wait:
+        if tensor.dtype not in MPI_TYPES:
+            wide = torch.empty_like(total, dtype=torch.float32)
+            wait = self.start_ordered_sum(tensor.float(), wide, name)
+            return lambda: (wait(), total.copy_(wide))
+        # Not in place, for which Open MPI sends the whole tensor along a tree.
+        return _start(tensor, total, lambda own, out: [self.communicator.Iallreduce(own, out)])
+
+    def start_swap(self, sent: Tensor, received: Tensor, peer: int) -> Wait:
+        def post(outgoing: Any, incoming: Any) -> list[Any]:
+            receiving = self.communicator.Irecv(incoming, peer, _SWAP_TAG)
+            return [receiving, self.communicator.Isend(outgoing, peer, _SWAP_TAG)]
+
+        if sent.dtype not in MPI_TYPES:
+            sent, received = sent.view(torch.uint8), received.view(torch.uint8)
+        return _start(sent, received, post)
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         on_host = tensor.detach().cpu()
@@ -104,6 +136,9 @@ class MpiGroup(Group):
 
     def gather_object(self, value: T) -> list[T]:
         return self.communicator.gather(value) or []
+
+    def scatter_object(self, values: Sequence[T] | None) -> T:
+        return self.communicator.scatter(values)
 
     def barrier(self) -> None:
         self.communicator.Barrier()
