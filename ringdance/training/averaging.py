@@ -31,9 +31,10 @@ class Average:
 
     def __init__(self, model: nn.Module) -> None:
         buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
-        self._live = [*buffers.values(), *(p for p in model.parameters() if p.requires_grad)]
+        weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._live = [*buffers.values(), *weights.values()]
         self._means = [tensor.detach().clone() for tensor in self._live]
-        self._buffer_names = list(buffers)
+        self._buffer_names, self._weight_names = list(buffers), list(weights)
 
     @torch.no_grad()
     def update(self, weight: float) -> None:
@@ -55,3 +56,7 @@ class Average:
     @property
     def buffers(self) -> Mapping[str, Tensor]:
         return dict(zip(self._buffer_names, self._means, strict=False))
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        return dict(zip(self._weight_names, self._means[len(self._buffer_names) :], strict=True))

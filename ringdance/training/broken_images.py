@@ -1,10 +1,13 @@
 """Naming the images that the ranks could not decode, and holding the run to its budget."""
 
+import torch
+
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.loader import TRAINING, VALIDATION
 from ringdance.training.failures import AgreedFailure
+from ringdance.training.late_sums import LateSums
 from utils import UserError, warn
 
 _CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}
@@ -16,15 +19,33 @@ class TooManyBroken(AgreedFailure):
 
 
 class BrokenImages:
-    def __init__(self, batches: Batches, budget: int | None, group: Group) -> None:
+    def __init__(
+        self, batches: Batches, budget: int | None, group: Group, lead_steps: int = 0
+    ) -> None:
+        self._late_counts, self._has_news = LateSums(group, "broken", lead_steps), False
         self._loader, self._budget, self._group = batches.loader, budget, group
         self._counts = {TRAINING: len(batches.data.train), VALIDATION: len(batches.data.val)}
         self._known: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
+
+    def after_step(self, step: int, is_due: bool) -> None:
+        """As `check`, but the ranks wait for each other only once one of them has news."""
+        if self._loader and is_due:
+            found = self._loader.broken.items()
+            count = sum(name not in self._known[split] for split, new in found for name in new)
+            self._late_counts.add(step, torch.tensor([count]), self._note)
+        self._late_counts.advance(step)
+        if self._has_news:
+            self.check()
+
+    def _note(self, count: torch.Tensor) -> None:
+        self._has_news |= bool(count)
 
     def check(self) -> None:
         """All ranks call it, and all raise if the budget is spent."""
         if self._loader is None:
             return
+        self._late_counts.flush()
+        self._has_news = False
         news = [
             (split, *entry) for split, new in self._loader.broken.items() for entry in new.items()
         ]

@@ -17,14 +17,16 @@ class DamagedCheckpoint(UserError):
     """The file is not as it was written. An earlier one may serve instead."""
 
 
-def portable(value: Any) -> Any:
+def portable(value: Any, copy: bool = False) -> Any:
     """`value` with each tensor on the host and in plain layout, so that any machine loads it."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu().contiguous()
+        return (
+            value.detach().to("cpu", memory_format=torch.contiguous_format, copy=copy).contiguous()
+        )
     if isinstance(value, dict):
-        return {key: portable(entry) for key, entry in value.items()}
+        return {key: portable(entry, copy) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [portable(entry) for entry in value]
+        return [portable(entry, copy) for entry in value]
     return value
 
 

@@ -51,12 +51,9 @@ class Checkpoints:
         if "live_model" in checkpoint:  # The average has already started from "model".
             models.load_weights(self.strategy.model, checkpoint["live_model"])
         if len(checkpoint["ranks"]) == self.group.size:
-            own = checkpoint["ranks"][self.group.rank]
-            for name, buffer in self.strategy.model.named_buffers():
-                buffer.copy_(own["buffers"][name])
-            if self.strategy.average:
-                for name, buffer in own.get("averaged_buffers", {}).items():
-                    self.strategy.average.buffers[name].copy_(buffer)
+            own = self.group.scatter_object(checkpoint["ranks"])
+            before = checkpoint["settings"].get("strategy", "allreduce")
+            self.strategy.load_own_state(own, before == self.start.resolved.settings.strategy)
             torch.set_rng_state(own["random"]["cpu"])
             if device.type == "cuda" and "cuda" in own["random"]:
                 torch.cuda.set_rng_state(own["random"]["cuda"], device)
@@ -106,11 +103,8 @@ class Checkpoints:
         random = {"cpu": torch.get_rng_state()}
         if self.strategy.device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self.strategy.device)
-        buffers = {name: buffer.clone() for name, buffer in self.strategy.model.named_buffers()}
-        average = self.strategy.average
-        averaged = {n: b.clone() for n, b in average.buffers.items()} if average else {}
-        own = {"buffers": buffers, "random": random}
-        return portable(own | {"averaged_buffers": averaged} if averaged else own)
+        # A copy: the live tensors are pooled and swapped before the file is written.
+        return portable(self.strategy.own_state() | {"random": random}, copy=True)
 
     @torch.no_grad()
     def _refuse_diverged(self, model: nn.Module, state: Checkpoint, progress: Progress) -> None:

@@ -6,6 +6,7 @@ import models
 from parallel import Group
 from ringdance.data.images import ImageData
 from ringdance.data.splits import Data
+from ringdance.training.combinations import check_combination
 from ringdance.training.initial_weights import model_errors
 from ringdance.training.run_data import source_of
 from ringdance.training.settings import Invocation, Settings, flag
@@ -32,18 +33,9 @@ def check_settings(
             f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
             "without a sample.\nUse fewer ranks, or start a run with a larger batch."
         )
-    if settings.use_adasum and settings.enable_model_parallel:
-        raise UserError(
-            "--use-adasum needs each rank's own gradient, which a sharded classifier never forms.\n"
-            "Keep one of the two."
-        )
+    check_combination(settings, group)
     if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
-    if settings.use_adasum and settings.gradient_predivide_factor != 1:
-        raise UserError(
-            "--gradient-predivide-factor splits an average, and --use-adasum takes none.\n"
-            "Keep one of the two."
-        )
 
 
 def _check_input_settings(settings: Settings, call: Invocation) -> None:

@@ -19,6 +19,7 @@ Mirror = Callable[[int, dict[str, float]], None]
 """A further logger, which takes each new record's step and values."""
 _TAGS = {
     "lr": "train/lr",
+    "consensus_distance": "train_epoch/consensus_distance",
     "images_per_second": "speed/images_per_second",
     "data_wait_fraction": "speed/data_wait_fraction",
 }

@@ -24,7 +24,7 @@ def train(
     group: Group,
 ) -> Progress:
     """Train from `progress` until `stop`. Returns the position reached, which is saved."""
-    broken = BrokenImages(batches, settings.max_broken, group)
+    broken = BrokenImages(batches, settings.max_broken, group, strategy.exchange.lead_steps)
     try:
         while not stop.wanted(progress):
             for batch in report.timed(batches.train(progress.epoch, progress.samples_in_epoch)):
@@ -34,15 +34,15 @@ def train(
                 if strategy.average:
                     strategy.average.update(update_weight(settings, progress))
                 report.step(progress, rate, outcome)
-                if stop.wanted(progress) or progress.step % settings.log_every == 0:
-                    broken.check()
+                broken.after_step(progress.step, is_due=progress.step % settings.log_every == 0)
                 if stop.wanted(progress):
+                    broken.check()
                     break
             else:
                 scores = evaluate(strategy, batches.val(), group)
                 broken.check()
                 progress = progress.after_epoch(scores)
-                report.epoch(progress)
+                report.epoch(progress, strategy.exchange.distance())
             checkpoints.save(progress)
     except TooManyBroken:
         checkpoints.save(progress)

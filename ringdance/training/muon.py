@@ -23,6 +23,14 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
+def descend(weight: Tensor, direction: Tensor, rate: float) -> None:
+    # The order of the columns does not matter, and this one copies nothing.
+    filters = direction.movedim(1, -1)
+    update = orthogonalise(filters.flatten(1)).reshape(filters.shape).movedim(-1, 1)
+    weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12))
+    weight.sub_(update, alpha=rate)
+
+
 class Muon(torch.optim.Optimizer):
     """Holds each filter bank at the norm sqrt(filters), which takes the place of weight decay.
 
@@ -37,15 +45,15 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(weight.grad)
-                direction = weight.grad.add(velocity, alpha=group["momentum"])
-                # The order of the columns does not matter, and this one copies nothing.
-                filters = direction.movedim(1, -1)
-                update = orthogonalise(filters.flatten(1)).reshape(filters.shape).movedim(-1, 1)
-                weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12))
-                weight.sub_(update, alpha=group["lr"])
+                if (direction := self.direction(weight, group["momentum"])) is not None:
+                    descend(weight, direction, group["lr"])
+
+    def direction(self, weight: Tensor, momentum: float) -> Tensor | None:
+        """Advances the momentum. It treats each number by itself, so `weight` may be a slice."""
+        if weight.grad is None:
+            return None
+        state = self.state[weight]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        velocity = state["momentum_buffer"].mul_(momentum).add_(weight.grad)
+        return weight.grad.add(velocity, alpha=momentum)

@@ -13,6 +13,8 @@ _OPTIMIZER_DEFAULTS: dict[str, Layer] = {
     "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
     "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
     "adamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
+    "accumadam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
+    "accumadamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
     "muon": {"reference_lr": 0.05, "lr_scaling": "sqrt", "nesterov": True},
 }
 

@@ -1,5 +1,6 @@
 """Training metrics and times: summed on each rank, reduced when logged, written by rank 0."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -7,11 +8,13 @@ from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from parallel import Group
 from ringdance.data.batches import Batch
 from ringdance.training.console import Console
 from ringdance.training.history import History, Record
+from ringdance.training.late_sums import LateSums
 from ringdance.training.progress import Progress
 from ringdance.training.schedule import learning_rate
 from ringdance.training.settings import Settings
@@ -52,10 +55,13 @@ class Tally:
 class Report:
     """All ranks call each method. Only rank 0 has a `history` and a `console`."""
 
-    def __init__(self, settings: Settings, group: Group, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, group: Group, device: torch.device, lead_steps: int = 0
+    ) -> None:
         self.history: History | None = None
         self.console: Console | None = None
         self._settings, self._group = settings, group
+        self._late_sums = LateSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
         self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
         self._own_sums = torch.zeros(3, dtype=torch.float64, device=device)
@@ -84,18 +90,28 @@ class Report:
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:
-            record = self._record("step", progress, rate, self._take("record"))
-            if self.history and self.console:
-                self.history.add(record)
-                self.console.step(progress, record)
+            then = functools.partial(self._log_step, progress, rate)
+            self._late_sums.add(progress.step, self._take_own_share(), then)
+        self._late_sums.advance(progress.step)
 
-    def epoch(self, progress: Progress) -> None:
+    def _log_step(self, progress: Progress, rate: float, sums: Tensor) -> None:
+        self._count(sums)
+        record = self._record("step", progress, rate, self._take("record"))
+        if self.history and self.console:
+            self.history.add(record)
+            self.console.step(progress, record)
+
+    def epoch(self, progress: Progress, distance: float | None = None) -> None:
+        """`distance` is that of the ranks' weights from their mean, if they differ."""
         assert progress.val is not None
+        self._reduce()
         # Not remembered from the last step, which may have been taken before a resume.
         steps = progress.steps_per_epoch
         rate = learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
         record = self._record("epoch", progress, rate, self._take("epoch"))
         record["val"] = asdict(progress.val)
+        if distance is not None:
+            record["consensus_distance"] = distance
         self._tallies["record"] = Tally()
         if self.history and self.console:
             self.history.add(record)
@@ -106,18 +122,25 @@ class Report:
         return position | {"lr": rate, "train": tally.training()} | tally.speed()
 
     def _take(self, span: str) -> Tally:
-        self._reduce()
         tally, self._tallies[span] = self._tallies[span], Tally()
         return tally
 
     def _reduce(self) -> None:
-        times = torch.tensor([self._seconds, self._wait_seconds], dtype=torch.float64)
-        own = torch.cat([self._own_sums.cpu(), times / self._group.size])
-        loss, correct, scored, seconds, wait_seconds = self._group.sum_(own).tolist()
-        new = Tally(loss, correct, scored, self._samples, seconds, wait_seconds)
-        self._tallies = {span: tally + new for span, tally in self._tallies.items()}
+        self._late_sums.flush()
+        self._count(self._group.sum_(self._take_own_share()))
+
+    def _take_own_share(self) -> Tensor:
+        """The ranks' shares add up to the fields of a `Tally`."""
+        samples = self._samples if self._group.rank == 0 else 0
+        times = [seconds / self._group.size for seconds in (self._seconds, self._wait_seconds)]
+        share = torch.tensor([*self._own_sums.tolist(), samples, *times], dtype=torch.float64)
         self._own_sums.zero_()
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
+        return share
+
+    def _count(self, sums: Tensor) -> None:
+        new = Tally(*sums.tolist())
+        self._tallies = {span: tally + new for span, tally in self._tallies.items()}
 
     @property
     def whole_run(self) -> Tally:

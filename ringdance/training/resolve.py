@@ -21,6 +21,14 @@ from utils import UserError
 _RATES = {"peak_lr", "base_lr", "reference_lr"}
 _STARTS = {"weights", "pretrained"}
 _OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
+_OF_GOSSIP = ("topology", "gossip_order", "gossip_average_every")
+# Settings that serve one choice, with the setting and the value that make it.
+_SERVES: dict[str, tuple[str, object]] = {
+    **dict.fromkeys(_OF_SHARDS, ("enable_model_parallel", True)),
+    **dict.fromkeys(_OF_GOSSIP, ("strategy", "gossip")),
+    **dict.fromkeys(("powersgd_rank", "powersgd_start_epoch"), ("strategy", "powersgd")),
+}
+_MOST_MUON_GOSSIP_BOOST = 1.5
 _PASSES = {"batch_size", "batches_per_allreduce"}
 
 
@@ -69,6 +77,7 @@ def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resol
     is_larger = global_size > options.reference_batch_size
     if options.warmup_from_reference and is_larger and "warmup_start_factor" not in typed:
         resolved["warmup_start_factor"] = options.reference_batch_size / global_size
+    resolved |= _left_behind(options.model_dump(), typed)
     settings = Settings.model_validate(pick(merged, Settings) | resolved)
     _refuse_idle_settings(settings, typed)
     return Resolved(settings, rule, pick(typed, Derivation), notes)
@@ -109,7 +118,12 @@ def _resolve_rate(
     rule = f"{options.reference_lr:g} at batch {options.reference_batch_size}, " + (
         f"{options.lr_scaling} scaling to {batch:g}{adasum}" if power else "not scaled"
     )
-    return options.reference_lr * (batch / options.reference_batch_size) ** power, rule
+    rate = options.reference_lr * (batch / options.reference_batch_size) ** power
+    if (options.strategy, options.optimizer) == ("gossip", "muon") and ranks.count > 1:
+        # Each rank's step has a fixed length, and the mean of noisy ones is shorter.
+        boost = min(_MOST_MUON_GOSSIP_BOOST, ranks.count**0.5)
+        return rate * boost, f"{rule}, x {boost:.3g} for Muon under gossip"
+    return rate, rule
 
 
 def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
@@ -125,8 +139,7 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
                 f"{wanted[name]}.\n"
                 "Leave that setting out to resume, or start a new run without a resume flag."
             )
-    if not wanted["enable_model_parallel"]:
-        wanted |= {n: Settings.model_fields[n].default for n in _OF_SHARDS if n not in typed}
+    wanted |= _left_behind(wanted, typed)
     if "model_parallel_size" not in typed and ranks.count % (wanted["model_parallel_size"] or 1):
         wanted["model_parallel_size"] = None
     if "batches_per_allreduce" in new_rules:
@@ -153,13 +166,19 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
     return Resolved(settings, rule, derivation, notes)
 
 
+def _left_behind(wanted: Layer, typed: Layer) -> Layer:
+    """The defaults of what a recipe or a stored run has set for a choice that is now another."""
+    idle = (name for name, (choice, value) in _SERVES.items() if wanted[choice] != value)
+    return {name: Settings.model_fields[name].default for name in idle if name not in typed}
+
+
 def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
     """A setting that would silently do nothing is more likely a mistake."""
     for name, needed, value in (
         ("lr_milestones", "schedule", "step"),
         ("lr_knots", "schedule", "linear"),
         ("synthetic_samples", "dataset", "synthetic"),
-        *((name, "enable_model_parallel", True) for name in _OF_SHARDS),
+        *((name, *choice) for name, choice in _SERVES.items()),
     ):
         is_set = name in typed and typed[name] != Settings.model_fields[name].default
         if is_set and getattr(settings, needed) != value:

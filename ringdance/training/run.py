@@ -75,7 +75,10 @@ def _prepare(
     cleanup.callback(batches.close)
     keep_freed_memory()
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
-    strategy = Strategy(model, start.resolved.settings, group)
+    settings = start.resolved.settings
+    if call.evaluate:  # No step is taken, so these ranks need not suit the run's strategy.
+        settings = settings.model_copy(update={"strategy": "allreduce"})
+    strategy = Strategy(model, settings, group, start.progress.steps_per_epoch)
     return _Job(call, placement, start, batches, strategy, group)
 
 
@@ -114,7 +117,7 @@ def _evaluate(job: _Job) -> None:
 
 def _train(job: _Job, cleanup: ExitStack) -> None:
     settings, group = job.start.resolved.settings, job.group
-    report = Report(settings, group, job.strategy.device)
+    report = Report(settings, group, job.strategy.device, job.strategy.exchange.lead_steps)
     checkpoints = Checkpoints(None, job.start, job.batches, job.strategy, report, group)
     checkpoints.restore()  # Before the folder is claimed: it reads files that may be damaged.
     folder = _open(job)
@@ -147,7 +150,7 @@ def _train(job: _Job, cleanup: ExitStack) -> None:
         checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
     status = "finished" if stop.finished(progress) else "stopped"
-    skipped = job.strategy.skipped_steps
+    skipped = max(group.allgather_object(job.strategy.skipped_steps))
     with together(group):
         if folder:
             summary = summarise(status, settings, progress, report.whole_run, skipped, group.size)

@@ -63,7 +63,7 @@ class LengthSettings(SettingsGroup):
     recipe: Text = setting(
         "cifar",
         "cifar (the default for small images), cifar-quick, imagenet (for large ones), "
-        "imagenet-v2, imagenet-fast or finetune",
+        "imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip or finetune",
         fixed=True,
     )
     epochs: PositiveInt = setting(1, "of the whole run")
@@ -108,8 +108,10 @@ class ScheduleSettings(SettingsGroup):
 class OptimizerSettings(SettingsGroup):
     """optimizer"""
 
-    optimizer: Literal["sgd", "adam", "adamw", "muon"] = setting(
-        "sgd", "muon trains the convolutions, and leaves the rest to SGD", fixed=True
+    optimizer: Literal["sgd", "adam", "adamw", "accumadam", "accumadamw", "muon"] = setting(
+        "sgd",
+        "accumadam is Adam for gossip; muon trains the convolutions, and leaves the rest to SGD",
+        fixed=True,
     )
     momentum: BelowOne = setting(0.9, "of SGD")
     nesterov: bool = setting(False, "Nesterov's momentum in SGD")
@@ -122,6 +124,9 @@ class OptimizerSettings(SettingsGroup):
     adam_beta1: BelowOne = setting(0.9, "decay of the mean gradient")
     adam_beta2: BelowOne = setting(0.999, "decay of the mean squared gradient")
     adam_eps: PositiveFloat = setting(1e-8, "added to the denominator")
+    adam_window: PositiveInt = setting(
+        4, "accumadam: the steps whose mean gradient feeds the moments", fixed=True
+    )
     muon_momentum: BelowOne = setting(0.6, "of the convolutions under muon")
     muon_sgd_lr_factor: PositiveFloat = setting(0.1, "SGD's rate under muon, as a share")
 
@@ -138,6 +143,28 @@ class StepSettings(SettingsGroup):
     )
     bucket_mb: PositiveFloat = setting(8.0, "MiB of gradients that travel together")
     log_every: PositiveInt = setting(20, "steps between lines and records")
+
+
+class StrategySettings(SettingsGroup):
+    """how the ranks work together"""
+
+    strategy: Literal["allreduce", "gossip", "zero", "powersgd"] = setting(
+        "allreduce", "gossip and powersgd are for slow links; zero shards the optimizer's state"
+    )
+    step_in_backward: bool = setting(False, "allreduce: step each bucket when its sum arrives")
+    topology: Literal[
+        "base2", "complete", "ring", "one-peer-exp", "exp", "alternating-exp-ring"
+    ] = setting("base2", "gossip: who mixes with whom; base2 serves any number of ranks")
+    gossip_order: Literal["mix-then-step", "step-then-mix"] = setting(
+        "mix-then-step", "gossip: only mix-then-step exchanges during forward and backward"
+    )
+    gossip_average_every: NonNegativeInt = setting(
+        0, "gossip: steps between exact averages over all ranks; 0 is never"
+    )
+    powersgd_rank: PositiveInt = setting(4, "powersgd: the rank of the factors that travel")
+    powersgd_start_epoch: NonNegativeFloat | None = setting(
+        None, "powersgd: allreduce until then; default: the warm-up, or a tenth of the run if more"
+    )
 
 
 class ShardingSettings(SettingsGroup):
@@ -177,6 +204,7 @@ class Settings(
     TrackingSettings,
     AverageSettings,
     ShardingSettings,
+    StrategySettings,
     StepSettings,
     OptimizerSettings,
     ScheduleSettings,
@@ -252,6 +280,7 @@ GROUPS: tuple[type[BaseModel], ...] = (
     Derivation,
     OptimizerSettings,
     StepSettings,
+    StrategySettings,
     ShardingSettings,
     AverageSettings,
     TrackingSettings,

@@ -105,8 +105,11 @@ def refuse_oversized_head(
     )
 
 
-def _copies(settings: Settings, group: Group) -> int:
+def _copies(settings: Settings, group: Group) -> float:
     """Of the weights, in training."""
-    state = 2 if settings.optimizer in ("adam", "adamw") else settings.momentum > 0
+    moments = {"adam": 2, "adamw": 2, "accumadam": 3, "accumadamw": 3}
+    state: float = moments.get(settings.optimizer, settings.momentum > 0)
+    if settings.strategy == "zero" and not settings.enable_model_parallel:
+        state /= group.size
     gradient = 0 if settings.enable_model_parallel else 1 + (group.size > 1)  # And its bucket.
     return 1 + state + gradient + bool(settings.ema_decay or settings.ema_span)

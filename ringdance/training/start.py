@@ -52,7 +52,10 @@ class Start:
     stored_head: StoredHead | None = None
 
     def for_all_ranks(self) -> "Start":
-        return replace(self, initial=None, stored_head=None)
+        checkpoint = self.checkpoint
+        if checkpoint and "ranks" in checkpoint:  # Each gets its own section later.
+            checkpoint = checkpoint | {"ranks": [{} for _ in checkpoint["ranks"]]}
+        return replace(self, checkpoint=checkpoint, initial=None, stored_head=None)
 
     def release_weights(self) -> None:
         """Once they are loaded. Each rank would otherwise hold a second model to the end."""
@@ -143,8 +146,19 @@ def _resume(
         progress = replace(progress, best_top1=max(known, default=None))
     steps = Preprocessing.from_description(checkpoint["preprocessing"])
     head = take_out_head(checkpoint, placement.source or Path(), settings)
-    start = Start(resolved, steps, progress, checkpoint, stored_head=head)
+    notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
+    start = Start(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
+
+
+def _lost_state_notes(
+    checkpoint: Checkpoint, before: Settings, now: Settings, group: Group
+) -> tuple[str, ...]:
+    ranks = checkpoint.get("ranks", ())
+    goes_on = len(ranks) == group.size and before.strategy == now.strategy
+    if goes_on or len(ranks) < 2 or "weights" not in ranks[0]:
+        return ()
+    return (f"every rank starts from the mean of the {len(ranks)} saved ranks' weights",)
 
 
 def _load(source: Source, call: Invocation, found: Found | None = None) -> Data:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parallel import AdasumReducer, GradientReducer, Group, ShardedLinear, ShardedLogits
-from parallel.group import mean_over_ranks
+from parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.data.batches import Batch
 from ringdance.training.averaging import Average
+from ringdance.training.exchanges import make_exchange
+from ringdance.training.exchanges.base import copy_all
 from ringdance.training.failures import AgreedFailure
-from ringdance.training.optimizers import Optimizer
 from ringdance.training.precision import LossScale, at_least_float32, autocast
 from ringdance.training.settings import Settings
 from utils import RunError
@@ -37,11 +37,12 @@ class StepOutcome(NamedTuple):
 
 
 class Strategy:
-    """Turns a batch into the next weights, the same on all ranks."""
+    """Turns a batch into the next weights. What `--strategy` changes in that is its `exchange`."""
 
-    def __init__(self, model: nn.Module, settings: Settings, group: Group) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, group: Group, steps_per_epoch: int = 1
+    ) -> None:
         self.model = model.train()
-        self.optimizer = Optimizer(model, settings)
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
         self.average = Average(model) if settings.ema_decay or settings.ema_span else None
         self.skipped_steps = 0
@@ -50,25 +51,27 @@ class Strategy:
         self.steps_taken = 0
         self.head = next((m for m in model.modules() if isinstance(m, ShardedLinear)), None)
         shards = set(self.head.parameters()) if self.head else set()
-        self._parameters = [p for p in model.parameters() if p.requires_grad and p not in shards]
-        self.device = self._parameters[0].device
-        self._reducer = _make_reducer(self._parameters, settings, group)
+        trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in shards}
+        self.device = next(iter(trained.values())).device
+        self.exchange = make_exchange(model, trained, settings, group, steps_per_epoch)
+        self.optimizer = self.exchange.optimizer
         self._buffers = list(model.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
 
     def step(self, batch: Batch, rate: float) -> StepOutcome:
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        _copy_all(self._buffers_before, self._buffers)
+        copy_all(self._buffers_before, self._buffers)
         if self.head and (share := self._settings.head_sample_rate) < 1:
             labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
             self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
+        self.optimizer.set_rate(rate)
+        self.exchange.begin_step(self.steps_taken)
         self.steps_taken += 1
         sums = self._compute_gradients(batch, scale)
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        of_others = self.exchange.finish_gradients(scale)
         limit = self._settings.clip_grad_norm
         of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
-        norm = math.hypot(nn.utils.get_total_norm(gradients, foreach=True).item(), of_head) / scale
-        # The gradient is already reduced, so all ranks take the same branch.
+        norm = math.hypot(of_others, of_head) / scale
         skipped = not math.isfinite(norm)
         if self.loss_scale:
             self.loss_scale.update(overflowed=skipped)
@@ -76,9 +79,7 @@ class Strategy:
             self._skip()
             return StepOutcome(sums.zero_(), skipped=True)
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
-        if factor != 1:
-            torch._foreach_mul_(gradients, factor)
-        self.optimizer.step(rate)
+        self.exchange.update(factor)
         if self.head:
             self.head.step(self.optimizer.main, factor)
         self._skips_in_a_row = 0
@@ -87,31 +88,31 @@ class Strategy:
     def _compute_gradients(self, batch: Batch, scale: float) -> Tensor:
         sums = torch.zeros(3, dtype=torch.float64, device=self.device)
         smoothing = self._settings.label_smoothing
-        self._reducer.begin_step()
         for number, one_pass in enumerate(batch.passes, 1):
             inputs, labels = one_pass
             with self.autocast():
                 loss, answers = _loss(self.model(inputs), one_pass.targets, smoothing)
             if number == len(batch.passes):
-                self._reducer.expect_last_pass()
+                self.exchange.expect_last_pass()
             # Each sample weighs the same, however the batch was cut.
-            (loss * (scale / batch.global_size)).backward()
+            (loss * (scale * self.exchange.loss_factor / batch.global_size)).backward()
             sums[0] += loss.detach()
             sums[1] += (answers == labels).sum()
             sums[2] += len(labels)
-        self._reducer.finish_step()
         return sums
 
     def _skip(self) -> None:
+        self.exchange.skip()
         # A forward pass that overflowed would poison BatchNorm's statistics for good.
-        _copy_all(self._buffers, self._buffers_before)
+        copy_all(self._buffers, self._buffers_before)
         if self.head:
             self.head.zero_grad()
         self.skipped_steps += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             cause = f"The gradient was NaN or infinite in {self._skips_in_a_row} steps in a row."
-            raise AgreedFailure(RunError(f"{cause}\n{DIVERGENCE_REMEDY}"))
+            error = RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+            raise AgreedFailure(error) if self.exchange.skips_together else error
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return autocast(self._settings.precision, self.device)
@@ -125,30 +126,60 @@ class Strategy:
 
     @contextlib.contextmanager
     def pooled_model(self) -> Iterator[nn.Module]:
-        """The model with the ranks' mean of the BatchNorm statistics.
+        """One model for all ranks, from their BatchNorm statistics and any weights that differ.
 
-        All ranks must enter. Afterwards each has its own statistics again.
+        All ranks must enter. Afterwards each has its own again.
         """
-        statistics = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        _copy_all(self._buffers_before, self._buffers)
-        _copy_all(statistics, mean_over_ranks(self._group, statistics))
         try:
-            yield self.model.eval()
+            with self.exchange.pooled():
+                yield self.model.eval()
         finally:
             self.model.train()
-            _copy_all(self._buffers, self._buffers_before)
 
     def state_dict(self) -> dict[str, Any]:
-        """What all ranks share, apart from the model."""
+        """What serves any number of ranks, apart from the model. All ranks call it."""
+        counts = self._skip_counts()
+        if not self.exchange.skips_together:
+            counts = max(self._group.allgather_object(counts), key=lambda c: c["skipped_steps"])
+        return self.exchange.state_dict() | counts
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.exchange.load_state_dict(state)
+        self._load_skip_counts(state)
+
+    def own_state(self) -> dict[str, Any]:
+        """What only this rank has. The tensors are the live ones."""
+        own = {"buffers": dict(self.model.named_buffers())} | self.exchange.own_state()
+        if self.average and self.average.buffers:
+            own["averaged_buffers"] = self.average.buffers
+        if differing := self.exchange.own_weights:
+            own["weights"] = differing
+            if self.average:
+                own["averaged_weights"] = {name: self.average.weights[name] for name in differing}
+        return own if self.exchange.skips_together else own | {"skips": self._skip_counts()}
+
+    @torch.no_grad()
+    def load_own_state(self, own: dict[str, Any], same_strategy: bool) -> None:
+        live: dict[str, Mapping[str, Tensor]] = {"buffers": dict(self.model.named_buffers())}
+        if self.average:
+            live["averaged_buffers"] = self.average.buffers
+        if same_strategy:
+            live["weights"] = self.exchange.own_weights
+            live["averaged_weights"] = self.average.weights if self.average else {}
+            self.exchange.load_own_state(own)
+            self._load_skip_counts(own.get("skips", self._skip_counts()))
+        for section, tensors in live.items():
+            for name in tensors.keys() & own.get(section, {}).keys():
+                tensors[name].copy_(own[section][name])
+
+    def _skip_counts(self) -> dict[str, Any]:
         return {
-            "optimizer": self.optimizer.state_dict(),
             "loss_scale": self.loss_scale and asdict(self.loss_scale),
             "skipped_steps": self.skipped_steps,
             "skips_in_a_row": self._skips_in_a_row,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+    def _load_skip_counts(self, state: dict[str, Any]) -> None:
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
         self.skipped_steps, self._skips_in_a_row = state["skipped_steps"], state["skips_in_a_row"]
@@ -172,24 +203,3 @@ def _loss(
         for labels, share in targets
     )
     return functools.reduce(torch.add, losses), logits.argmax(1)
-
-
-def _make_reducer(
-    parameters: list[nn.Parameter], settings: Settings, group: Group
-) -> GradientReducer:
-    if settings.use_adasum:
-        return AdasumReducer(parameters, group, settings.fp16_allreduce)
-    return GradientReducer(
-        parameters,
-        group,
-        bucket_bytes=int(settings.bucket_mb * 2**20),
-        compress=settings.fp16_allreduce,
-        predivide_factor=settings.gradient_predivide_factor,
-    )
-
-
-def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    # One type at a time, which is one kernel launch on a GPU.
-    for dtype in {target.dtype for target in targets}:
-        into, origin = ([t for t in side if t.dtype == dtype] for side in (targets, sources))
-        torch._foreach_copy_(into, origin)

@@ -15,6 +15,7 @@ from parallel import Group, ShardedLinear
 from ringdance.data.batches import Batches
 from ringdance.data.loader import Loader
 from ringdance.data.order import BatchPlan
+from ringdance.training.exchanges.powersgd import start_epoch
 from ringdance.training.progress import Progress
 from ringdance.training.report import Tally
 from ringdance.training.settings import Settings
@@ -100,9 +101,23 @@ def _training_rows(start: Start, plan: BatchPlan) -> list[tuple[str, str]]:
             f"{_count(start.progress.steps_per_epoch, 'step')}, warm-up {settings.warmup_epochs:g}",
         ),
     ]
+    if settings.strategy != "allreduce" or settings.step_in_backward:
+        rows.append(("strategy", _strategy_line(settings)))
     if settings.warmup_epochs >= settings.epochs:
         rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
     return rows
+
+
+def _strategy_line(settings: Settings) -> str:
+    every = settings.gossip_average_every
+    exact = f", the exact mean every {_count(every, 'step')}" if every else ""
+    return {
+        "allreduce": "allreduce, and each bucket steps when its sum arrives",
+        "gossip": f"gossip on {settings.topology}, {settings.gossip_order}{exact}",
+        "powersgd": f"powersgd of rank {settings.powersgd_rank}, "
+        f"from epoch {start_epoch(settings):g} on",
+        "zero": "zero: each rank keeps its share of the optimizer's state",
+    }[settings.strategy]
 
 
 def versions() -> dict[str, str]:

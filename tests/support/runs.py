@@ -1,5 +1,6 @@
 """Reading and comparing runs' folders."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -7,12 +8,29 @@ import torch
 
 from ringdance.training.flags import parse_flags
 from ringdance.training.run import run
+from ringdance.training.strategy import Strategy
 from tests.support.launch import Outcome
 
 
 def train(group, *arguments):
     """One run of the trainer, within ranks that are already started."""
     run(parse_flags(Outcome.words(arguments)), group)
+
+
+@contextlib.contextmanager
+def watching_steps(action):
+    """Calls `action(strategy, batch)` before each step."""
+    step = Strategy.step
+
+    def watched(strategy, batch, rate):
+        action(strategy, batch)
+        return step(strategy, batch, rate)
+
+    Strategy.step = watched
+    try:
+        yield
+    finally:
+        Strategy.step = step
 
 
 def load(folder, name="last.pt"):
@@ -45,6 +63,7 @@ def assert_bit_equal(first, second):
     one, other = load(first), load(second)
     for part in ("model", "optimizer", "ranks"):
         assert_close(one[part], other[part], 0)
+    assert_close(one.get("powersgd"), other.get("powersgd"), 0)
     for part in ("progress", "loss_scale", "skipped_steps"):
         assert one[part] == other[part]
     logs = [[(r["step"], r["lr"], r.get("val")) for r in records(run)] for run in (first, second)]
