@@ -27,7 +27,8 @@ class Measured:
 
 
 def horovodrun(ranks: int) -> list[str]:
-    return [str(Path(sys.executable).with_name("horovodrun")), "-np", str(ranks), sys.executable]
+    launcher = str(Path(sys.executable).with_name("horovodrun"))
+    return [launcher, "-np", str(ranks), "-H", f"localhost:{ranks}", sys.executable]
 
 
 def measure(command: Sequence[object], variables: Mapping[str, str] | None = None) -> Measured:

@@ -15,6 +15,7 @@ from parallel.sharded_models import (
 )
 from parallel.sync_bn import SyncBatchNorm, convert_sync_batch_norm
 from parallel.topology import Topology, TopologyError, make_topology
+from parallel.torch_group import TorchGroup
 from parallel.zero import ZeroReducer
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "SyncBatchNorm",
     "Topology",
     "TopologyError",
+    "TorchGroup",
     "ZeroReducer",
     "collect_state_dict",
     "convert_sync_batch_norm",

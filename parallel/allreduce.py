@@ -99,10 +99,17 @@ class GradientReducer:
         if bucket in self._awaited_gradients:
             self._awaited_gradients[bucket] -= 1
             if self._awaited_gradients[bucket] == 0:
-                self._send(bucket)
+                self._send_full_buckets(bucket)
         for earlier, (_, wait) in list(self._in_flight.items()) if self.on_sum else ():
             if isinstance(wait, Pending) and wait.has_ended():
                 self._receive(earlier, *self._in_flight.pop(earlier))
+
+    def _send_full_buckets(self, newest: Bucket) -> None:
+        for bucket in self.buckets if self._group.needs_ordered_starts else [newest]:
+            if self._awaited_gradients[bucket]:
+                return
+            if bucket in self._unsent:
+                self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
         self._unsent.remove(bucket)

@@ -10,6 +10,8 @@ from typing import Generic, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
+from parallel.notices import Notices
+
 T = TypeVar("T")
 
 Wait = Callable[[], object]
@@ -38,6 +40,8 @@ class Group(ABC):
     local_rank = 0
     local_size = 1
     description = "one process"
+    needs_ordered_starts = False
+    """Whether all ranks must also begin their background collectives in the same order."""
 
     @abstractmethod
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class Group(ABC):
         return lambda: self.allgather_rows(rows, [len(rows)] * self.size)
 
     def start_swap(self, sent: Tensor, received: Tensor, peer: int) -> Wait:
-        """Begin to trade tensors with one `peer`. The two begin their swaps in the same order."""
+        """Begin to trade tensors with one `peer`. All ranks begin their swaps in one order."""
         raise NotImplementedError(self.swap_obstacle())
 
     def swap_obstacle(self) -> str | None:
@@ -125,6 +129,10 @@ class Group(ABC):
     def adasum_averaged_ranks(self, device: torch.device) -> int:
         """How many ranks' tensors are simply averaged before Adasum combines the averages."""
         return 1
+
+    def open_notices(self) -> Notices | None:
+        """A side channel for another thread, if this group can have one."""
+        return None
 
     def abort(self, exit_code: int) -> NoReturn:
         """End this rank now, and with it the job, without waiting for anyone."""

@@ -3,6 +3,8 @@
 import functools
 import os
 import pickle
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from parallel.group import Group, Pending, Wait
 from parallel.mpi_group import MpiGroup
+from parallel.notices import Notices, StoredNotices
 
 T = TypeVar("T")
 
@@ -23,6 +26,9 @@ _TUNED_VARIABLES = {
 # On CPUs each wake-up of Horovod's thread interrupts the arithmetic. Longer cycles than this, in
 # milliseconds, delay the last bucket by more than they save.
 _CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "2"}
+# Its thread asks all ranks for work in every cycle, which takes some 4% of a slow link.
+_IDLE_CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "200"}
+_STORE_SECONDS = 5
 _DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
 
 
@@ -30,9 +36,10 @@ class HorovodUnavailable(Exception):
     """Horovod, its torch extension or MPI cannot be loaded."""
 
 
-def start_horovod() -> Group:
+def start_horovod(sums_gradients: bool = True) -> Group:
     """Join the ranks that the launcher started. Variables that the user has set win."""
-    tuned = _TUNED_VARIABLES | ({} if torch.cuda.is_available() else _CPU_VARIABLES)
+    on_cpus = _CPU_VARIABLES if sums_gradients else _IDLE_CPU_VARIABLES
+    tuned = _TUNED_VARIABLES | ({} if torch.cuda.is_available() else on_cpus)
     for name, value in tuned.items():
         os.environ.setdefault(name, value)
     try:
@@ -117,6 +124,22 @@ class HorovodGroup(Group):
 
     def adasum_obstacle(self, device: torch.device) -> str | None:
         return None if self.size == 1 else "Horovod has no Adasum on Gloo"
+
+    def open_notices(self) -> Notices | None:
+        """Through the key-value store with which horovodrun connects the ranks."""
+        host, port = (os.environ.get(f"HOROVOD_GLOO_RENDEZVOUS_{n}") for n in ("ADDR", "PORT"))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def ask(key: str, text: str | None = None) -> str | None:
+            url, method = f"http://{host}:{port}/ringdance/{key}", "PUT" if text else "GET"
+            request = urllib.request.Request(url, text.encode() if text else None, method=method)
+            try:
+                with opener.open(request, timeout=_STORE_SECONDS) as reply:
+                    return reply.read().decode()
+            except urllib.error.HTTPError:  # The key is not set yet.
+                return None
+
+        return StoredNotices(self.rank, self.size, ask, ask) if host and port else None
 
     def close(self) -> None:
         self._hvd.shutdown()

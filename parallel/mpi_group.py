@@ -12,6 +12,7 @@ from torch import Tensor
 
 from parallel.group import Group, Pending, SoloGroup, Wait
 from parallel.mpi_progress import Transfer
+from parallel.notices import MpiNotices, Notices
 
 T = TypeVar("T")
 
@@ -50,11 +51,14 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if tensor.dtype in MPI_TYPES else tensor.float().contiguous()
 
 
-def _start(sent: Tensor, received: Tensor, post: Callable[[Any, Any], list[Any]]) -> Wait:
+def _start(
+    sent: Tensor, received: Tensor, post: Callable[[Any, Any], list[Any]], is_queued: bool = False
+) -> Wait:
     """`post` makes MPI's requests on the two buffers, which are held until the wait."""
     buffers = contextlib.ExitStack()
     outgoing = buffers.enter_context(_buffer(sent, write=False))
-    transfer = Transfer(post(outgoing, buffers.enter_context(_buffer(received, read=False))))
+    incoming = buffers.enter_context(_buffer(received, read=False))
+    transfer = Transfer(functools.partial(post, outgoing, incoming), is_queued)
 
     def wait() -> None:
         with buffers:
@@ -98,12 +102,14 @@ class MpiGroup(Group):
 
     def start_swap(self, sent: Tensor, received: Tensor, peer: int) -> Wait:
         def post(outgoing: Any, incoming: Any) -> list[Any]:
-            receiving = self.communicator.Irecv(incoming, peer, _SWAP_TAG)
-            return [receiving, self.communicator.Isend(outgoing, peer, _SWAP_TAG)]
+            # Sending first. Otherwise, over TCP, the peer's bytes can begin before its go-ahead
+            # for ours, which then waits behind them: the swap takes twice as long.
+            sending = self.communicator.Isend(outgoing, peer, _SWAP_TAG)
+            return [sending, self.communicator.Irecv(incoming, peer, _SWAP_TAG)]
 
         if sent.dtype not in MPI_TYPES:
             sent, received = sent.view(torch.uint8), received.view(torch.uint8)
-        return _start(sent, received, post)
+        return _start(sent, received, post, is_queued=True)
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         on_host = tensor.detach().cpu()
@@ -156,6 +162,12 @@ class MpiGroup(Group):
 
     def _part(self, communicator: Any, colours: tuple[int, ...]) -> Group:
         return MpiGroup(communicator)
+
+    def open_notices(self) -> Notices | None:
+        from mpi4py import MPI
+
+        has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        return MpiNotices(self.communicator.Dup()) if has_threads else None
 
     def abort(self, exit_code: int) -> NoReturn:
         self.communicator.Abort(exit_code)

@@ -8,62 +8,87 @@ import atexit
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 _POKE_SECONDS = 0.002
 _POLL_SECONDS = 0.0001
-
-
-class _Poker:
-    """A thread that enters MPI now and then, as long as any transfer is open."""
-
-    def __init__(self) -> None:
-        from mpi4py import MPI
-
-        self._open_transfers = 0
-        self._changed, self._is_closing = threading.Condition(), False
-        # A probe drives all transfers, and touches no request of another thread.
-        self._probed = MPI.COMM_WORLD
-        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            self._thread = threading.Thread(target=self._run, name="mpi-progress", daemon=True)
-            self._thread.start()
-            atexit.register(self._close)  # mpi4py finalises MPI after these handlers.
-
-    def count(self, change: int) -> None:
-        with self._changed:
-            self._open_transfers += change
-            self._changed.notify()
-
-    def _run(self) -> None:
-        while not self._is_closing:
-            with self._changed:
-                self._changed.wait_for(lambda: self._open_transfers or self._is_closing)
-                if self._open_transfers:  # Under the lock: after the last wait, MPI may end.
-                    self._probed.Iprobe()
-            time.sleep(_POKE_SECONDS)
-
-    def _close(self) -> None:
-        self._is_closing = True
-        self.count(0)
-        self._thread.join()
-
-
-_poker = functools.cache(_Poker)
+# MPI ends all transfers on a link together, so with more of them the first could not be used early.
+_MOST_QUEUED_AT_ONCE = 2
 
 
 class Transfer:
-    """Requests that advance in the background until `wait` is called."""
+    """`post` makes MPI's requests, which then advance in the background.
 
-    def __init__(self, requests: Sequence[Any]) -> None:
-        self._requests = list(requests)
-        _poker().count(1)
+    If it `is_queued`, that happens once earlier queued transfers have made room.
+    """
+
+    def __init__(self, post: Callable[[], list[Any]], is_queued: bool = False) -> None:
+        self._post, self.is_queued = post, is_queued
+        self._requests = None if is_queued else post()
+        self._has_ended = False
+        _driver().add(self)
+
+    def advance(self) -> bool:
+        """Returns whether it has ended. Only the driver calls it."""
+        if self._requests is None:
+            self._requests = self._post()
+        self._has_ended = all(request.Test() for request in self._requests)
+        return self._has_ended
 
     def has_ended(self) -> bool:
-        return all(request.Test() for request in self._requests)
+        if not self._has_ended:
+            _driver().advance()
+        return self._has_ended
 
     def wait(self) -> None:
         # MPI's own wait spins, which takes the core from loader workers and other ranks.
         while not self.has_ended():
             time.sleep(_POLL_SECONDS)
-        _poker().count(-1)
+
+
+class _Driver:
+    """The open transfers, and a thread that enters MPI for them now and then."""
+
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self._open: list[Transfer] = []
+        self._changed, self._is_closing = threading.Condition(), False
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._thread = threading.Thread(target=self._run, name="mpi-progress", daemon=True)
+            self._thread.start()
+            atexit.register(self._close)  # mpi4py finalises MPI after these handlers.
+
+    def add(self, transfer: Transfer) -> None:
+        with self._changed:
+            self._open.append(transfer)
+            self.advance()
+            self._changed.notify()
+
+    def advance(self) -> None:
+        with self._changed:
+            room = _MOST_QUEUED_AT_ONCE
+            for transfer in list(self._open):
+                if transfer.is_queued and not room:
+                    continue
+                if transfer.advance():
+                    self._open.remove(transfer)
+                else:
+                    room -= transfer.is_queued
+
+    def _run(self) -> None:
+        while not self._is_closing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._open or self._is_closing)
+                self.advance()
+            time.sleep(_POKE_SECONDS)
+
+    def _close(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
+        self._thread.join()
+
+
+_driver = functools.cache(_Driver)

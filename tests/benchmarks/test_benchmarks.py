@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import slow_link
 from benchmarks.throughput import Result, format_table
 from tests.support.launch import PYTHON, launch
 
@@ -12,7 +13,7 @@ def test_ratios_are_taken_round_by_round():
     assert row.split(" | ")[2::2] == ["2.50 (2.00 to 3.00)", "1.10 (1.10 to 1.10) |"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_both_benchmarks_run(cifar):
     small = "--rounds 1 --steps 1 --batch-size 2"
     table = launch(PYTHON, "-m benchmarks.throughput", cifar, small).succeeded().out
@@ -24,7 +25,24 @@ def test_both_benchmarks_run(cifar):
     assert table.splitlines()[-1].startswith("| 0 |")
 
 
-@pytest.mark.slow
+@pytest.mark.long
+def test_the_slow_link_benchmark_runs():
+    small = "--arch lenet --rounds 1 --steps 1 --delays 0"
+    outcome = launch(PYTHON, "-m benchmarks.slow_link", small, timeout=600)
+    if "hosts cannot be made" in outcome.err:
+        pytest.skip(outcome.err)
+    for name in ("no communication", "allreduce", "gossip", "powersgd"):
+        assert f"| {name} |" in outcome.succeeded().out
+
+
+def test_the_hidden_share_of_an_exchange():
+    seconds = {"no communication|0": 2, "allreduce|0": 5, "gossip|0": 2.5}
+    table = slow_link.format_table([seconds | {"bare swap": 2, "bare sum": 4}], 0)
+    cells = [cell.partition(" (")[0] for cell in table.splitlines()[-1].split(" | ")[1:]]
+    assert cells == ["2.50", "2.00", "20%", "75%"]
+
+
+@pytest.mark.long
 def test_the_benchmarks_of_input_and_head_run(photos):
     def table(*arguments):
         return launch(PYTHON, "-m", *arguments).succeeded().out
