@@ -1,4 +1,7 @@
-"""Show what is installed and what the machine has, with a remedy for each problem."""
+"""Show what is installed and what the machine has, with a remedy for each problem.
+
+Under a launcher it also tests the ranks' hosts, devices and allreduce.
+"""
 
 import argparse
 import importlib.metadata
@@ -8,12 +11,17 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import ringdance
+from ringdance.commands.finding import Finding
 from ringdance.training import cpu
+from ringdance.training.launcher import launcher_size
 from utils import say
+
+if TYPE_CHECKING:
+    from parallel import Group
 
 _INSTALL = "Run scripts/install.sh."
 _REBUILD = "Run scripts/install.sh --rebuild."
@@ -37,14 +45,6 @@ mpi4py.rc.initialize = False
 from mpi4py import MPI
 result = {"library": MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\\0 ")}
 """
-
-
-class Finding(NamedTuple):
-    """A finding with a `remedy` is a problem."""
-
-    subject: str
-    state: str
-    remedy: str = ""
 
 
 def _probe(code: str) -> dict[str, Any] | str:
@@ -135,13 +135,31 @@ def _findings() -> Iterator[Finding]:
         yield shared_memory(free_bytes)
 
 
-def run(_options: argparse.Namespace) -> int:
-    """Exits 1 if there is a problem."""
+def _show(findings: Iterable[Finding]) -> int:
     problems = 0
-    for subject, state, remedy in _findings():
+    for subject, state, remedy in findings:
         say(f"{'PROBLEM' if remedy else 'ok':<8} {subject:<14} {state}")
         if remedy:
             say(f"{'':<23} {remedy}")
             problems += 1
     say(f"{problems} problem(s)." if problems else "No problem found.")
     return 1 if problems else 0
+
+
+def _on_ranks(group: "Group") -> int:
+    from ringdance.commands.cluster import cluster_findings
+
+    of_host = list(_findings()) if group.rank == 0 else []  # Before the ranks are pinned.
+    findings = [*of_host, *cluster_findings(group)]
+    return group.broadcast_object(_show(findings) if group.rank == 0 else None)
+
+
+def run(_options: argparse.Namespace) -> int:
+    """Exits 1 if there is a problem."""
+    if launcher_size() == 1:
+        return _show(_findings())
+    # Not at the top: alone, the doctor must run even where the trainer's packages are missing.
+    from ringdance.training.job import supervised
+    from ringdance.training.joining import join_as_launched
+
+    return supervised(join_as_launched, _on_ranks, _PROBE_TIMEOUT_SECONDS)

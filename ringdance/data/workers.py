@@ -6,6 +6,7 @@ multiprocessing's pools do neither, and torch's imports torch in each worker.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import pickle
@@ -25,13 +26,16 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 # Terminals and schedulers signal a whole job. What follows is for the rank to decide.
-_BOOT = """
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_IGNORED = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_BOOT = f"""
 import signal
-for name in {"SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"} & vars(signal).keys():
-    signal.signal(getattr(signal, name), signal.SIG_IGN)
+for number in {_IGNORED}:
+    signal.signal(number, signal.SIG_IGN)
 from ringdance.data.workers import serve
 serve()
 """
+_SET_PARENT_DEATH_SIGNAL = 1
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "RAYON")}
 
 
@@ -39,7 +43,7 @@ class Workers(Generic[Task, Result]):
     """`count` processes, each of which calls `make_job()` once and its result for every task.
 
     Results come in the order of the tasks. With a count of 0 the job runs here, when its result is
-    asked for. `descriptors` stay open in the workers.
+    asked for. `descriptors` stay open in the workers. They end with the thread that made them.
     """
 
     def __init__(
@@ -52,16 +56,17 @@ class Workers(Generic[Task, Result]):
         self._pending: deque[Any] = deque()  # Processes that owe a result, or else tasks.
         self._submitted = 0
         search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self.processes = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=descriptors,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
-            )
-            for _ in range(count)
-        ]
+        with _signals_held():
+            self.processes = [
+                subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    pass_fds=descriptors,
+                    env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
+                )
+                for _ in range(count)
+            ]
         for process in self.processes:
             _send(process, make_job)
 
@@ -115,6 +120,19 @@ class Workers(Generic[Task, Result]):
         self.close()
 
 
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Workers inherit this, and so are safe before their first line too."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def plain_job(function: Callable[[Task], Result]) -> Callable[[], Callable[[Task], Result]]:
     """The `make_job` of a function that needs no setting up."""
     return functools.partial(functools.partial, function)
@@ -140,6 +158,8 @@ def _death(process: "subprocess.Popen[bytes]") -> RunError:
 
 def serve() -> None:
     """A worker's life."""
+    if sys.platform == "linux":  # A worker that is frozen would not notice its pipe closing.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a library prints must not get among the replies.

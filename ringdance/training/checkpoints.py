@@ -1,7 +1,8 @@
 """What a checkpoint holds: taking it from the live run, and putting it back."""
 
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import nn
 import models
 from parallel import Group, ShardedLogits
 from ringdance.data.batches import Batches
+from ringdance.training.background_write import BackgroundWrite
 from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
 from ringdance.training.failures import together
 from ringdance.training.head_files import remove_unused_folders
 from ringdance.training.head_state import HeadState
+from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.progress import Progress
 from ringdance.training.report import Report
 from ringdance.training.run_folder import RunFolder
@@ -34,6 +37,7 @@ class Checkpoints:
     strategy: Strategy
     report: Report
     group: Group
+    writer: BackgroundWrite = field(default_factory=BackgroundWrite)
 
     def restore(self) -> None:
         """Set up all but the model's shared weights, which the network already has."""
@@ -62,7 +66,14 @@ class Checkpoints:
     def _head(self) -> HeadState | None:
         return HeadState.of(self.strategy.model, self.start.resolved.settings, self.group)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, in_background: bool = False) -> None:
+        """In the background, it returns once rank 0 has a copy in host memory."""
+        with PULSE.doing("saving", patient=True):
+            with together(self.group):
+                self.writer.finish()
+            self._save(progress, in_background)
+
+    def _save(self, progress: Progress, in_background: bool) -> None:
         ranks = self.group.gather_object(self._own_state())
         report, live = self.report.state_dict(), self._live_model()
         with self.strategy.evaluation_model() as model:
@@ -75,7 +86,13 @@ class Checkpoints:
             with together(self.group):
                 if self.folder:
                     self._refuse_diverged(model, content["model"], progress)
-                    _write(self.folder, portable(content), scored if progress.is_best else ())
+                    best = list(scored) if progress.is_best else []
+                    content = portable(content, copy=in_background)
+                    write = functools.partial(_write, self.folder, content, best)
+                    if in_background:
+                        self.writer.start(write)
+                    else:
+                        write()
 
     def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
         resolved = self.start.resolved

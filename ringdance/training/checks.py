@@ -33,7 +33,7 @@ def check_settings(
             f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
             "without a sample.\nUse fewer ranks, or start a run with a larger batch."
         )
-    check_combination(settings, group)
+    check_combination(settings, call, group)
     if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
 

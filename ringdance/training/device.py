@@ -11,10 +11,10 @@ from ringdance.training.failures import together
 from utils import UserError, warn
 
 
-def take_hardware(wanted: str, group: Group) -> torch.device:
+def take_hardware(wanted: str, group: Group, own_gpu: int | None = None) -> torch.device:
     """Pin this rank's device and set its threads. All ranks call it."""
     with together(group):
-        device = _pin_device(wanted, group)
+        device = _pin_device(wanted, group, own_gpu)
     identities = group.allgather_object(_identity(device))
     with together(group):
         refuse_shared_gpus(identities)
@@ -48,9 +48,10 @@ def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int)
     return torch.device("cuda", local_rank if gpu_count > 1 else 0)
 
 
-def _pin_device(wanted: str, group: Group) -> torch.device:
+def _pin_device(wanted: str, group: Group, own_gpu: int | None) -> torch.device:
+    wanted, sharers = (wanted, group.local_size) if own_gpu is None else (f"cuda:{own_gpu}", 1)
     gpu_count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    device = choose_device(wanted, group.local_rank, group.local_size, gpu_count)
+    device = choose_device(wanted, group.local_rank, sharers, gpu_count)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parallel import Group, ShardedLinear
 from ringdance.data.batches import Pass
+from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.precision import at_least_float32
 from ringdance.training.strategy import Strategy
 
@@ -54,15 +55,15 @@ def _by_shards(
 @torch.no_grad()
 def evaluate(strategy: Strategy, batches: Iterable[Pass], group: Group) -> Scores:
     sums = torch.zeros(4, dtype=torch.float64, device=strategy.device)
-    with strategy.evaluation_model() as model, strategy.autocast():
-        head = strategy.head
+    with PULSE.doing("validating"), strategy.evaluation_model() as model, strategy.autocast():
+        head, batches = strategy.head, PULSE.beating(batches)
         found = _by_shards(model, head, batches, group) if head else _by_logits(model, batches)
         for labels, first, best, losses in found:
             sums[0] += len(labels)
             sums[1] += (first == labels).sum()
             sums[2] += (best == labels[:, None]).sum()
             sums[3] += losses.double().sum()
-    count, correct1, correct5, loss = group.sum_(sums.cpu()).tolist()
+        count, correct1, correct5, loss = group.sum_(sums.cpu()).tolist()
     scored = max(1, count)  # If all images are broken, the caller says so.
     top1, top5 = 100 * correct1 / scored, 100 * correct5 / scored
     return Scores(int(count), int(correct1), top1, top5, loss / scored)

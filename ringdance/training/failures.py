@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from ringdance.training.known_errors import explained
 from ringdance.training.launcher import launcher_rank
 from utils import RunError, say
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _FIRST_RANK_LEAD_SECONDS = 10
+INTERRUPTED_EARLY = "Interrupted. --resume goes on from the last checkpoint."
 
 
 class AgreedFailure(Exception):
@@ -56,25 +58,37 @@ def report_unconnected(error: RunError) -> int:
     return error.exit_code
 
 
-def run_guarded(group: "Group", work: Callable[[], object]) -> int:
-    """Do `work` on this rank and return the exit code. A lone failure ends the whole job."""
-    exit_code = 0
+def _exit_code_of(group: "Group", work: Callable[[], object]) -> int:
     try:
-        work()
+        result = work()
     except AgreedFailure as agreed:
-        exit_code = agreed.error.exit_code
         if group.rank == 0:
             say(f"error: {agreed.error}", sys.stderr)
-        group.barrier()  # The first rank to exit gets the others killed.
+        return agreed.error.exit_code
+    return result if isinstance(result, int) else 0
+
+
+def run_guarded(
+    group: "Group", work: Callable[[], object], before_closing: Callable[[], object] = tuple
+) -> int:
+    """Do `work` on this rank and return the exit code, which `work` may give.
+
+    A lone failure ends the whole job.
+    """
+    try:
+        exit_code = _exit_code_of(group, work)
+        group.barrier()  # The first rank to exit may get the others killed.
+        before_closing()
     except KeyboardInterrupt:
-        say("Interrupted. --resume goes on from the last checkpoint.", sys.stderr)
+        say(INTERRUPTED_EARLY, sys.stderr)
         group.abort(1)
-    except RunError as error:
-        if group.size == 1:
+    except BaseException as raised:  # SystemExit too: the others would wait for ever.
+        error = raised if isinstance(raised, RunError) else explained(raised)
+        if error and group.size == 1:
             return report_unconnected(error)
-        say(f"error on rank {group.rank} ({socket.gethostname()}): {error}", sys.stderr)
-        group.abort(error.exit_code)
-    except BaseException:  # SystemExit too: the others would wait in a collective for ever.
+        if error:
+            say(f"error on rank {group.rank} ({socket.gethostname()}): {error}", sys.stderr)
+            group.abort(error.exit_code)
         where = f"rank {group.rank} of {group.size} ({socket.gethostname()})"
         say(f"error on {where}:\n{traceback.format_exc()}", sys.stderr)
         group.abort(1)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ringdance.training.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.training.launcher import launcher_rank
 from ringdance.training.settings import GROUPS, Layer, check_layer, flags_of
 from utils import UserError, did_you_mean
@@ -16,6 +17,7 @@ Train an image classifier.
 
   python main.py data --recipe cifar-quick          one device
   horovodrun -np 2 python main_horovod.py data      two ranks
+  torchrun --nproc-per-node 2 main.py data          two ranks, without Horovod
   python main.py --resume                           continue the newest run
 
 Precedence: recipe < stored run < --config files < flags."""
@@ -57,11 +59,12 @@ def _build_parser() -> _Parser:
             else:
                 keywords = _argument(name, field)
                 section.add_argument(*flags_of(name), dest=name, help=field.description, **keywords)
+    add_foreign_flags(parser)
     return parser
 
 
 def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
-    """The settings that were typed, and under `config` the list of files."""
+    """The settings that were typed, under `config` the list of files, and any `launch`."""
     parser = _build_parser()
     arguments = sys.argv[1:] if arguments is None else arguments
     known = [option for action in parser._actions for option in action.option_strings]
@@ -70,6 +73,8 @@ def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
         if option.startswith("--") and option not in (*known, "--"):
             remedy = did_you_mean(option, known).strip() or "See --help for the flags."
             raise UserError(f"There is no flag {option}.\n{remedy}")
-    typed = vars(parser.parse_intermixed_args(arguments))
+    typed, launch = translate(vars(parser.parse_intermixed_args(arguments)))
     files = typed.pop("config", [])
-    return {**check_layer(typed), "config": files}
+    return {**check_layer(typed), "config": files} | (
+        {"launch": launch} if launch != Launch() else {}
+    )

@@ -32,12 +32,15 @@ class History:
     Writes are synchronous, since a background writer would lose its queue in a kill.
     """
 
-    def __init__(self, folder: RunFolder, step: int, mirror: Mirror | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, step: int, mirror: Mirror | None = None, is_logged: bool = True
+    ) -> None:
+        """Unless `is_logged`, the record of `step` itself is still to come."""
         self._folder, self._mirror = folder, mirror
         self._warned = False
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
         with folder.writing():
-            records = [record for record in self._read() if record["step"] <= step]
+            records = [record for record in self._read() if record["step"] < step + is_logged]
             folder.write(folder.metrics, b"".join(map(to_json, records)))
             folder.tensorboard.mkdir(exist_ok=True)
             for old in folder.event_files():

@@ -24,12 +24,18 @@ _RANK_VARIABLES = (
 
 def _innermost(names: tuple[str, ...]) -> tuple[str, int] | None:
     """The first of `names` that is set: a launcher started inside a Slurm step overrules it."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun starts no other launcher.
+        names = tuple(name for name in names if name in ("WORLD_SIZE", "RANK"))
     return next(((n, int(os.environ[n])) for n in names if os.environ.get(n, "").isdigit()), None)
 
 
 def launcher_rank() -> int:
     found = _innermost(_RANK_VARIABLES)
     return found[1] if found and _innermost(_SIZE_VARIABLES) else 0
+
+
+def launcher_size() -> int:
+    return (_innermost(_SIZE_VARIABLES) or ("", 1))[1]
 
 
 def refuse_lone_ranks(group_size: int) -> None:
@@ -39,7 +45,8 @@ def refuse_lone_ranks(group_size: int) -> None:
         raise UserError(
             f"The launcher started {size} processes ({variable}={size}), but this one has no "
             "connection to the others.\n"
-            "For several ranks, start main_horovod.py under horovodrun or mpirun, with Horovod "
-            "built for that MPI (`ringdance doctor` shows which). "
+            "For several ranks, start main.py under torchrun, or main_horovod.py under horovodrun, "
+            "mpirun or srun --mpi=pmix, with Horovod built for that MPI (`ringdance doctor` shows "
+            "which). "
             f"For independent runs, unset {variable}."
         )

@@ -6,10 +6,12 @@ from ringdance.training.averaging import update_weight
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.evaluation import evaluate
+from ringdance.training.lifetime.alarms import Alarms
+from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.progress import Progress, Stop
 from ringdance.training.report import Report
 from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Settings
+from ringdance.training.settings import Settings, Stopping
 from ringdance.training.strategy import Strategy
 
 
@@ -22,12 +24,16 @@ def train(
     report: Report,
     checkpoints: Checkpoints,
     group: Group,
+    alarms: Alarms | None = None,
 ) -> Progress:
-    """Train from `progress` until `stop`. Returns the position reached, which is saved."""
-    broken = BrokenImages(batches, settings.max_broken, group, strategy.exchange.lead_steps)
+    """Train from `progress` until `stop` or an alarm. Returns the position, which is saved."""
+    lead_steps, writer = strategy.exchange.lead_steps, checkpoints.writer
+    alarms = alarms or Alarms(Stopping(), group, lead_steps)
+    broken = BrokenImages(batches, settings.max_broken, group, lead_steps)
     try:
-        while not stop.wanted(progress):
-            for batch in report.timed(batches.train(progress.epoch, progress.samples_in_epoch)):
+        while not (stop.wanted(progress) or alarms.cause):
+            left_of_epoch = batches.train(progress.epoch, progress.samples_in_epoch)
+            for batch in report.timed(PULSE.beating(left_of_epoch)):
                 rate = learning_rate(settings, progress.epochs_done)
                 outcome = strategy.step(batch, rate)
                 progress = progress.after_step()
@@ -35,16 +41,22 @@ def train(
                     strategy.average.update(update_weight(settings, progress))
                 report.step(progress, rate, outcome)
                 broken.after_step(progress.step, is_due=progress.step % settings.log_every == 0)
-                if stop.wanted(progress):
+                alarms.after_step(progress.step, writer.is_running, writer.has_failed)
+                if stop.wanted(progress) or alarms.cause:
                     broken.check()
                     break
+                if alarms.take_save():
+                    checkpoints.save(progress, in_background=True)
             else:
-                scores = evaluate(strategy, batches.val(), group)
+                scores = evaluate(strategy, alarms.until_raised(batches.val()), group)
                 broken.check()
-                progress = progress.after_epoch(scores)
-                report.epoch(progress, strategy.exchange.distance())
-            checkpoints.save(progress)
+                if alarms.all_got_through():  # Or else the resumed run validates.
+                    progress = progress.after_epoch(scores)
+                    report.epoch(progress, strategy.exchange.distance())
+            with alarms.saving():
+                checkpoints.save(progress)
     except TooManyBroken:
-        checkpoints.save(progress)
+        with alarms.saving():
+            checkpoints.save(progress)
         raise
     return progress

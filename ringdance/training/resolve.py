@@ -56,7 +56,7 @@ class Resolved:
 
 def combine_typed(flags: Layer) -> Layer:
     """The --config files in their order, then the flags."""
-    flags = dict(flags)
+    flags = {name: value for name, value in flags.items() if name != "launch"}
     typed: Layer = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
         # Where several settings say one thing in different ways, the later source replaces all.

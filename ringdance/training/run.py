@@ -4,6 +4,8 @@ import re
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import torch
+
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.training import loop
@@ -16,19 +18,25 @@ from ringdance.training.device import take_hardware
 from ringdance.training.evaluation import evaluate
 from ringdance.training.failures import from_first_rank, together
 from ringdance.training.feeding import make_batches, share_data
+from ringdance.training.foreign_flags import Launch
 from ringdance.training.history import History
+from ringdance.training.lifetime.alarms import Alarms
+from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.network import build_network
 from ringdance.training.placement import Placement, data_behind_resume
 from ringdance.training.progress import Stop
 from ringdance.training.report import Report, Tally
 from ringdance.training.resolve import combine_typed
 from ringdance.training.run_folder import RunFolder, to_json
-from ringdance.training.settings import Invocation, Layer, pick
+from ringdance.training.same_job import refuse_differing_ranks
+from ringdance.training.settings import Invocation, Layer, Stopping, pick
 from ringdance.training.start import Start, decide_start
 from ringdance.training.strategy import Strategy
 from ringdance.training.summary import closing_line, opening_lines, summarise
 from ringdance.training.wandb_log import WandbLog
 from utils import say
+
+INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
 
 @dataclass(frozen=True)
@@ -43,25 +51,34 @@ class _Job:
     group: Group
 
 
-def run(flags: Layer, group: Group) -> None:
+def run(flags: Layer, group: Group) -> int:
+    """Returns the exit code."""
+    refuse_differing_ranks(flags, group)
     typed = from_first_rank(group, lambda: data_behind_resume(combine_typed(flags)))
     call = Invocation(**pick(typed, Invocation))
+    stopping = Stopping(**pick(typed, Stopping))
+    PULSE.stall_seconds = stopping.stall_timeout
+    device = take_hardware(call.device, group, flags.get("launch", Launch()).gpu)
     placement = Placement(call) if group.rank == 0 else None
     with ExitStack() as cleanup:
         if placement:
             cleanup.callback(placement.release)
-        job = _prepare(typed, call, placement, group, cleanup)
+        job = _prepare(typed, call, placement, group, device, cleanup)
         if call.evaluate:
             _evaluate(job)
-        else:
-            _train(job, cleanup)
+            return 0
+        return INTERRUPTED_EXIT_CODE if _train(job, stopping, cleanup) == "interrupted" else 0
 
 
 def _prepare(
-    typed: Layer, call: Invocation, placement: Placement | None, group: Group, cleanup: ExitStack
+    typed: Layer,
+    call: Invocation,
+    placement: Placement | None,
+    group: Group,
+    device: torch.device,
+    cleanup: ExitStack,
 ) -> _Job:
     """Everything that can be refused, with nothing written yet."""
-    device = take_hardware(call.device, group)
     decided = data = None
     with together(group):
         if placement:
@@ -75,10 +92,7 @@ def _prepare(
     cleanup.callback(batches.close)
     keep_freed_memory()
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
-    settings = start.resolved.settings
-    if call.evaluate:  # No step is taken, so these ranks need not suit the run's strategy.
-        settings = settings.model_copy(update={"strategy": "allreduce"})
-    strategy = Strategy(model, settings, group, start.progress.steps_per_epoch)
+    strategy = Strategy(model, start.resolved.settings, group, start.progress.steps_per_epoch, call)
     return _Job(call, placement, start, batches, strategy, group)
 
 
@@ -115,10 +129,14 @@ def _evaluate(job: _Job) -> None:
             folder.write(folder.summary, to_json(summary, indent=2))
 
 
-def _train(job: _Job, cleanup: ExitStack) -> None:
-    settings, group = job.start.resolved.settings, job.group
+def _train(job: _Job, stopping: Stopping, cleanup: ExitStack) -> str:
+    """Returns the status."""
+    settings, group, first = job.start.resolved.settings, job.group, job.start.progress
+    PULSE.can_stop = True
+    alarms = Alarms(stopping, group, job.strategy.exchange.lead_steps)
     report = Report(settings, group, job.strategy.device, job.strategy.exchange.lead_steps)
     checkpoints = Checkpoints(None, job.start, job.batches, job.strategy, report, group)
+    cleanup.callback(checkpoints.writer.wait)  # Before the folder is unlocked.
     checkpoints.restore()  # Before the folder is claimed: it reads files that may be damaged.
     folder = _open(job)
     job.start.release_weights()
@@ -126,7 +144,8 @@ def _train(job: _Job, cleanup: ExitStack) -> None:
     # Saving now makes a run resumable from its first moment, and shows a disk that is too small.
     is_new = group.broadcast_object(job.placement and not job.placement.in_place)
     if is_new:
-        checkpoints.save(job.start.progress)
+        with alarms.saving():
+            checkpoints.save(first)
     wandb = None
     with together(group):
         if job.placement and folder:
@@ -135,27 +154,32 @@ def _train(job: _Job, cleanup: ExitStack) -> None:
             if settings.wandb != "disabled":
                 wandb = WandbLog(settings, folder.path, job.start.run_id)
                 cleanup.callback(wandb.close)
-            report.history = History(folder, job.start.progress.step, wandb.add if wandb else None)
+            mirror = wandb.add if wandb else None
+            report.history = History(folder, first.step, mirror, not first.epoch_is_trained)
             has_loader = job.batches.loader is not None
             report.console = Console(settings.epochs, wants_bar(job.call.progress), has_loader)
 
     stop = Stop(settings.epochs, settings.desired_acc, job.call.stop_after_steps)
-    parts = (job.batches, job.strategy, report, checkpoints, group)
+    parts = (job.batches, job.strategy, report, checkpoints, group, alarms)
     try:
-        progress = loop.train(job.start.progress, stop, settings, *parts)
+        with PULSE.doing("training"):
+            progress = loop.train(first, stop, settings, *parts)
     finally:
         if report.console:
             report.console.close()
-    if progress is job.start.progress and job.start.resolved.notes and not is_new:
+    if progress is first and job.start.resolved.notes and not is_new:
         checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
-    status = "finished" if stop.finished(progress) else "stopped"
+    PULSE.phase = "finishing"
+    unfinished = "stopped" if stop.wanted(progress) else "interrupted"
+    status = "finished" if stop.finished(progress) else unfinished
     skipped = max(group.allgather_object(job.strategy.skipped_steps))
     with together(group):
         if folder:
             summary = summarise(status, settings, progress, report.whole_run, skipped, group.size)
             folder.write(folder.summary, to_json(summary, indent=2))
             reached = stop.reached_accuracy(progress)
-            say(closing_line(summary, reached, job.start.progress, folder.path))
-    if wandb:  # After the last collective: no rank should wait for a server.
+            say(closing_line(summary, reached, first, folder.path, alarms.cause))
+    if wandb:
         wandb.finish(summary)
+    return status

@@ -22,6 +22,7 @@ from ringdance.training.data_settings import (
     DataSettings,
     PreprocessingSettings,
 )
+from ringdance.training.lifetime.time_limit import parse_duration
 from ringdance.training.schema import (
     BelowOne,
     Fraction,
@@ -170,7 +171,7 @@ class StrategySettings(SettingsGroup):
 class ShardingSettings(SettingsGroup):
     """sharded classifier"""
 
-    enable_model_parallel: bool = setting(False, "cut the classifier across the ranks; needs MPI")
+    enable_model_parallel: bool = setting(False, "cut the classifier across the ranks")
     model_parallel_dim: Annotated[int, Field(ge=-1, le=1)] = setting(
         -1, "1 or -1 cuts the classes, 0 the input features"
     )
@@ -250,6 +251,10 @@ class Invocation(SettingsGroup):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
         "auto", "auto, cpu, cuda, or cuda:N for one process"
     )
+    engine: Literal["native", "ddp"] = setting(
+        "native", "ddp leaves the allreduce to torch's DistributedDataParallel; for torchrun"
+    )
+    data_parallel: bool = setting(False, "one process on all GPUs, through nn.DataParallel")
     workers: NonNegativeInt | None = setting(
         None, "loader processes per rank; default: by the free cores", "-j"
     )
@@ -266,7 +271,26 @@ class Invocation(SettingsGroup):
     )
 
 
-class Options(Invocation, Derivation, Settings):
+class Stopping(SettingsGroup):
+    """timers (not stored with the run)"""
+
+    checkpoint_minutes: NonNegativeFloat = setting(10.0, "between saves within an epoch; 0 is off")
+    time_limit: Text | None = setting(
+        None, "save and exit before this time is up: 90s, 30m, 4h, or as Slurm's --time"
+    )
+    stall_timeout: NonNegativeFloat = setting(
+        600.0, "seconds after which a stuck or frozen rank ends the job; 0 is off"
+    )
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _is_a_duration(cls, value: Any) -> Any:
+        if value is not None and parse_duration(value := str(value)) <= 0:
+            raise ValueError("it must be above zero")
+        return value
+
+
+class Options(Stopping, Invocation, Derivation, Settings):
     """Everything that a user can type."""
 
 
@@ -285,6 +309,7 @@ GROUPS: tuple[type[BaseModel], ...] = (
     AverageSettings,
     TrackingSettings,
     Invocation,
+    Stopping,
 )
 
 

@@ -33,7 +33,7 @@ def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Lin
     if obstacle := layout_obstacle(group, *shape, shard_count(settings, group)):
         remedy = "Choose another --model-parallel-size, or another number of ranks"
         if group.split_obstacle():
-            remedy = "Launch with mpirun, or with horovodrun without --gloo"
+            remedy = "Launch with mpirun, torchrun, or horovodrun without --gloo"
         raise UserError(
             f"The classifier cannot be sharded: {obstacle}.\n"
             f"{remedy}, or give --no-enable-model-parallel."

@@ -15,10 +15,10 @@ from parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.data.batches import Batch
 from ringdance.training.averaging import Average
 from ringdance.training.exchanges import make_exchange
-from ringdance.training.exchanges.base import copy_all
+from ringdance.training.exchanges.base import Setup, copy_all
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.precision import LossScale, at_least_float32, autocast
-from ringdance.training.settings import Settings
+from ringdance.training.settings import Invocation, Settings
 from utils import RunError
 
 # More than it takes the loss scale to fall from its largest value to one.
@@ -40,7 +40,12 @@ class Strategy:
     """Turns a batch into the next weights. What `--strategy` changes in that is its `exchange`."""
 
     def __init__(
-        self, model: nn.Module, settings: Settings, group: Group, steps_per_epoch: int = 1
+        self,
+        model: nn.Module,
+        settings: Settings,
+        group: Group,
+        steps_per_epoch: int = 1,
+        call: Invocation | None = None,
     ) -> None:
         self.model = model.train()
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
@@ -53,7 +58,9 @@ class Strategy:
         shards = set(self.head.parameters()) if self.head else set()
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in shards}
         self.device = next(iter(trained.values())).device
-        self.exchange = make_exchange(model, trained, settings, group, steps_per_epoch)
+        self.exchange = make_exchange(
+            Setup(model, trained, settings, group, steps_per_epoch), call or Invocation()
+        )
         self.optimizer = self.exchange.optimizer
         self._buffers = list(model.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
@@ -90,10 +97,10 @@ class Strategy:
         smoothing = self._settings.label_smoothing
         for number, one_pass in enumerate(batch.passes, 1):
             inputs, labels = one_pass
-            with self.autocast():
-                loss, answers = _loss(self.model(inputs), one_pass.targets, smoothing)
             if number == len(batch.passes):
                 self.exchange.expect_last_pass()
+            with self.autocast():
+                loss, answers = _loss(self.exchange.forward(inputs), one_pass.targets, smoothing)
             # Each sample weighs the same, however the batch was cut.
             (loss * (scale * self.exchange.loss_factor / batch.global_size)).backward()
             sums[0] += loss.detach()

@@ -154,10 +154,16 @@ def summarise(
 
 
 def closing_line(
-    summary: dict[str, Any], reached_accuracy: bool, first: Progress, folder: Path
+    summary: dict[str, Any],
+    reached_accuracy: bool,
+    first: Progress,
+    folder: Path,
+    cause: str | None = None,
 ) -> str:
     parts = [f"{summary['status']} at step {summary['steps']}"]
-    if summary["steps"] == first.step:
+    if summary["status"] == "interrupted":
+        parts = [f"interrupted by {cause}", f"saved at step {summary['steps']}"]
+    elif summary["steps"] == first.step:
         parts.append("nothing was left to train")
     if reached_accuracy:
         parts.append("--desired-acc is reached")
@@ -165,7 +171,7 @@ def closing_line(
         parts.append(f"best top-1 {summary['best_top1']:.2f}%")
     if summary["skipped_steps"]:
         parts.append(f"{_count(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
-    is_stopped = summary["status"] == "stopped"
+    is_stopped = summary["status"] != "finished"
     where = (
         f"Go on with --resume {shlex.quote(str(folder))}" if is_stopped else f"Results: {folder}"
     )

@@ -51,7 +51,10 @@ class Exchange(ABC):
     def begin_step(self, steps_taken: int) -> None: ...
 
     def expect_last_pass(self) -> None:  # noqa: B027
-        """The coming backward pass completes the gradients."""
+        """The coming pass completes the gradients."""
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self._model(inputs)
 
     @abstractmethod
     def finish_gradients(self, scale: float) -> float:

@@ -1,0 +1,89 @@
+"""Making this process one of a group of ranks: through Horovod, or through torch.distributed."""
+
+import os
+from typing import TYPE_CHECKING
+
+from ringdance.training.foreign_flags import Launch
+from ringdance.training.launcher import launcher_rank, launcher_size, refuse_lone_ranks
+from ringdance.training.lifetime.watchdog import CONNECTING_REMEDY, Watchdog
+from ringdance.training.rendezvous import Rendezvous, find_rendezvous, gloo_interface
+from ringdance.training.settings import Layer
+from utils import RunError, UserError, say
+
+if TYPE_CHECKING:
+    from parallel import Group
+
+
+def _announce(rank: int, size: int) -> None:
+    """So that a job which hangs here is not silent."""
+    if rank == 0 and size > 1:
+        say(f"connecting {size} ranks")
+
+
+def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
+    launch = flags.get("launch", Launch())
+    if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
+        raise UserError(
+            "Horovod's elastic mode repeats and skips samples when ranks come and go.\n"
+            "Leave out --min-np, --max-np and --host-discovery-script, and start the job again "
+            "with --auto-resume: a run goes on exactly on any number of ranks."
+        )
+    if launch != Launch(gpu=launch.gpu):
+        raise UserError(
+            "--multiprocessing-distributed, --dist-url, --dist-backend and the flags for ranks are "
+            "for main.py.\nLeave them out: here the launcher connects the ranks."
+        )
+    _announce(launcher_rank(), launcher_size())
+    from parallel.horovod_group import HorovodUnavailable, start_horovod
+
+    try:
+        with watchdog.connecting():
+            group = start_horovod(sums_gradients=flags.get("strategy") != "gossip")
+    except HorovodUnavailable as cause:
+        raise RunError(
+            f"Horovod or MPI cannot be loaded: {cause}.\n"
+            "Build them with scripts/install.sh (add --rebuild if that was done before), and use "
+            ".venv/bin/python. To train without them, run main.py."
+        ) from cause
+    try:
+        refuse_lone_ranks(group.size)
+    except RunError:
+        group.close()
+        raise
+    return group
+
+
+def join_as_launched(watchdog: Watchdog) -> "Group":
+    if meeting := find_rendezvous(Launch()):
+        return join_torch(meeting, None, False, watchdog)
+    return join_horovod({}, watchdog)
+
+
+def join_torch(
+    meeting: Rendezvous | None, backend: str | None, on_cpus: bool, watchdog: Watchdog
+) -> "Group":
+    """Without a `meeting`, the group is this process alone."""
+    if meeting is None:
+        refuse_lone_ranks(group_size=1)
+    else:
+        _announce(meeting.rank, meeting.size)
+    # torch takes seconds to import, which --help and a mistyped flag should not wait for.
+    import torch
+
+    from parallel import SoloGroup
+    from parallel.torch_group import start_torch
+
+    if meeting is None:
+        return SoloGroup()
+    has_nccl = not on_cpus and torch.cuda.is_available() and torch.distributed.is_nccl_available()
+    if backend == "nccl" and not has_nccl:
+        raise UserError("--dist-backend nccl needs GPUs, and a torch with NCCL.\nLeave it out.")
+    if meeting.host and (interface := gloo_interface(meeting.host)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    place = (meeting.url, meeting.rank, meeting.size, meeting.local_rank)
+    try:
+        with watchdog.connecting():
+            return start_torch(*place, has_nccl and backend != "gloo", watchdog.connecting_seconds)
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RunError(f"The ranks did not connect: {cause}.\n{CONNECTING_REMEDY}") from error
