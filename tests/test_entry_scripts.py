@@ -4,6 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ringdance.training.failures import AgreedFailure
 from ringdance.training.strategy import Strategy
 from tests.support.launch import (
     BIN,
@@ -72,18 +73,26 @@ def test_lone_ranks_under_real_launchers(cifar):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "phrase"),
-    [
-        ("--epoch 1", "--epochs"),
+def test_a_mistyped_flag_gives_one_message_from_three_ranks(cifar):
+    launch(horovodrun(3), MAIN_HOROVOD, cifar, "--epoch 1").refused("--epochs")
+    assert os.listdir() == []
+
+
+def make_mistakes(group, data):
+    for flags, phrase in (
         ("--config absent.toml", "absent.toml"),
         ("--use-adasum", "not 3"),
         ("--global-batch-size 2", "without a sample"),
-        ("-a lenet --image-size 8", "--image-size"),
-    ],
-)
-def test_a_mistake_gives_one_message_from_three_ranks(cifar, flags, phrase):
-    launch(horovodrun(3), MAIN_HOROVOD, cifar, flags).refused(phrase)
+        ("--engine ddp", "needs torch.distributed"),
+    ):
+        with pytest.raises(AgreedFailure, match=phrase):
+            train(group, data, flags)
+    train(group, data, "-a lenet --image-size 8")
+
+
+@pytest.mark.slow
+def test_mistakes_that_only_connected_ranks_can_find(cifar):
+    on_ranks(horovodrun(3), make_mistakes, cifar).refused("--image-size")
     assert os.listdir() == []
 
 

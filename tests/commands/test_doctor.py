@@ -1,14 +1,20 @@
 import math
+import re
+import socket
 
 import pytest
 
 from ringdance.commands import doctor
-from tests.support.launch import BIN, launch, shadowing
+from tests.support.launch import BIN, launch, mpirun, shadowing
 
 
 @pytest.mark.slow
-def test_it_lists_what_is_built():
-    rows = [" ".join(line.split()) for line in launch(BIN / "ringdance", "doctor").out.splitlines()]
+def test_it_lists_what_is_built_and_under_a_launcher_tests_the_ranks():
+    shown = launch(mpirun(2, "--bind-to none"), BIN / "ringdance", "doctor").out
+    rows = [" ".join(line.split()) for line in shown.splitlines()]
+    assert f"ok ranks 2 (Horovod on MPI): 2 on {socket.gethostname()}" in rows
+    assert "ok rank devices 2 x CPU with 1 thread(s)" in rows
+    assert len(re.findall(r"latency +[\d.]+ ms|bandwidth +[\d,]+ MB/s", shown)) == 2
     for beginning in ("torch 2.", "horovod 0.28.1", "controllers MPI, Gloo", "NCCL", "MPI "):
         assert any(row.startswith(f"ok {beginning}") for row in rows), beginning
     for subject in ("devices", "cores", "shared memory"):

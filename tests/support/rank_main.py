@@ -3,11 +3,14 @@
 import importlib
 import sys
 
-from parallel.horovod_group import start_horovod
-from ringdance.training.failures import run_guarded
+from ringdance.training.job import supervised
+from ringdance.training.joining import join_as_launched
+
+
+def work(group):
+    module, name, *arguments = sys.argv[1:]
+    return getattr(importlib.import_module(module), name)(group, *arguments)
+
 
 if __name__ == "__main__":
-    module, name, *arguments = sys.argv[1:]
-    group = start_horovod()
-    function = getattr(importlib.import_module(module), name)
-    sys.exit(run_guarded(group, lambda: function(group, *arguments)))
+    sys.exit(supervised(join_as_launched, work, stall_seconds=600))

@@ -4,6 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 from ringdance.training.flags import parse_flags
@@ -14,7 +15,7 @@ from tests.support.launch import Outcome
 
 def train(group, *arguments):
     """One run of the trainer, within ranks that are already started."""
-    run(parse_flags(Outcome.words(arguments)), group)
+    return run(parse_flags(Outcome.words(arguments)), group)
 
 
 @contextlib.contextmanager
@@ -46,6 +47,13 @@ def records(folder, kind=None):
     return [record for record in map(json.loads, lines) if kind in (None, record["kind"])]
 
 
+def logged_step(folder):
+    """Of a run that may be going on."""
+    metrics = Path(folder, "metrics.jsonl")
+    lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
+    return json.loads(lines[-1])["step"] if lines else 0
+
+
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
@@ -56,6 +64,14 @@ def assert_close(first, second, tolerance):
 
 def assert_same_weights(first, second, tolerance=1e-9):
     assert_close(load(first)["model"], load(second)["model"], tolerance)
+
+
+def assert_same_run(first, second):
+    assert_same_weights(first, second)
+    assert summary(first)["val"] == pytest.approx(summary(second)["val"], abs=1e-9)
+    for one, other in zip(records(first), records(second), strict=True):
+        assert (one["step"], one["lr"]) == (other["step"], other["lr"])
+        assert one["train"] == pytest.approx(other["train"], abs=1e-9)
 
 
 def assert_bit_equal(first, second):

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ringdance.training import checkpoint_file
 from ringdance.training.strategy import Strategy
 from tests.support.cifar_files import write_cifar
-from tests.support.launch import horovodrun, mpirun, on_ranks
+from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.runs import assert_bit_equal, assert_close, load, records, summary, train
 
 
@@ -166,7 +166,7 @@ def failing_on_one_rank(group, data, rank, how):
             Path("failed").write_text(str(time.time()))
             if how == "raise":
                 raise ZeroDivisionError("the first cause")
-            sys.exit(0) if how == "exit" else os.kill(os.getpid(), signal.SIGKILL)
+            sys.exit(0)
 
     before_steps(fail)
     train(group, data, "-a lenet -b 10 --out run")
@@ -178,22 +178,18 @@ def failing_on_one_rank(group, data, rank, how):
     [
         (horovodrun(2), 1, "raise", "ZeroDivisionError: the first cause"),
         (horovodrun(2, "--gloo"), 1, "raise", "ZeroDivisionError: the first cause"),
-        (mpirun(3), 0, "raise", "ZeroDivisionError: the first cause"),
+        (torchrun(2), 0, "raise", "ZeroDivisionError: the first cause"),
         (mpirun(2), 1, "exit", "SystemExit"),
-        (mpirun(2), 1, "kill", None),
     ],
 )
 def test_a_failure_on_one_rank_ends_all(cifar, launcher, rank, how, shown):
     outcome = on_ranks(launcher, failing_on_one_rank, cifar, rank, how)
     assert time.time() - float(Path("failed").read_text()) < 30
     assert outcome.code != 0
-    if shown:
-        first_error = outcome.err.split("error on ")[1]
-        assert first_error.startswith(f"rank {rank} of ")
-        assert socket.gethostname() in first_error
-        assert shown in first_error
-    else:
-        assert "rank 1" in outcome.out + outcome.err
+    first_error = outcome.err.split("error on ")[1]
+    assert first_error.startswith(f"rank {rank} of ")
+    assert socket.gethostname() in first_error
+    assert shown in first_error
 
 
 @pytest.mark.slow

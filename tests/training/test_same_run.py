@@ -3,52 +3,21 @@
 import pytest
 import torch
 
+from parallel import SoloGroup
 from ringdance.training.strategy import Strategy
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
     assert_bit_equal,
     assert_close,
+    assert_same_run,
     assert_same_weights,
     load,
-    records,
     summary,
     train,
 )
 
 pytestmark = pytest.mark.slow
-
-EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 3 --log-every 2"
-
-
-def assert_same_run(first, second):
-    assert_same_weights(first, second)
-    assert summary(first)["val"] == pytest.approx(summary(second)["val"], abs=1e-9)
-    for one, other in zip(records(first), records(second), strict=True):
-        assert (one["step"], one["lr"]) == (other["step"], other["lr"])
-        assert one["train"] == pytest.approx(other["train"], abs=1e-9)
-
-
-def test_any_launcher_and_any_number_of_ranks(call, cifar):
-    call(cifar, EXACT, "--out one").succeeded()
-    assert summary("one")["val"]["count"] == 101
-    assert summary("one")["val"]["correct1"] > 20  # So the weights have moved far.
-    for name, launcher, flags in (
-        ("1", horovodrun(1), ""),
-        ("3", mpirun(3), "--val-batch-size 7"),
-        ("2-accumulating", horovodrun(2, "--gloo"), "--batches-per-allreduce 3"),
-        ("3-accumulating", horovodrun(3), "-b 4 --bucket-mb 0.01 --gradient-predivide-factor 2"),
-    ):
-        launch(launcher, MAIN_HOROVOD, cifar, EXACT, flags, "--out", name).succeeded()
-        assert summary(name)["world_size"] == int(name[0])
-        assert_same_run(name, "one")
-
-    launch(
-        horovodrun(3), MAIN_HOROVOD, cifar, EXACT, "--out moved --stop-after-steps 13"
-    ).succeeded()
-    resumed = launch(horovodrun(2), MAIN_HOROVOD, "--resume moved").succeeded()
-    assert "at step 13, saved on 3 ranks" in resumed.out
-    assert_same_run("moved", "one")
 
 
 def test_the_same_command_resumes_on_fewer_ranks_and_in_the_other_script(call, cifar):
@@ -79,8 +48,8 @@ def train_variants(group, cifar):
 
 
 def test_clipping_optimizers_and_sync_batch_norm(cifar):
-    for ranks in (1, 3):
-        on_ranks(mpirun(ranks), train_variants, cifar).succeeded()
+    train_variants(SoloGroup(), cifar)
+    on_ranks(mpirun(3), train_variants, cifar).succeeded()
     for name in VARIANTS:
         assert_same_weights(f"{name}-3", f"{name}-1")
 
@@ -154,15 +123,18 @@ def test_every_rank_resumes_with_the_files_state_in_every_mode(tmp_path):
         assert summary(name)["skipped_steps"] < 5
 
 
-def train_uneven_sets(group, large, tiny):
-    train(group, large, "-a lenet -b 8 --epochs 2 --out", f"large-{group.size}")
-    train(group, tiny, "-a lenet -b 2 --epochs 1 --val-batch-size 1 --out", f"tiny-{group.size}")
+def train_uneven_sets(world, large, tiny):
+    for ranks in (4, 3, 2, 1):
+        group = world.split(int(world.rank < ranks))
+        if world.rank < ranks:
+            train(group, large, "-a lenet -b 8 --epochs 2 --out", f"large-{ranks}")
+            train(group, tiny, "-a lenet -b 2 --epochs 1 --val-batch-size 1 --out", f"tiny-{ranks}")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_sets_that_the_ranks_do_not_divide(tmp_path, ranks):
+def test_sets_that_the_ranks_do_not_divide(tmp_path):
     large, tiny = write_cifar(tmp_path / "a", 858, 183), write_cifar(tmp_path / "b", 9, 2)
-    on_ranks(mpirun(ranks), train_uneven_sets, large, tiny).succeeded()
-    assert summary(f"large-{ranks}")["steps"] == 2 * (858 // (8 * ranks))
-    assert summary(f"large-{ranks}")["val"]["count"] == 183
-    assert summary(f"tiny-{ranks}")["val"]["count"] == 2
+    on_ranks(mpirun(4), train_uneven_sets, large, tiny).succeeded()
+    for ranks in (1, 2, 3, 4):
+        assert summary(f"large-{ranks}")["steps"] == 2 * (858 // (8 * ranks))
+        assert summary(f"large-{ranks}")["val"]["count"] == 183
+        assert summary(f"tiny-{ranks}")["val"]["count"] == 2

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from ringdance.training.failures import AgreedFailure
+from ringdance.training.resolve import Ranks, resolve_new
+from ringdance.training.schedule import learning_rate
 from tests.parallel import gossip_checks
 from tests.parallel.test_powersgd import check_powersgd
 from tests.support.cifar_files import write_cifar
@@ -221,3 +223,34 @@ def test_a_strategys_settings_go_with_it(call, lenet, cifar):
     call("--resume run --stop-after-steps 2", ZERO).succeeded()
     call("--config run/config.toml --stop-after-steps 0 --out again").succeeded()
     assert load("again")["settings"]["strategy"] == "zero"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [
+        ("imagenet-adam", {"strategy": "allreduce", "optimizer": "adam", "peak_lr": 1e-3}),
+        (
+            "imagenet-gossip",
+            {"strategy": "gossip", "topology": "alternating-exp-ring", "peak_lr": 1.5e-3}
+            | {"optimizer": "accumadam", "adam_window": 8},
+        ),
+    ],
+)
+def test_the_recipes_of_decent_dp(recipe, own):
+    published = {"arch": "resnet50", "global_batch_size": 1024, "epochs": 90, "seed": 810975}
+    published |= {"train_size": 176, "val_resize": 256, "image_size": 224, "label_smoothing": 0.1}
+    published |= {"weight_decay": 2**-15, "decay_norms_and_biases": False, "adam_eps": 1e-8}
+    published |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "interpolation": "bilinear"} | own
+    settings = resolve_new({"recipe": recipe}, Ranks(32)).settings
+    assert settings.model_dump(include=set(published)) == published
+    rates = [learning_rate(settings, epoch) for epoch in (0, 5, 90)]
+    assert rates == pytest.approx([own["peak_lr"] / 100, own["peak_lr"], 1e-5])
+
+
+def test_only_a_recipes_rate_for_muon_rises_under_gossip():
+    def peak(ranks, **typed):
+        typed |= {"recipe": "cifar-quick", "strategy": "gossip"}
+        return resolve_new(typed, Ranks(ranks)).settings.peak_lr
+
+    rates = [peak(1), peak(2), peak(64), peak(4, peak_lr=0.1)]
+    assert rates == pytest.approx([0.1, 0.1 * 2**0.5, 0.15, 0.1])
