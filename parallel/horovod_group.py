@@ -38,7 +38,8 @@ class HorovodUnavailable(Exception):
 
 def start_horovod(sums_gradients: bool = True) -> Group:
     """Join the ranks that the launcher started. Variables that the user has set win."""
-    on_cpus = _CPU_VARIABLES if sums_gradients else _IDLE_CPU_VARIABLES
+    on_gloo = os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
+    on_cpus = _CPU_VARIABLES if sums_gradients or on_gloo else _IDLE_CPU_VARIABLES
     tuned = _TUNED_VARIABLES | ({} if torch.cuda.is_available() else on_cpus)
     for name, value in tuned.items():
         os.environ.setdefault(name, value)
@@ -48,7 +49,7 @@ def start_horovod(sums_gradients: bool = True) -> Group:
         # Where the extension is missing or fails to load, the import succeeds without `init`.
         if not hasattr(hvd, "init"):
             raise ImportError("its extension for this torch is missing or does not load")
-        if os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo":
+        if on_gloo:
             communicator = None
         else:
             # MPI starts here, not in Horovod: whoever starts it also finalises it.

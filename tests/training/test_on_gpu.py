@@ -33,6 +33,14 @@ def check_on_gpu(photos):
     run(exact, "--device cpu --out demo-cpu")
     run(exact, "--device cuda --out demo-gpu")
     assert_same_weights("demo-cpu", "demo-gpu")
+    for flags in (
+        "--strategy gossip --optimizer accumadam",
+        "--strategy zero --optimizer muon",
+        "--strategy powersgd --powersgd-start-epoch 0",
+    ):
+        run(exact, flags, "--device cpu --out demo-cpu --overwrite")
+        run(exact, flags, "--device cuda --out demo-gpu --overwrite --checkpoint-minutes 1e-9")
+        assert_same_weights("demo-cpu", "demo-gpu")
 
     for precision in ("fp32", "bf16", "fp16"):
         quick = "--dataset demo --recipe cifar-quick --global-batch-size 100 --device cuda"
