@@ -139,7 +139,8 @@ def _train_decent(options: argparse.Namespace, bucket_mb: int, clock: Clock) -> 
 def _decent(options: argparse.Namespace) -> Seconds | None:
     keep_freed_memory()
     dist.init_process_group("gloo")
-    group, results = TorchGroup(), {}
+    group = TorchGroup()
+    results: Seconds = {}
     for bucket_mb in options.flags:
         _train_decent(options, int(bucket_mb), clock := Clock(group.rank, options))
         results |= clock.results(bucket_mb, group.allgather_object)

@@ -11,8 +11,8 @@ from ringdance.training.settings import Layer, flag
 from utils import UserError
 
 # Hosts may differ in these. Rank 0's are used, but for the launch, which is each process's own.
-_MAY_DIFFER = ("launch", "config", "out", "resume", "progress", "mirror", "mirror_checksum")
-_MAY_DIFFER += ("workers", "preload", "time_limit")
+_MAY_DIFFER = {"launch", "config", "out", "resume", "progress", "mirror", "mirror_checksum"}
+_MAY_DIFFER |= {"workers", "preload", "time_limit"}
 
 
 def refuse_differing_ranks(flags: Layer, group: Group) -> None:
