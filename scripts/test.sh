@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs, then runs the linter, the type checker and the tests.
-# --quick leaves out the tests that start processes, and --all adds those that take minutes.
+# --quick leaves out the tests that start processes, and --all adds the longest.
 # Other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

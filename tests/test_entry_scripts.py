@@ -136,6 +136,7 @@ def train_without_forking(group, data):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_process_is_forked_from_a_rank(cifar):
     on_ranks(mpirun(2), train_without_forking, cifar).succeeded()
 
@@ -143,6 +144,7 @@ def test_no_process_is_forked_from_a_rank(cifar):
 @pytest.mark.slow
 @pytest.mark.installs
 @pytest.mark.skipif(BIN.parent != ROOT / ".venv", reason="it would install into .venv")
+@pytest.mark.long
 def test_the_demo_script():
     launch(ROOT / "scripts/demo.sh", env={"OMP_NUM_THREADS": None}).succeeded()
     found = summary("checkpoints/demo-quicknet")

@@ -33,16 +33,18 @@ def supervised(
         try:
             group = join(watchdog)
         except RunError as error:
-            return report_unconnected(error)
+            failure = error
         except KeyboardInterrupt:
             say(INTERRUPTED_EARLY, sys.stderr)
             os._exit(1)  # A library that is half started may hang at exit.
+        else:
 
-        def watched() -> object:
-            watchdog.attach(group)
-            return work(group)
+            def watched() -> object:
+                watchdog.attach(group)
+                return work(group)
 
-        return run_guarded(group, watched, watchdog.detach)
+            return run_guarded(group, watched, watchdog.detach)
+    return report_unconnected(failure)  # Outside, where the launcher's signal ends it in silence.
 
 
 def train(flags: Layer, join: Join, is_spawned: bool = False) -> int:

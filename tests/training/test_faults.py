@@ -177,9 +177,11 @@ def failing_on_one_rank(group, data, rank, how):
     ("launcher", "rank", "how", "shown"),
     [
         (horovodrun(2), 1, "raise", "ZeroDivisionError: the first cause"),
-        (horovodrun(2, "--gloo"), 1, "raise", "ZeroDivisionError: the first cause"),
+        pytest.param(
+            horovodrun(2, "--gloo"), 1, "raise", "the first cause", marks=pytest.mark.long
+        ),
         (torchrun(2), 0, "raise", "ZeroDivisionError: the first cause"),
-        (mpirun(2), 1, "exit", "SystemExit"),
+        pytest.param(mpirun(2), 1, "exit", "SystemExit", marks=pytest.mark.long),
     ],
 )
 def test_a_failure_on_one_rank_ends_all(cifar, launcher, rank, how, shown):

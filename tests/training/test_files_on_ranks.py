@@ -90,6 +90,7 @@ def score_and_train_on_photographs(group):
 
 
 @needs_photographs
+@pytest.mark.long
 def test_published_weights_score_the_photographs_alike_from_every_source(tool):
     try:
         models.read_weights(WEIGHTS)

@@ -100,6 +100,7 @@ def as_a_node_with_two_gpus():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_launch_lines_of_pytorch_examples_and_apex(call, cifar):
     common = [cifar, "-a lenet --epochs 1 --lr 0.05 --print-freq 2 --no-cuda"]
     call(common, "-b 32 --opt-level O0 --out one").succeeded()

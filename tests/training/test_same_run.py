@@ -20,6 +20,7 @@ from tests.support.runs import (
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_same_command_resumes_on_fewer_ranks_and_in_the_other_script(call, cifar):
     common = [cifar, "-a lenet --precision fp64 --epochs 2 --log-every 3"]
     call(common, "-b 64 --lr 0.08 --out one").succeeded()
@@ -64,6 +65,7 @@ def train_resnet_with_stops(group, data):
         train(group, "--resume broken --stop-after-steps", steps)
 
 
+@pytest.mark.long
 def test_resnet_resumes_bit_equal_on_three_ranks(tmp_path):
     data = write_cifar(tmp_path / "small", train=43)
     on_ranks(horovodrun(3), train_resnet_with_stops, data).succeeded()

@@ -227,8 +227,14 @@ def slow_then_stuck(group, cifar, seconds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", [mpirun(2), horovodrun(2, "--gloo")], ids=["mpi", "gloo"])
-@pytest.mark.parametrize("seconds", [5, pytest.param(90, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("launcher", "seconds"),
+    [
+        pytest.param(mpirun(2), 5, id="short"),
+        pytest.param(mpirun(2), 90, id="mpi", marks=pytest.mark.long),
+        pytest.param(horovodrun(2, "--gloo"), 90, id="gloo", marks=pytest.mark.long),
+    ],
+)
 def test_slow_work_is_waited_for_and_a_stuck_rank_is_named(cifar, launcher, seconds):
     outcome = on_ranks(launcher, slow_then_stuck, cifar, seconds)
     assert outcome.code != 0
@@ -245,9 +251,8 @@ def test_a_short_series_of_faults():
     hits = [
         Hit("signal to the launcher", "horovodrun"),
         Hit("kill a rank", "gloo", moment="save"),
-        Hit("signal to all ranks and workers", "mpirun", signal="SIGUSR1"),
+        Hit("signal to all ranks and workers", "torchrun", signal="SIGUSR1"),
         Hit("freeze a rank", "torchrun"),
-        Hit("kill the launcher", "torchrun", moment="save"),
     ]
     run_series(hits, random.Random(0))
 

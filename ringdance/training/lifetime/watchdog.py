@@ -96,6 +96,7 @@ class Watchdog:
     def detach(self) -> None:
         """All ranks call it, after a barrier. The group may then be closed."""
         self._leaving.set()
+        PULSE.can_stop = True  # The launcher signals the ranks that exit later. That is no news.
         if self._group and self._messenger:
             signal.alarm(_CLOSING_SECONDS)  # No rank watches another from here on.
             self._messenger.join()
