@@ -1,7 +1,6 @@
 """Decentralized training: each rank has its own weights, and mixes them with a few peers'."""
 
 import contextlib
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -59,7 +58,6 @@ class Gossip:
             raise ValueError(f"the topology has {topology.size} ranks, not {group.size}")
         self.topology = topology
         self.steps_taken = 0
-        self.waited_seconds = 0.0
         self._group, self._average_every = group, average_every
         self._mixes_first = order == "mix-then-step"
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
@@ -146,10 +144,8 @@ class Gossip:
 
     def _wait(self, exchange: _Exchange) -> None:
         if exchange.wait:
-            began = time.perf_counter()
             exchange.wait()
             exchange.wait = None
-            self.waited_seconds += time.perf_counter() - began
 
     def _mix(self, exchange: _Exchange) -> None:
         self._wait(exchange)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from parallel import AdasumReducer, GradientReducer
 from parallel.buckets import Bucket, step_parameters
-from ringdance.training.exchanges.base import Exchange, Setup, gradient_norm, scale_gradients
+from ringdance.training.exchanges.base import Exchange, Setup
 from ringdance.training.optimizers import Optimizer
 
 Reducer = TypeVar("Reducer", bound=GradientReducer)
@@ -42,11 +42,7 @@ class Allreduce(Exchange):
 
     def finish_gradients(self, scale: float) -> float:
         self._reducer.finish_step()
-        return gradient_norm(self._parameters)
-
-    def update(self, factor: float) -> None:
-        scale_gradients(self._parameters, factor)
-        self.optimizer.step()
+        return super().finish_gradients(scale)
 
 
 class StepInBackward(Allreduce):

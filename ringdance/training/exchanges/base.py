@@ -56,13 +56,14 @@ class Exchange(ABC):
     def forward(self, inputs: Tensor) -> Any:
         return self._model(inputs)
 
-    @abstractmethod
     def finish_gradients(self, scale: float) -> float:
         """Returns the norm of the gradient that `update` would use, which is `scale` too large."""
+        return gradient_norm(self._parameters)
 
-    @abstractmethod
     def update(self, factor: float) -> None:
         """Take the optimizer's step, with the gradient times `factor`."""
+        scale_gradients(self._parameters, factor)
+        self.optimizer.step()
 
     def skip(self) -> None:  # noqa: B027
         """In place of `update`, for a gradient that is not finite."""

@@ -9,7 +9,6 @@ from ringdance.training.exchanges.base import (
     Exchange,
     Setup,
     State,
-    gradient_norm,
     outline_of_all,
     scale_gradients,
 )
@@ -47,9 +46,6 @@ class GossipExchange(Exchange):
         self.gossip.start()
         for parameter in self._parameters:
             parameter.grad = None
-
-    def finish_gradients(self, scale: float) -> float:
-        return gradient_norm(self._parameters)
 
     def update(self, factor: float) -> None:
         scale_gradients(self._parameters, factor)

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from parallel.torch_group import TorchGroup
 from ringdance.training.exchanges.allreduce import Allreduce
-from ringdance.training.exchanges.base import Exchange, Setup, gradient_norm, scale_gradients
+from ringdance.training.exchanges.base import Exchange, Setup
 from ringdance.training.optimizers import Optimizer
 
 
@@ -48,13 +48,6 @@ class DdpExchange(Exchange):
     def forward(self, inputs: Tensor) -> Any:
         with contextlib.nullcontext() if self._is_last_pass else self._wrapped.no_sync():
             return self._wrapped(inputs)
-
-    def finish_gradients(self, scale: float) -> float:
-        return gradient_norm(self._parameters)
-
-    def update(self, factor: float) -> None:
-        scale_gradients(self._parameters, factor)
-        self.optimizer.step()
 
 
 class DataParallelExchange(Allreduce):
