@@ -1,6 +1,6 @@
 """The pieces that several families share."""
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def convolution(in_channels: int, out_channels: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -15,6 +15,21 @@ def resnet_stem(channels: int, small_stem: bool) -> tuple[nn.Conv2d, nn.Module]:
     if small_stem:
         return convolution(3, channels, 3), nn.Identity()
     return convolution(3, channels, 7, stride=2), nn.MaxPool2d(3, stride=2, padding=1)
+
+
+def shift_only_norm(channels: int, eps: float = 1e-5, momentum: float = 0.1) -> nn.BatchNorm2d:
+    layer = nn.BatchNorm2d(channels, eps, momentum)
+    layer.weight.requires_grad_(False)  # The next normalisation would undo a learnt scale.
+    return layer
+
+
+class Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * self.factor
 
 
 def remove_strides(*parts: nn.Module) -> None:

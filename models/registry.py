@@ -21,13 +21,14 @@ from models import (
     vgg,
     wide_resnet,
 )
+from models.airbench import airbench94, airbench96, quicknet
 from models.alexnet import alexnet
+from models.bag_of_tricks import resnet_bag_of_tricks
 from models.classifier import classifier_like
 from models.errors import ModelError, first_line
 from models.lenet import lenet
 from models.meta import on_meta
 from models.mobilenet import mobilenet_v2
-from models.quicknet import quicknet
 from models.zero_init import zero_init_residuals
 
 STEMS = ("small", "large")
@@ -65,6 +66,9 @@ def _family(
 ZOO = {
     "lenet": Architecture(lenet, "classifier"),
     "quicknet": Architecture(quicknet, "classifier"),
+    "airbench94": Architecture(airbench94, "classifier"),
+    "airbench96": Architecture(airbench96, "classifier"),
+    "resnet_bag_of_tricks": Architecture(resnet_bag_of_tricks, "classifier"),
     "alexnet": Architecture(alexnet, "classifier.6"),
     **_family(vgg.vgg, vgg.NAMES, "classifier.6"),
     **_family(resnet.resnet, resnet.NAMES, "fc"),

@@ -6,20 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_SAMPLE_IMAGES = 2000
-_SAMPLE_PIXELS = _SAMPLE_IMAGES * 32 * 32
+_SAMPLE_SIDE = 32  # Of larger images, fewer give as many patches.
 
 
 class PatchWhitening(nn.Conv2d):
     """Projects patches on their principal axes, at unit variance.
 
-    Each axis comes with both signs, so that the activation after it loses nothing.
+    With `both_signs` each axis comes twice, so that the activation after it loses nothing.
     """
 
-    def __init__(self, kernel_size: int, stride: int = 1, eps: float = 5e-4) -> None:
-        super().__init__(3, 2 * 3 * kernel_size**2, kernel_size, stride, bias=False)
+    def __init__(
+        self,
+        kernel_size: int,
+        stride: int = 1,
+        eps: float = 5e-4,
+        *,
+        padding: int = 0,
+        bias: bool = False,
+        both_signs: bool = True,
+        sample_images: int = 2000,
+    ) -> None:
+        filters = (1 + both_signs) * 3 * kernel_size**2
+        super().__init__(3, filters, kernel_size, stride, padding, bias=bias)
         self.weight.requires_grad_(False)
-        self.eps = eps
+        self.eps, self.sample_images, self.learns_bias = eps, sample_images, True
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        bias = self.bias if self.bias is None or self.learns_bias else self.bias.detach()
+        return self._conv_forward(inputs, self.weight, bias)
 
     @torch.no_grad()
     def fit(self, images: Tensor) -> None:
@@ -32,7 +46,7 @@ class PatchWhitening(nn.Conv2d):
         # The solver may return either sign, and symmetric patches tie for the largest entry.
         axes *= (torch.arange(1, len(axes) + 1).double().sqrt() @ axes).sign()
         filters = (axes / (variances + self.eps).sqrt()).T
-        self.weight.copy_(torch.cat([filters, -filters]).view(self.weight.shape))
+        self.weight.copy_(torch.cat([filters, -filters])[: len(self.weight)].view_as(self.weight))
 
 
 def initialise_from_data(
@@ -41,4 +55,5 @@ def initialise_from_data(
     """Fit the layers that start from the data. `first_inputs(n)` gives up to n training inputs."""
     for layer in model.modules():
         if isinstance(layer, PatchWhitening):
-            layer.fit(first_inputs(max(1, min(_SAMPLE_IMAGES, _SAMPLE_PIXELS // image_size**2))))
+            count = layer.sample_images * _SAMPLE_SIDE**2 // max(image_size, _SAMPLE_SIDE) ** 2
+            layer.fit(first_inputs(max(1, count)))

@@ -1,14 +1,15 @@
-"""Augmentation of normalised inputs on the device: erasing, mixup and CutMix."""
+"""Augmentation of normalised inputs on the device: erasing, cutout, mixup and CutMix."""
 
 import math
 from dataclasses import dataclass
 from random import Random
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringdance.data.order import Draw, hashes_at
+from ringdance.data.order import Draw, hashes_at, integers_at
 
 _ERASED_AREA, _ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)
 _ATTEMPTS = 10
@@ -21,15 +22,29 @@ class Mixing:
     erase_prob: float = 0
     mixup_alpha: float = 0
     cutmix_alpha: float = 0
+    cutout: int = 0
 
     def erase_(self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64]) -> None:
         """Set a box of some of `inputs` (N x 3 x S x S) to the mean colour."""
+        if self.cutout:
+            self._cut_out_(inputs, seed, epoch, views)
         if not self.erase_prob:
             return
         keys = hashes_at(seed, epoch, Draw.ERASE, views)
         for row in np.flatnonzero(keys / 2.0**64 < self.erase_prob):
             rows, columns = erased_box(inputs.shape[-1], Random(int(keys[row])))
             inputs[row, :, rows, columns] = 0
+
+    def _cut_out_(self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64]) -> None:
+        size = inputs.shape[-1]
+        places = size - self.cutout + 1  # The square lies wholly inside.
+        draws = (Draw.CUTOUT_ROW, Draw.CUTOUT_COLUMN)
+        corners = np.stack([integers_at(seed, epoch, draw, views, places) for draw in draws])
+        offsets = torch.arange(size) - torch.from_numpy(corners)[..., None]
+        rows, columns = ((offsets >= 0) & (offsets < self.cutout)).to(
+            inputs.device, non_blocking=True
+        )
+        inputs.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)
 
     def mix_(self, inputs: Tensor, seed: int, epoch: int, step: int) -> float:
         """Mix each input with the one before it. Returns the share that is still its own."""

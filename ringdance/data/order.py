@@ -26,6 +26,8 @@ class Draw(IntEnum):
     STAND_IN = 8
     HOLD_OUT = 9
     PACK = 10
+    CUTOUT_ROW = 11
+    CUTOUT_COLUMN = 12
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 def update_weight(settings: Settings, progress: "Progress") -> float:
     """How far the average moves to the model after the step that led to `progress`."""
     every = min(settings.ema_every, progress.steps_per_epoch)
-    if progress.step % every:
+    ends_lookahead = settings.lookahead and progress.epochs_done >= settings.epochs
+    if progress.step % every and not ends_lookahead:
         return 0.0
+    if settings.lookahead:
+        return 1 - settings.ema_decay * (progress.epochs_done / settings.epochs) ** 3
     if progress.epochs_done <= settings.warmup_epochs:
         return 1.0
     if settings.ema_decay:
@@ -29,7 +32,8 @@ def update_weight(settings: Settings, progress: "Progress") -> float:
 class Average:
     """Of the trained parameters, and of this rank's BatchNorm statistics."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, lookahead: bool = False) -> None:
+        self._lookahead = lookahead
         buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
         weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._live = [*buffers.values(), *weights.values()]
@@ -40,6 +44,8 @@ class Average:
     def update(self, weight: float) -> None:
         if weight:
             torch._foreach_lerp_(self._means, self._live, weight)
+            if self._lookahead:
+                torch._foreach_copy_(self._live, self._means)
 
     @contextlib.contextmanager
     def in_place_of_the_model(self) -> Iterator[None]:

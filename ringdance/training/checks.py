@@ -33,6 +33,10 @@ def check_settings(
             f"A global batch of {settings.global_batch_size} leaves some of the {group.size} ranks "
             "without a sample.\nUse fewer ranks, or start a run with a larger batch."
         )
+    if settings.lookahead and not settings.ema_decay:
+        raise UserError(
+            "--lookahead has no average to go on from.\nAdd --ema-decay, or give --no-lookahead."
+        )
     check_combination(settings, call, group)
     if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
@@ -48,6 +52,10 @@ def _check_input_settings(settings: Settings, call: Invocation) -> None:
         raise UserError(
             f"--start-size {settings.start_size} is above the {final} pixels that images grow to.\n"
             "Lower it, or raise --train-size."
+        )
+    if settings.cutout >= (smallest := settings.start_size or final):
+        raise UserError(
+            f"--cutout {settings.cutout} would erase whole images of {smallest} pixels.\nLower it."
         )
     if settings.val_fraction and (settings.val_dir or settings.dataset == "synthetic"):
         other = "--val-dir" if settings.val_dir else "--dataset synthetic"

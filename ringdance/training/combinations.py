@@ -11,6 +11,7 @@ _GOSSIP, _POWERSGD, _ZERO = "--strategy gossip", "--strategy powersgd", "--strat
 _EARLY_STEP, _SHARDS, _ADASUM = "--step-in-backward", "--enable-model-parallel", "--use-adasum"
 _HALF, _PREDIVIDE = "--fp16-allreduce", "--gradient-predivide-factor"
 _DDP, _DATA_PARALLEL = "--engine ddp", "--data-parallel"
+_SUTSKEVER, _GHOSTS = "--optimizer sutskever", "--ghost-batch-size"
 _ACCUM_ADAM = "--optimizer accumadam or accumadamw"
 
 _IS_CHOSEN: dict[str, Callable[[Options], object]] = {
@@ -23,6 +24,8 @@ _IS_CHOSEN: dict[str, Callable[[Options], object]] = {
     _HALF: lambda s: s.fp16_allreduce,
     _PREDIVIDE: lambda s: s.gradient_predivide_factor != 1,
     _ACCUM_ADAM: lambda s: s.optimizer.startswith("accum"),
+    _SUTSKEVER: lambda s: s.optimizer == "sutskever",
+    _GHOSTS: lambda s: s.ghost_batch_size,
     _DDP: lambda s: s.engine == "ddp",
     _DATA_PARALLEL: lambda s: s.data_parallel,
     "--sync-bn": lambda s: s.sync_bn,
@@ -64,7 +67,10 @@ _CONFLICTS = (
     ),
     Conflict(_ADASUM, _SHARDS, "a sharded classifier never forms each rank's own gradient"),
     Conflict(_ADASUM, _PREDIVIDE, "the factor splits an average, and Adasum takes none"),
-    Conflict(_SHARDS, _ACCUM_ADAM, "a sharded classifier steps by SGD, Adam or AdamW alone"),
+    *_each(
+        _SHARDS, (_ACCUM_ADAM, _SUTSKEVER), "a sharded classifier steps by SGD, Adam or AdamW alone"
+    ),
+    Conflict(_GHOSTS, "--sync-bn", "one narrows BatchNorm's statistics, and the other widens them"),
 )
 
 

@@ -50,12 +50,12 @@ class Console:
 
     def epoch(self, progress: Progress, record: Record) -> None:
         self.close()
-        best = "  (best)" if progress.is_best else ""
+        best = "  (best)" if progress.is_best and not progress.val_tta else ""
         waiting = record["data_wait_fraction"]
         training = f"{_training(record)}  data wait {waiting:.0%}"
         if "consensus_distance" in record:
             training += f"  rank distance {record['consensus_distance']:.3g}"
-        say(f"epoch {progress.epoch}/{self._epochs}  {training}  |  {progress.val}{best}")
+        say(f"epoch {progress.epoch}/{self._epochs}  {training}  |  {progress.scores_line}{best}")
         if self._may_hint and waiting > _HIGH_WAIT_FRACTION:
             self._may_hint = False
             say(

@@ -61,6 +61,9 @@ class PreprocessingSettings(SettingsGroup):
         None, "of red, green and blue, as 0.229,0.224,0.225; default: the data's", fixed=True
     )
     exif_rotation: bool = setting(True, "turn photographs upright", fixed=True)
+    tta: Literal["none", "flip", "flip-shift"] = setting(
+        "none", "also score the finished model on the mean logits of 2 or 6 views, as val_tta"
+    )
 
 
 class AugmentationSettings(SettingsGroup):
@@ -71,6 +74,7 @@ class AugmentationSettings(SettingsGroup):
     )
     trivial_augment: bool = setting(False, "one random operation of TrivialAugment Wide per image")
     erase_prob: Fraction = setting(0.0, "the chance that a random box of an image is erased")
+    cutout: NonNegativeInt = setting(0, "erase a square of this side from every image; 0 is off")
     mixup_alpha: NonNegativeFloat = setting(0.0, "blend pairs of images; 0 is off")
     cutmix_alpha: NonNegativeFloat = setting(0.0, "paste a box of another image; 0 is off")
     repeats: Annotated[int, Field(ge=1, le=1024)] = setting(

@@ -117,7 +117,9 @@ def make_batches(
         preprocess=Preprocessor(steps, weight_type(settings.precision), device),
         val_batch_size=settings.val_batch_size,
         loader=loader,
-        mixing=Mixing(settings.erase_prob, settings.mixup_alpha, settings.cutmix_alpha),
+        mixing=Mixing(
+            settings.erase_prob, settings.mixup_alpha, settings.cutmix_alpha, settings.cutout
+        ),
         repeats=settings.repeats,
         train_sizes=sizes,
     )

@@ -76,7 +76,7 @@ class History:
 def _scalars(record: Record) -> dict[str, float]:
     scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
     train_group = "train" if record["kind"] == "step" else "train_epoch"
-    for key, group in (("train", train_group), ("val", "val")):
+    for key, group in (("train", train_group), ("val", "val"), ("val_tta", "val_tta")):
         for name in ("loss", "top1", "top5"):
             scalars[f"{group}/{name}"] = record.get(key, {}).get(name)
     return {tag: value for tag, value in scalars.items() if value is not None}

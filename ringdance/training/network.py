@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import models
+from models.ghost_norm import ghost_groups, use_ghost_norms
 from parallel import Group, convert_sync_batch_norm, distribute_state_dict
 from parallel.group import broadcast_tensors
 from ringdance.data.batches import Batches
@@ -60,6 +61,11 @@ def build_network(
         broadcast_tensors(group, (t for t in tensors if all(t is not p for p in own_to_each_rank)))
     with together(group):
         _check_inputs(model, settings, batches, will_train, group)
+        if settings.ghost_batch_size and not use_ghost_norms(model, settings.ghost_batch_size):
+            raise UserError(
+                f"--ghost-batch-size needs BatchNorm2d layers, and {settings.arch} has none.\n"
+                "Give --ghost-batch-size 0."
+            )
     return convert_sync_batch_norm(model, group) if settings.sync_bn else model
 
 
@@ -95,7 +101,9 @@ def _check_inputs(
     model: nn.Module, settings: Settings, batches: Batches, will_train: bool, group: Group
 ) -> None:
     alone = not settings.sync_bn or group.size == 1
-    lone_samples = will_train and alone and 1 in batches.plan.pass_sizes
+    sizes_of_passes = batches.plan.pass_sizes
+    smallest = min(min(ghost_groups(size, settings.ghost_batch_size)) for size in sizes_of_passes)
+    lone_samples = will_train and alone and smallest == 1
     image, growth = batches.first_inputs(1), batches.train_sizes
     sizes = {growth.start, growth.final} - {settings.image_size} if growth and will_train else ()
     for tried in (image, *(image.new_zeros(1, 3, size, size) for size in sizes)):

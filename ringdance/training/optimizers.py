@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 import models
+from models.whitening import PatchWhitening
 from parallel import AccumAdam, AccumAdamW
 from ringdance.training.muon import Muon
 from ringdance.training.settings import Settings
+from ringdance.training.sutskever import SutskeverSGD
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 
@@ -31,34 +33,36 @@ class Optimizer:
         self._parameters = {name: stepped[parameter] for name, parameter in trained.items()}
         with_muon = settings.optimizer == "muon"
         self.filters: list[Tensor] = []
-        groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        groups: dict[tuple[float, float, bool], list[Tensor]] = defaultdict(list)
         has_own_rate = settings.classifier_lr_factor != 1
         classifiers = models.architecture(settings.arch).classifiers if has_own_rate else ()
         for name, parameter in trained.items():
             owner, _, role = name.rpartition(".")
             in_norm = isinstance(model.get_submodule(owner), _NORMS)
+            whitens = isinstance(model.get_submodule(owner), PatchWhitening)
             if with_muon and parameter.ndim == 4:
                 self.filters.append(parameter)
                 continue
-            factor = settings.shift_lr_factor if in_norm and role == "bias" else 1.0
+            factor = settings.shift_lr_factor if (in_norm or whitens) and role == "bias" else 1.0
             decays = settings.decay_norms_and_biases or not (in_norm or role == "bias")
             decay = settings.weight_decay / factor if decays else 0.0
             factor *= settings.classifier_lr_factor if owner in classifiers else 1.0
-            groups[factor, decay].append(stepped[parameter])
+            groups[factor, decay, whitens].append(stepped[parameter])
         share = settings.muon_sgd_lr_factor if with_muon else 1.0
         described = [
-            {"params": members, "lr_factor": factor * share, "weight_decay": decay}
-            for (factor, decay), members in groups.items()
+            {"params": members, "lr_factor": factor * share, "weight_decay": decay, "fades": fades}
+            for (factor, decay, fades), members in groups.items()
         ]
         self.main = _torch_optimizer(described, settings)
         of_muon = [stepped[parameter] for parameter in self.filters]
         self.muon = Muon(of_muon, lr=0.0, momentum=settings.muon_momentum) if of_muon else None
         self.parts = [self.main, *([self.muon] if self.muon else [])]
 
-    def set_rate(self, rate: float) -> None:
+    def set_rate(self, rate: float, whitening_share: float = 1.0) -> None:
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = rate * group.get("lr_factor", 1.0)
+                share = whitening_share if group.get("fades") else 1.0
+                group["lr"] = rate * group.get("lr_factor", 1.0) * share
 
     def step(self, rate: float | None = None) -> None:
         if rate is not None:
@@ -101,6 +105,8 @@ def _torch_optimizer(groups: list[dict[str, Any]], settings: Settings) -> torch.
     if settings.optimizer in ("sgd", "muon"):
         nesterov = settings.nesterov and settings.momentum > 0
         return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=nesterov, fused=True)
+    if settings.optimizer == "sutskever":
+        return SutskeverSGD(groups, settings.momentum)
     betas = (settings.adam_beta1, settings.adam_beta2)
     if settings.optimizer in ("accumadam", "accumadamw"):
         windowed = AccumAdamW if settings.optimizer == "accumadamw" else AccumAdam

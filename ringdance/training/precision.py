@@ -7,16 +7,43 @@ from typing import Any
 
 import torch
 
+import models.registry
+from ringdance.kernels.layers import winograd_share
+from ringdance.training.settings import Invocation, Settings
+
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL_STEPS = 2000
 _LARGEST_SCALE = 2.0**24
+# The kernels share out strips of 16 channels, so narrow layers leave further threads idle.
+_MOST_KERNEL_THREADS = 8
+_WINOGRAD_SHARE = 0.95
 
 
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _cpu_has("avx512_bf16")
+
+
+def _cpu_has(feature: str) -> bool:
     info = Path("/proc/cpuinfo")
-    return info.exists() and "avx512_bf16" in info.read_text()
+    return info.exists() and feature in info.read_text()
+
+
+def wants_kernels(call: Invocation, precision: str, device: torch.device) -> bool:
+    if device.type != "cpu" or precision != "fp32" or call.cpu_kernels == "off":
+        return False
+    return call.cpu_kernels == "on" or torch.get_num_threads() <= _MOST_KERNEL_THREADS
+
+
+def fastest_precision(settings: Settings, call: Invocation, device: torch.device) -> str:
+    """Without matrix units, bf16 at best halves the time. Winograd's method in fp32 does more."""
+    if not has_fast_bf16(device):
+        return "fp32"
+    if not wants_kernels(call, "fp32", device) or _cpu_has("amx_bf16"):
+        return "bf16"
+    model = models.registry.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
+    return "fp32" if winograd_share(model) > _WINOGRAD_SHARE else "bf16"
 
 
 def weight_type(precision: str) -> torch.dtype:

@@ -11,7 +11,8 @@ class Progress:
     """The position is (`epoch`, `samples_in_epoch`), which no number of ranks can change.
 
     `epoch` counts the epochs that are trained and validated. `val` is the latest validation, and
-    `is_best` says that it was of these very weights and beat all earlier ones.
+    `is_best` says that it was of these very weights and beat all earlier ones. `val_tta` is the same
+    with test-time augmentation, if that validation had it.
     """
 
     train_count: int
@@ -21,6 +22,12 @@ class Progress:
     val: Scores | None = None
     best_top1: float | None = None
     is_best: bool = False
+    val_tta: Scores | None = None
+
+    @property
+    def scores_line(self) -> str:
+        with_views = f"  |  with TTA top-1 {self.val_tta.top1:.2f}%" if self.val_tta else ""
+        return f"{self.val}{with_views}"
 
     @property
     def steps_per_epoch(self) -> int:
@@ -46,21 +53,24 @@ class Progress:
         samples = self.samples_in_epoch + self.global_batch_size
         return replace(self, samples_in_epoch=samples, is_best=False)
 
-    def after_epoch(self, val: Scores) -> Self:
+    def after_epoch(self, val: Scores, val_tta: Scores | None = None) -> Self:
         is_best = self.best_top1 is None or val.top1 > self.best_top1
         best_top1 = val.top1 if is_best else self.best_top1
         moved = replace(self, epoch=self.epoch + 1, samples_in_epoch=0)
-        return replace(moved, val=val, best_top1=best_top1, is_best=is_best)
+        return replace(moved, val=val, val_tta=val_tta, best_top1=best_top1, is_best=is_best)
 
     def state_dict(self) -> dict[str, Any]:
         state = asdict(self) | {"step": self.step}
         del state["is_best"]
+        if self.val_tta is None:
+            del state["val_tta"]
         return state
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         known = {name: value for name, value in state.items() if name != "step"}
-        return replace(cls(**known), val=state["val"] and Scores(**state["val"]))
+        scores = {name: Scores(**state[name]) for name in ("val", "val_tta") if state.get(name)}
+        return cls(**known | scores)
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,10 @@ class Stop:
 
     def finished(self, progress: Progress) -> bool:
         return progress.epoch >= self.epochs or self.reached_accuracy(progress)
+
+    def may_finish(self, progress: Progress) -> bool:
+        """Whether the validation that is now due may be the run's last."""
+        return progress.epoch + 1 >= self.epochs or bool(self.desired_acc)
 
     def wanted(self, progress: Progress) -> bool:
         """An epoch whose steps are all taken is validated before the run stops."""

@@ -11,6 +11,7 @@ _SMALLEST_SIZE = 8
 # A recipe's rate and decay suit its own optimizer alone. Another one starts from these.
 _OPTIMIZER_DEFAULTS: dict[str, Layer] = {
     "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
+    "sutskever": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
     "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
     "adamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
     "accumadam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
@@ -37,6 +38,10 @@ def fitted_recipe(typed: Layer, hints: Hints) -> tuple[Layer, list[str]]:
         recipe.pop("pretrained", None)
     if "ema_decay" in typed:
         recipe.pop("ema_span", None)
+    if typed.get("ema_decay") == 0:
+        recipe.pop("lookahead", None)
+    if typed.get("sync_bn"):
+        recipe.pop("ghost_batch_size", None)
     _stretch(recipe, typed.get("epochs", recipe["epochs"]) / recipe["epochs"])
     optimizer = (recipe | typed)["optimizer"]
     if optimizer == recipe["optimizer"]:
@@ -61,5 +66,7 @@ def _stretch(recipe: Layer, factor: float) -> None:
         return
     recipe["warmup_epochs"] = round(recipe.get("warmup_epochs", 0) * factor, 6)
     recipe["lr_knots"] = [(at * factor, share) for at, share in recipe.get("lr_knots", ())]
+    if "whitening_bias_epochs" in recipe:
+        recipe["whitening_bias_epochs"] *= factor
     for name in {"lr_milestones", "growth_epochs"} & recipe.keys():
         recipe[name] = [at * factor for at in recipe[name]]

@@ -110,6 +110,8 @@ class Report:
         rate = learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
         record = self._record("epoch", progress, rate, self._take("epoch"))
         record["val"] = asdict(progress.val)
+        if progress.val_tta:
+            record["val_tta"] = asdict(progress.val_tta)
         if distance is not None:
             record["consensus_distance"] = distance
         self._tallies["record"] = Tally()

@@ -8,6 +8,7 @@ import torch
 
 from parallel import Group
 from ringdance.data.batches import Batches
+from ringdance.kernels.layers import use_kernels
 from ringdance.training import loop
 from ringdance.training.broken_images import BrokenImages
 from ringdance.training.checkpoints import Checkpoints
@@ -15,7 +16,7 @@ from ringdance.training.config_files import format_config
 from ringdance.training.console import Console, wants_bar
 from ringdance.training.cpu import keep_freed_memory
 from ringdance.training.device import take_hardware
-from ringdance.training.evaluation import evaluate
+from ringdance.training.evaluation import evaluate_views
 from ringdance.training.failures import from_first_rank, together
 from ringdance.training.feeding import make_batches, share_data
 from ringdance.training.foreign_flags import Launch
@@ -24,6 +25,7 @@ from ringdance.training.lifetime.alarms import Alarms
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.network import build_network
 from ringdance.training.placement import Placement, data_behind_resume
+from ringdance.training.precision import wants_kernels
 from ringdance.training.progress import Stop
 from ringdance.training.report import Report, Tally
 from ringdance.training.resolve import combine_typed
@@ -92,6 +94,8 @@ def _prepare(
     cleanup.callback(batches.close)
     keep_freed_memory()
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
+    if wants_kernels(call, start.resolved.settings.precision, device):
+        use_kernels(model)
     strategy = Strategy(model, start.resolved.settings, group, start.progress.steps_per_epoch, call)
     return _Job(call, placement, start, batches, strategy, group)
 
@@ -117,11 +121,12 @@ def _open(job: _Job) -> RunFolder | None:
 
 def _evaluate(job: _Job) -> None:
     folder, settings, stored = _open(job), job.start.resolved.settings, job.start.checkpoint or {}
-    progress = replace(job.start.progress, val=evaluate(job.strategy, job.batches.val(), job.group))
+    val, val_tta = evaluate_views(job.strategy, job.batches.val(), job.group, settings.tta)
+    progress = replace(job.start.progress, val=val, val_tta=val_tta)
     BrokenImages(job.batches, settings.max_broken, job.group).check()
     with together(job.group):
         if job.placement:
-            say(f"evaluated  {progress.val}")
+            say(f"evaluated  {progress.scores_line}")
         if folder:
             tally = Tally(**stored.get("report", {}).get("run", {}))
             skipped = stored.get("skipped_steps", 0)

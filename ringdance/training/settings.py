@@ -53,9 +53,12 @@ class ModelSettings(SettingsGroup):
         0.0, "draw the classifier from a Gaussian of this deviation; 0 is torch's way", fixed=True
     )
     precision: Literal["fp32", "bf16", "fp16", "fp64", "auto"] = setting(
-        "fp32", "auto is bf16 where the hardware has it, else fp32"
+        "fp32", "auto is bf16 where that is faster, else fp32"
     )
     sync_bn: bool = setting(False, "BatchNorm statistics over all ranks")
+    ghost_batch_size: NonNegativeInt = setting(
+        0, "BatchNorm statistics over each so many images of a pass; 0 is the whole pass"
+    )
 
 
 class LengthSettings(SettingsGroup):
@@ -63,8 +66,9 @@ class LengthSettings(SettingsGroup):
 
     recipe: Text = setting(
         "cifar",
-        "cifar (the default for small images), cifar-quick, imagenet (for large ones), "
-        "imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip or finetune",
+        "cifar (the default for small images), cifar-quick, cifar-94, cifar-96, "
+        "cifar-bag-of-tricks, imagenet (for large ones), imagenet-v2, imagenet-fast, "
+        "imagenet-adam, imagenet-gossip or finetune",
         fixed=True,
     )
     epochs: PositiveInt = setting(1, "of the whole run")
@@ -109,10 +113,13 @@ class ScheduleSettings(SettingsGroup):
 class OptimizerSettings(SettingsGroup):
     """optimizer"""
 
-    optimizer: Literal["sgd", "adam", "adamw", "accumadam", "accumadamw", "muon"] = setting(
-        "sgd",
-        "accumadam is Adam for gossip; muon trains the convolutions, and leaves the rest to SGD",
-        fixed=True,
+    optimizer: Literal["sgd", "sutskever", "adam", "adamw", "accumadam", "accumadamw", "muon"] = (
+        setting(
+            "sgd",
+            "sutskever is Nesterov's SGD with the rate inside the velocity; accumadam is Adam for "
+            "gossip; muon trains the convolutions, and leaves the rest to SGD",
+            fixed=True,
+        )
     )
     momentum: BelowOne = setting(0.9, "of SGD")
     nesterov: bool = setting(False, "Nesterov's momentum in SGD")
@@ -122,6 +129,9 @@ class OptimizerSettings(SettingsGroup):
         1.0, "multiplies the rate of normalisation layers' shifts, and divides their decay"
     )
     classifier_lr_factor: PositiveFloat = setting(1.0, "multiplies the classifier's rate")
+    whitening_bias_epochs: NonNegativeFloat | None = setting(
+        None, "a whitening layer's bias learns as a shift, at a rate that has faded out by then"
+    )
     adam_beta1: BelowOne = setting(0.9, "decay of the mean gradient")
     adam_beta2: BelowOne = setting(0.999, "decay of the mean squared gradient")
     adam_eps: PositiveFloat = setting(1e-8, "added to the denominator")
@@ -192,6 +202,9 @@ class AverageSettings(SettingsGroup):
     ema_decay: BelowOne = setting(0.0, "the average's own share in each update; 0 is off")
     ema_span: Fraction = setting(0.0, "in place of a decay: the share of the run that it spans")
     ema_every: PositiveInt = setting(1, "steps between updates")
+    lookahead: bool = setting(
+        False, "training goes on from the average, and the decay grows with the run's share cubed"
+    )
 
 
 class TrackingSettings(SettingsGroup):
@@ -253,6 +266,9 @@ class Invocation(SettingsGroup):
     )
     engine: Literal["native", "ddp"] = setting(
         "native", "ddp leaves the allreduce to torch's DistributedDataParallel; for torchrun"
+    )
+    cpu_kernels: Literal["auto", "on", "off"] = setting(
+        "auto", "Winograd convolutions and fused norms in fp32; auto is on up to 8 threads"
     )
     data_parallel: bool = setting(False, "one process on all GPUs, through nn.DataParallel")
     workers: NonNegativeInt | None = setting(

@@ -22,7 +22,7 @@ from ringdance.training.head_files import StoredHead
 from ringdance.training.head_state import take_out_head
 from ringdance.training.initial_weights import InitialWeights, match_classes, read_initial_weights
 from ringdance.training.placement import Placement
-from ringdance.training.precision import has_fast_bf16
+from ringdance.training.precision import fastest_precision
 from ringdance.training.progress import Progress
 from ringdance.training.recipe_fit import Hints
 from ringdance.training.resolve import Ranks, Resolved, resolve_new, resolve_resumed
@@ -73,8 +73,6 @@ def decide_start(
     if not typed.get("weights", "hf:").startswith("hf:"):
         # Not resolved: in the hub's cache, config.json lies beside the link.
         typed["weights"] = os.path.abspath(typed["weights"])
-    if typed.get("precision") == "auto":
-        typed = typed | {"precision": _fastest_precision(device)}
     if typed.get("weights") and typed.get("pretrained"):
         raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
     start, data = (_resume if placement.checkpoint else _begin)(typed, placement, group, device)
@@ -112,7 +110,10 @@ def _begin(
     if initial:
         initial, data, note = match_classes(initial, data, call.evaluate)
         notes = (note,)
-    settings = _with_facts(settings, source, data, device, fraction)
+    settings = _with_facts(settings, source, data, fraction)
+    if settings.precision == "auto":
+        fastest = fastest_precision(settings, call, device)
+        settings = settings.model_copy(update={"precision": fastest})
     # With no training images there is no epoch either, but a position must still be defined.
     progress = Progress(
         max(len(data.train), settings.global_batch_size), settings.global_batch_size
@@ -127,6 +128,8 @@ def _resume(
     call, checkpoint = placement.call, placement.checkpoint or {}
     stored = _stored(checkpoint, placement.source)
     stored = replace(stored, settings=without_replaced_paths(stored.settings, typed, call.evaluate))
+    if typed.get("precision") == "auto":
+        typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
     resolved = resolve_resumed(
         stored, typed, Ranks(group.size, group.adasum_averaged_ranks(device))
     )
@@ -173,10 +176,6 @@ def _hints(typed: Settings, found: Found) -> Hints:
     return Hints("imagenet" if found.files or is_large_noise else "cifar")
 
 
-def _fastest_precision(device: torch.device) -> str:
-    return "bf16" if has_fast_bf16(device) else "fp32"
-
-
 def _stored(checkpoint: Checkpoint, source: Path | None) -> Resolved:
     if unknown := checkpoint["settings"].keys() - Settings.model_fields.keys():
         raise UserError(
@@ -188,7 +187,7 @@ def _stored(checkpoint: Checkpoint, source: Path | None) -> Resolved:
 
 
 def _with_facts(
-    settings: Settings, source: Source, data: Data, device: torch.device, val_fraction: float | None
+    settings: Settings, source: Source, data: Data, val_fraction: float | None
 ) -> Settings:
     """`settings` with nothing left to detect, so that a resume elsewhere means the same."""
     facts = {"dataset": data.name, "num_classes": len(data.classes), "val_fraction": val_fraction}
@@ -196,8 +195,6 @@ def _with_facts(
         facts["data"] = str(source.location.resolve())
     if settings.stem == "auto":
         facts["stem"] = models.stem_for(settings.image_size)
-    if settings.precision == "auto":
-        facts["precision"] = _fastest_precision(device)
     return settings.model_copy(update=facts)
 
 

@@ -19,6 +19,7 @@ from ringdance.training.exchanges.base import Setup, copy_all
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.precision import LossScale, at_least_float32, autocast
 from ringdance.training.settings import Invocation, Settings
+from ringdance.training.whitening_bias import WhiteningBias
 from utils import RunError
 
 # More than it takes the loss scale to fall from its largest value to one.
@@ -49,7 +50,8 @@ class Strategy:
     ) -> None:
         self.model = model.train()
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
-        self.average = Average(model) if settings.ema_decay or settings.ema_span else None
+        is_averaged = settings.ema_decay or settings.ema_span
+        self.average = Average(model, settings.lookahead) if is_averaged else None
         self.skipped_steps = 0
         self._skips_in_a_row = 0
         self._settings, self._group = settings, group
@@ -62,6 +64,7 @@ class Strategy:
             Setup(model, trained, settings, group, steps_per_epoch), call or Invocation()
         )
         self.optimizer = self.exchange.optimizer
+        self._whitening_bias = WhiteningBias(model, settings.whitening_bias_epochs, steps_per_epoch)
         self._buffers = list(model.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
 
@@ -71,7 +74,7 @@ class Strategy:
         if self.head and (share := self._settings.head_sample_rate) < 1:
             labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
             self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
-        self.optimizer.set_rate(rate)
+        self.optimizer.set_rate(rate, self._whitening_bias.begin_step(self.steps_taken))
         self.exchange.begin_step(self.steps_taken)
         self.steps_taken += 1
         sums = self._compute_gradients(batch, scale)
@@ -102,7 +105,8 @@ class Strategy:
             with self.autocast():
                 loss, answers = _loss(self.exchange.forward(inputs), one_pass.targets, smoothing)
             # Each sample weighs the same, however the batch was cut.
-            (loss * (scale * self.exchange.loss_factor / batch.global_size)).backward()
+            weight = scale * self.exchange.loss_factor / batch.global_size
+            self._whitening_bias.anchored(loss * weight).backward()
             sums[0] += loss.detach()
             sums[1] += (answers == labels).sum()
             sums[2] += len(labels)

@@ -149,6 +149,7 @@ def summarise(
         **tally.speed(),
         "best_top1": progress.best_top1,
         "val": progress.val and asdict(progress.val),
+        **({"val_tta": asdict(progress.val_tta)} if progress.val_tta else {}),
         "versions": versions(),
     }
 
@@ -169,6 +170,8 @@ def closing_line(
         parts.append("--desired-acc is reached")
     if summary["best_top1"] is not None:
         parts.append(f"best top-1 {summary['best_top1']:.2f}%")
+    if "val_tta" in summary:
+        parts.append(f"last top-1 with test-time augmentation {summary['val_tta']['top1']:.2f}%")
     if summary["skipped_steps"]:
         parts.append(f"{_count(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
     is_stopped = summary["status"] != "finished"

@@ -1,0 +1,20 @@
+"""Test-time augmentation: the views of a validation image, and their shares of the logits."""
+
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def views(inputs: Tensor, tta: str) -> Iterator[tuple[Tensor, float]]:
+    """Of `inputs` (N x 3 x S x S), themselves first. `tta` is none, flip or flip-shift."""
+    placed = [(inputs, 0.5 if tta == "flip-shift" else 1.0)]
+    if tta == "flip-shift":
+        padded = F.pad(inputs, (1, 1, 1, 1), mode="reflect")
+        placed += [(padded[..., :-2, :-2], 0.25), (padded[..., 2:, 2:], 0.25)]
+    for view, share in placed:
+        if tta == "none":
+            yield view, share
+        else:
+            yield view, share / 2
+            yield view.flip(-1), share / 2

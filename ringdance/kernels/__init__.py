@@ -1,0 +1,1 @@
+"""Faster float32 layers for CPUs, in C++ that is compiled on first use."""

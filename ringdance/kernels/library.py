@@ -1,0 +1,133 @@
+"""Compiling a kernel for this very CPU, once, and calling it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from utils import cache_home, try_lock, warn
+
+_SOURCES = Path(__file__).parent
+_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+)
+_PATIENCE_SECONDS = 120
+
+
+class BuildError(Exception):
+    """The message is the cause."""
+
+
+def _command(*arguments: str) -> list[str]:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    return [*compiler, *_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), *arguments]
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"{command[0]} does not run ({error})") from error
+    if done.returncode:
+        said = [line for line in done.stderr.splitlines() if "error" in line] or ["no message"]
+        raise BuildError(f"{command[0]} failed ({said[0]})")
+    return done.stdout
+
+
+@functools.cache
+def _folder() -> Path:
+    """Named after the sources, the compiler and the CPU, since hosts may share a home."""
+    macros = sorted(_run(_command("-dM", "-E", "-x", "c++", os.devnull)).splitlines())
+    sources = [path.read_text() for path in sorted(_SOURCES.iterdir()) if _is_source(path)]
+    digest = hashlib.sha256("\n".join([*_command(), *macros, *sources]).encode()).hexdigest()
+    return cache_home() / "kernels" / digest[:16]
+
+
+def _is_source(path: Path) -> bool:
+    return path.suffix in (".cpp", ".h")
+
+
+def _compile(source: str, tile: int, folder: Path) -> Path:
+    built = folder / f"{source}{tile or ''}.so"
+    _run(_command(f"-DTILE={tile}", str(_SOURCES / f"{source}.cpp"), "-o", str(built)))
+    return built
+
+
+def _load_cached(source: str, tile: int) -> ctypes.CDLL:
+    cached = _folder() / f"{source}{tile or ''}.so"
+    try:
+        return ctypes.CDLL(str(cached))
+    except OSError:  # Not built yet, or damaged.
+        cached.parent.mkdir(parents=True, exist_ok=True)
+    with cached.with_suffix(".lock").open("wb") as lock:
+        deadline, waited = time.monotonic() + _PATIENCE_SECONDS, False
+        while not try_lock(lock) and time.monotonic() < deadline:  # Another rank is building it.
+            waited = True
+            time.sleep(0.1)
+        if not (waited and cached.exists()):
+            with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
+                _compile(source, tile, Path(folder)).replace(cached)
+    return ctypes.CDLL(str(cached))
+
+
+def build(source: str, tile: int = 0) -> ctypes.CDLL:
+    try:
+        return _load_cached(source, tile)
+    except OSError:  # A home that is full, read-only or mounted noexec.
+        pass
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return ctypes.CDLL(str(_compile(source, tile, Path(folder))))
+    except OSError as error:
+        raise BuildError(f"the library does not load ({error})") from error
+
+
+_failures: list[BuildError] = []
+
+
+@functools.cache
+def load(source: str, tile: int = 0) -> ctypes.CDLL | None:
+    """None after a warning, if it cannot be built. torch's own layers then serve."""
+    try:
+        return None if _failures else build(source, tile)
+    except BuildError as error:
+        _failures.append(error)
+        warn(
+            f"the CPU kernels cannot be built: {error}. torch's slower layers are used. "
+            "Install g++, or give --cpu-kernels off."
+        )
+        return None
+
+
+def suits(inputs: Tensor) -> bool:
+    """Whether the kernels can take this batch of images."""
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.dim() == 4
+    return is_plain and inputs.numel() > 0 and not torch.is_autocast_enabled("cpu")
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
