@@ -12,7 +12,7 @@ main.py runs. The steps of a Horovod program are in these places:
     scaling the rate             ringdance/training/resolve.py      _resolve_rate
     warm-up                      ringdance/training/schedule.py     learning_rate
     broadcasting parameters      ringdance/training/network.py      build_network
-    broadcasting the optimizer   ringdance/training/run.py          _prepare
+    broadcasting the optimizer   ringdance/training/preparation.py  _start_and_batches
     allreduce of gradients       parallel/allreduce.py              GradientReducer
     allreduce of metrics         ringdance/training/report.py, evaluation.py
     saving on rank 0             ringdance/training/checkpoints.py  Checkpoints.save

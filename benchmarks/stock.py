@@ -1,7 +1,9 @@
-"""The peer: CIFAR ResNet-18 as the tutorials of Horovod and DDP write it, with nothing tuned.
+"""The peer: a ResNet as the tutorials of Horovod and DDP write it, with nothing tuned.
 
 horovodrun -np 2 python benchmarks/stock.py horovod --data data
 torchrun --nproc-per-node 2 benchmarks/stock.py ddp --data data
+
+resnet18 trains on CIFAR. resnet50 takes noise of 224 pixels, as in Horovod's own benchmark.
 """
 
 import argparse
@@ -15,7 +17,7 @@ import torch.distributed as dist
 import torchvision
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 from torchvision import transforms
 
 from ringdance.data.images import ImageData
@@ -46,17 +48,24 @@ class Pictures(Dataset):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["horovod", "ddp"])
-    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--arch", choices=["resnet18", "resnet50"], default="resnet18")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()
 
     torch.set_num_threads(1)
-    pictures = Pictures(options.data)
-    network = torchvision.models.resnet18(num_classes=10)
-    network.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
-    network.maxpool = nn.Identity()
-    optimizer = torch.optim.SGD(network.parameters(), 0.05, momentum=0.9, weight_decay=5e-4)
+    pictures: Dataset
+    if options.arch == "resnet50":
+        network, rate = torchvision.models.resnet50(), 0.001
+        noise = torch.randn(3, 224, 224).expand(_KEPT_IMAGES, -1, -1, -1)
+        pictures = TensorDataset(noise, torch.randint(1000, (_KEPT_IMAGES,)))
+    else:
+        pictures, rate = Pictures(options.data), 0.05
+        network = torchvision.models.resnet18(num_classes=10)
+        network.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
+        network.maxpool = nn.Identity()
+    optimizer = torch.optim.SGD(network.parameters(), rate, momentum=0.9, weight_decay=5e-4)
     if options.engine == "ddp":
         dist.init_process_group("gloo")
         rank, ranks = dist.get_rank(), dist.get_world_size()

@@ -1,6 +1,7 @@
-"""CIFAR ResNet-18 on CPU ranks: ringdance, stock Horovod and stock DDP, in turn.
+"""A ResNet on CPU ranks: ringdance, stock Horovod and stock DDP, in turn.
 
 python -m benchmarks.throughput data
+python -m benchmarks.throughput --arch resnet50 --batch-size 8 --steps 4
 """
 
 import argparse
@@ -25,10 +26,12 @@ class Result(NamedTuple):
 
 
 def _ringdance(launch: list[object], options: argparse.Namespace, **variables: str) -> Result:
-    flags = ["-a", "resnet18", "-b", options.batch_size, "--device", "cpu", "--log-every", 1]
+    flags = ["-a", options.arch, "-b", options.batch_size, "--device", "cpu", "--log-every", 1]
+    noise = ["--dataset", "synthetic", "--image-size", 224, "--num-classes", 1000]
+    flags += noise if options.arch == "resnet50" else [options.data]
     with tempfile.TemporaryDirectory() as out:
         flags += ["--stop-after-steps", WARMUP_STEPS + options.steps, "--out", out]
-        run = measure([*launch, options.data, *flags], variables)
+        run = measure([*launch, *flags], variables)
         lines = Path(out, "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:]
     rates = [json.loads(line)["images_per_second"] for line in lines]
     return Result(statistics.median(rates), run.peak_mib)
@@ -53,15 +56,18 @@ def _stock(command: list[object], options: argparse.Namespace) -> Result:
 def _one_round(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
     horovod = horovodrun(options.ranks)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", options.ranks]
-    peers = {"stock": [ROOT / "benchmarks/stock.py", "--data", options.data]}
+    peers = {
+        "stock": [ROOT / "benchmarks/stock.py", "--data", options.data, "--arch", options.arch]
+    }
     peers |= {script.stem: [script] for script in options.peer}
     for name, script in peers.items():
         yield f"{name} Horovod", _stock([*horovod, *script, "horovod"], options)
     yield "ringdance", _ringdance([*horovod, ROOT / "main_horovod.py"], options)
-    rates, peaks = zip(*_without_communication(options), strict=True)
-    # Ranks that share a run end when the slowest does, even if they never exchange a byte.
-    yield "no communication", Result(min(rates) * options.ranks, max(peaks))
-    yield "no communication, rates added", Result(sum(rates), max(peaks))
+    if options.limit:
+        rates, peaks = zip(*_without_communication(options), strict=True)
+        # Ranks that share a run end when the slowest does, even if they never exchange a byte.
+        yield "no communication", Result(min(rates) * options.ranks, max(peaks))
+        yield "no communication, rates added", Result(sum(rates), max(peaks))
     for name, script in peers.items():
         yield f"{name} DDP", _stock([*torchrun, *script, "ddp"], options)
 
@@ -89,7 +95,14 @@ def format_table(results: dict[str, list[Result]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="CIFAR-10")
+    parser.add_argument("data", type=Path, nargs="?", default="data", help="CIFAR-10, for resnet18")
+    parser.add_argument("--arch", choices=["resnet18", "resnet50"], default="resnet18")
+    parser.add_argument(
+        "--limit",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also time trainers that do not communicate",
+    )
     parser.add_argument("--ranks", type=int, default=2, help="give each one core")
     parser.add_argument("--batch-size", type=int, default=32, help="per rank")
     parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")

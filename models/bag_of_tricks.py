@@ -1,4 +1,4 @@
-"""ResNetBagOfTricks: David Page's nine-layer ResNet, as Thomas Germer's cifar10-fast-simple has it."""
+"""ResNetBagOfTricks: David Page's small ResNet, as cifar10-fast-simple has it."""
 
 from collections import OrderedDict
 

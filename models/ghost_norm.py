@@ -22,24 +22,45 @@ class GhostBatchNorm2d(nn.BatchNorm2d):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training or len(groups := ghost_groups(len(inputs), self.ghost_size)) == 1:
             return super().forward(inputs)
-        running = [self.running_mean, self.running_var]
-        means, variances = ([None if of is None else of.clone() for _ in groups] for of in running)
-        momentum = self.momentum or 0.0
-        parts = [
-            F.batch_norm(part, mean, variance, self.weight, self.bias, True, momentum, self.eps)
-            for part, mean, variance in zip(inputs.split(groups), means, variances, strict=True)
+        sizes = sorted(set(groups), reverse=True)
+        parts = inputs.split([size * groups.count(size) for size in sizes])
+        results = [
+            self._side_by_side(p, groups.count(s)) for p, s in zip(parts, sizes, strict=True)
         ]
-        for pooled, of_groups in zip(running, (means, variances), strict=True):
-            if pooled is not None:
-                pooled.copy_(torch.stack(of_groups).mean(0))  # type: ignore[arg-type]
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-        return torch.cat(parts)
+        outputs, means, variances = (
+            torch.cat(of_parts) if len(parts) > 1 else of_parts[0]
+            for of_parts in zip(*results, strict=True)
+        )
+        assert self.running_mean is not None and self.running_var is not None
+        assert self.num_batches_tracked is not None and self.momentum is not None
+        self.running_mean.lerp_(means.mean(0), self.momentum)
+        self.running_var.lerp_(variances.mean(0), self.momentum)
+        self.num_batches_tracked.add_(1)
+        return outputs
+
+    def _side_by_side(self, inputs: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Equal groups as further channels of one batch. Also gives their means and variances."""
+        images, channels, height, width = inputs.shape
+        rows = inputs.permute(0, 2, 3, 1).reshape(groups, -1, channels).transpose(0, 1).flatten(1)
+        means, variances = (self.weight.new_zeros(groups * channels) for _ in range(2))
+        scale, shift = self.weight.repeat(groups), self.bias.repeat(groups)
+        rows = F.batch_norm(rows, means, variances, scale, shift, True, 1.0, self.eps)
+        pixels = rows.view(-1, groups, channels).transpose(0, 1).reshape(images, height, width, -1)
+        return pixels.permute(0, 3, 1, 2), means.view(groups, -1), variances.view(groups, -1)
+
+
+def is_usual_norm(layer: nn.Module) -> bool:
+    """A BatchNorm2d with a scale, a shift, and running statistics that follow by momentum."""
+    if not isinstance(layer, nn.BatchNorm2d):
+        return False
+    parts = (layer.weight, layer.bias, layer.running_mean, layer.momentum)
+    is_plain = type(layer) in (nn.BatchNorm2d, GhostBatchNorm2d)
+    return is_plain and all(part is not None for part in parts)
 
 
 def use_ghost_norms(model: nn.Module, ghost_size: int) -> int:
     """Changes each BatchNorm2d of `model` in place. Returns how many there are."""
-    plain = [layer for layer in model.modules() if type(layer) is nn.BatchNorm2d]
+    plain = [layer for layer in model.modules() if is_usual_norm(layer)]
     for layer in plain:
         layer.__class__ = GhostBatchNorm2d
         vars(layer)["ghost_size"] = ghost_size

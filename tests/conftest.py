@@ -18,6 +18,11 @@ from tests.support.cifar_files import write_cifar
 from tests.support.launch import Outcome
 from tests.support.pictures import write_splits
 from tests.support.server import FileServer
+from utils import cache_home
+
+# Shared, since each build takes seconds.
+KERNELS = cache_home() / "kernels"
+KERNELS.mkdir(parents=True, exist_ok=True)
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +37,8 @@ def list_cache(tmp_path_factory, monkeypatch, request):
     if "installs" not in request.keywords:
         monkeypatch.setenv("HF_HOME", HF_HOME)
         monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+        (home / "ringdance").mkdir(parents=True)
+        (home / "ringdance" / "kernels").symlink_to(KERNELS)
     return home / "ringdance" / "lists"
 
 

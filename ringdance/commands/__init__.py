@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ringdance.commands import data, doctor, models
+from ringdance.commands import bench, data, doctor, models
 from utils import RunError, say
 
-_SUBCOMMANDS = {"data": data, "doctor": doctor, "models": models}
+_SUBCOMMANDS = {"bench": bench, "data": data, "doctor": doctor, "models": models}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,10 +19,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(dest="subcommand", required=True)
     for name, module in _SUBCOMMANDS.items():
         about = module.__doc__
-        subparser = subcommands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        subparser = subcommands.add_parser(
+            name,
+            help=about,
+            description=about,
+            epilog=getattr(module, "EXAMPLES", None),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         if hasattr(module, "add_arguments"):
             module.add_arguments(subparser)
-    options = parser.parse_args(arguments)
+    options, others = parser.parse_known_args(arguments)
+    if others and not hasattr(_SUBCOMMANDS[options.subcommand], "TAKES_TRAINER_FLAGS"):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    options.trainer_flags = others
     try:
         return _SUBCOMMANDS[options.subcommand].run(options)
     except RunError as error:

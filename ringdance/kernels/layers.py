@@ -5,7 +5,7 @@ import itertools
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.ghost_norm import GhostBatchNorm2d, ghost_groups
+from models.ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm
 from ringdance.kernels import norm, winograd
 from ringdance.kernels.library import load, suits
 
@@ -43,12 +43,14 @@ def use_kernels(model: nn.Module) -> None:
     for layer in list(model.modules()):
         if _is_plain_convolution(layer):
             layer.__class__ = WinogradConv2d
-        elif _is_plain_norm(layer):
+        elif is_usual_norm(layer) and vars(layer)["num_features"] % 8 == 0:
             layer.__class__ = FusedNorm2d
             layer.activation = nn.Identity()
     for chain in list(model.modules()):
         if type(chain) is nn.Sequential:
             _fuse_neighbours(chain)
+        elif type(chain).__module__ == "torchvision.models.resnet" and hasattr(chain, "downsample"):
+            _fuse_block(chain)
 
 
 def winograd_share(model: nn.Module) -> float:
@@ -64,21 +66,21 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
     return layer.kernel_size == (3, 3) and layer.stride == layer.padding == layer.dilation == (1, 1)
 
 
-def _is_plain_norm(layer: nn.Module) -> bool:
-    if not isinstance(layer, nn.BatchNorm2d) or type(layer) not in (
-        nn.BatchNorm2d,
-        GhostBatchNorm2d,
-    ):
-        return False
-    has_all = layer.affine and layer.bias is not None and layer.track_running_stats
-    return has_all and layer.momentum is not None and layer.num_features % 8 == 0
-
-
 def _is_plain_pool(layer: nn.Module) -> bool:
     return type(layer) is nn.MaxPool2d and (
         (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
         == (2, 2, 0, 1, False)
     )
+
+
+def _fuse_block(block: nn.Module) -> None:
+    """torchvision's residual blocks call one ReLU after each norm, the last time on the sum."""
+    *inner, _ = (layer for name, layer in block.named_children() if name.startswith("bn"))
+    if type(block.relu) is nn.ReLU and all(isinstance(layer, FusedNorm2d) for layer in inner):
+        for layer in inner:
+            layer.activation = block.relu
+        block.relu = nn.Identity()
+        block.register_forward_hook(lambda block, inputs, outputs: outputs.relu_())
 
 
 def _fuse_neighbours(chain: nn.Sequential) -> None:

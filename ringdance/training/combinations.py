@@ -28,6 +28,8 @@ _IS_CHOSEN: dict[str, Callable[[Options], object]] = {
     _GHOSTS: lambda s: s.ghost_batch_size,
     _DDP: lambda s: s.engine == "ddp",
     _DATA_PARALLEL: lambda s: s.data_parallel,
+    "--compile": lambda s: s.compile,
+    "--cpu-kernels on": lambda s: s.cpu_kernels == "on",
     "--sync-bn": lambda s: s.sync_bn,
     "--clip-grad-norm": lambda s: s.clip_grad_norm,
     "--precision fp16": lambda s: s.precision == "fp16",
@@ -69,6 +71,11 @@ _CONFLICTS = (
     Conflict(_ADASUM, _PREDIVIDE, "the factor splits an average, and Adasum takes none"),
     *_each(
         _SHARDS, (_ACCUM_ADAM, _SUTSKEVER), "a sharded classifier steps by SGD, Adam or AdamW alone"
+    ),
+    *_each(
+        "--compile",
+        ("--sync-bn", _DATA_PARALLEL, "--cpu-kernels on"),
+        "the compiler cannot follow the passes into it",
     ),
     Conflict(_GHOSTS, "--sync-bn", "one narrows BatchNorm's statistics, and the other widens them"),
 )

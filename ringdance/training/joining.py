@@ -53,10 +53,11 @@ def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
     return group
 
 
-def join_as_launched(watchdog: Watchdog) -> "Group":
+def join_as_launched(watchdog: Watchdog, flags: Layer | None = None) -> "Group":
+    flags = flags or {}
     if meeting := find_rendezvous(Launch()):
-        return join_torch(meeting, None, False, watchdog)
-    return join_horovod({}, watchdog)
+        return join_torch(meeting, None, flags.get("device") == "cpu", watchdog)
+    return join_horovod(flags, watchdog)
 
 
 def join_torch(

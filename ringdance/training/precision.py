@@ -30,8 +30,9 @@ def _cpu_has(feature: str) -> bool:
     return info.exists() and feature in info.read_text()
 
 
-def wants_kernels(call: Invocation, precision: str, device: torch.device) -> bool:
-    if device.type != "cpu" or precision != "fp32" or call.cpu_kernels == "off":
+def wants_kernels(settings: Settings, call: Invocation, device: torch.device) -> bool:
+    is_float32 = settings.precision == "fp32"
+    if device.type != "cpu" or not is_float32 or settings.compile or call.cpu_kernels == "off":
         return False
     return call.cpu_kernels == "on" or torch.get_num_threads() <= _MOST_KERNEL_THREADS
 
@@ -40,7 +41,8 @@ def fastest_precision(settings: Settings, call: Invocation, device: torch.device
     """Without matrix units, bf16 at best halves the time. Winograd's method in fp32 does more."""
     if not has_fast_bf16(device):
         return "fp32"
-    if not wants_kernels(call, "fp32", device) or _cpu_has("amx_bf16"):
+    in_float32 = settings.model_copy(update={"precision": "fp32"})
+    if not wants_kernels(in_float32, call, device) or _cpu_has("amx_bf16"):
         return "bf16"
     model = models.registry.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
     return "fp32" if winograd_share(model) > _WINOGRAD_SHARE else "bf16"

@@ -11,8 +11,8 @@ class Progress:
     """The position is (`epoch`, `samples_in_epoch`), which no number of ranks can change.
 
     `epoch` counts the epochs that are trained and validated. `val` is the latest validation, and
-    `is_best` says that it was of these very weights and beat all earlier ones. `val_tta` is the same
-    with test-time augmentation, if that validation had it.
+    `is_best` says that it was of these very weights and beat all earlier ones. `val_tta` is the
+    same with test-time augmentation, if that validation had it.
     """
 
     train_count: int

@@ -84,9 +84,8 @@ class Report:
         if self.console:
             self.console.advance(progress)
             if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
-                self.console.warn(
-                    f"Step {progress.step} is skipped: its gradient is NaN or infinite."
-                )
+                step = progress.step - outcome.steps_late
+                self.console.warn(f"Step {step} is skipped: its gradient is NaN or infinite.")
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:

@@ -59,6 +59,8 @@ def combine_typed(flags: Layer) -> Layer:
     flags = {name: value for name, value in flags.items() if name != "launch"}
     typed: Layer = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
+        if layer.get("compile") is False:
+            layer = {"compile_on_gpu": False} | layer
         # Where several settings say one thing in different ways, the later source replaces all.
         synonyms = [_RATES, _STARTS, *([_PASSES] if "global_batch_size" in typed | layer else [])]
         replaced = {name for names in synonyms if layer.keys() & names for name in names}

@@ -59,6 +59,8 @@ class ModelSettings(SettingsGroup):
     ghost_batch_size: NonNegativeInt = setting(
         0, "BatchNorm statistics over each so many images of a pass; 0 is the whole pass"
     )
+    compile: bool = setting(False, "train through torch.compile")
+    compile_on_gpu: bool = setting(False, "the same on GPUs alone, and only where it can work")
 
 
 class LengthSettings(SettingsGroup):

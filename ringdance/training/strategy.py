@@ -17,6 +17,8 @@ from ringdance.training.averaging import Average
 from ringdance.training.exchanges import make_exchange
 from ringdance.training.exchanges.base import Setup, copy_all
 from ringdance.training.failures import AgreedFailure
+from ringdance.training.gate import Gate, Snapshot, Verdict
+from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.precision import LossScale, at_least_float32, autocast
 from ringdance.training.settings import Invocation, Settings
 from ringdance.training.whitening_bias import WhiteningBias
@@ -31,10 +33,14 @@ DIVERGENCE_REMEDY = (
 
 
 class StepOutcome(NamedTuple):
-    """`sums` (3, float64): this rank's loss, correct answers and samples. Zero if skipped."""
+    """`sums` (3, float64): this rank's loss, correct answers and samples. Zero if skipped.
+
+    `skipped` is of the step `steps_late` before this one.
+    """
 
     sums: Tensor
     skipped: bool
+    steps_late: int = 0
 
 
 class Strategy:
@@ -67,33 +73,61 @@ class Strategy:
         self._whitening_bias = WhiteningBias(model, settings.whitening_bias_epochs, steps_per_epoch)
         self._buffers = list(model.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
+        is_plain = self.exchange.steps_plainly and not self.head
+        is_gated = is_plain and Gate.serves(self.optimizer, self.device)
+        self._gate = Gate(self.optimizer, self.exchange.parameters) if is_gated else None
+        self.is_compiled = False
+        self._compiled_cases: set[tuple[int, bool]] = set()
 
     def step(self, batch: Batch, rate: float) -> StepOutcome:
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        copy_all(self._buffers_before, self._buffers)
         if self.head and (share := self._settings.head_sample_rate) < 1:
             labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
             self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
-        self.optimizer.set_rate(rate, self._whitening_bias.begin_step(self.steps_taken))
+        whitening_share = self._whitening_bias.begin_step(self.steps_taken)
+        self.optimizer.set_rate(rate, whitening_share)
         self.exchange.begin_step(self.steps_taken)
         self.steps_taken += 1
+        with self._time_to_compile((batch.passes[0].inputs.shape[-1], whitening_share > 0)):
+            if self._gate:
+                return self._step_through(self._gate, batch, scale)
+            return self._step_and_judge(batch, scale)
+
+    def _time_to_compile(self, case: tuple[int, bool]) -> contextlib.AbstractContextManager[Any]:
+        if not self.is_compiled or case in self._compiled_cases:
+            return contextlib.nullcontext()
+        self._compiled_cases.add(case)
+        return PULSE.doing("compiling", patient=True)
+
+    def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
+        copy_all(self._buffers_before, self._buffers)
         sums = self._compute_gradients(batch, scale)
         of_others = self.exchange.finish_gradients(scale)
         limit = self._settings.clip_grad_norm
         of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
         norm = math.hypot(of_others, of_head) / scale
-        skipped = not math.isfinite(norm)
-        if self.loss_scale:
-            self.loss_scale.update(overflowed=skipped)
-        if skipped:
-            self._skip()
-            return StepOutcome(sums.zero_(), skipped=True)
-        factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
-        self.exchange.update(factor)
-        if self.head:
-            self.head.step(self.optimizer.main, factor)
-        self._skips_in_a_row = 0
-        return StepOutcome(sums, skipped=False)
+        if skipped := not math.isfinite(norm):
+            self.exchange.skip()
+            # A forward pass that overflowed would poison BatchNorm's statistics for good.
+            copy_all(self._buffers, self._buffers_before)
+            if self.head:
+                self.head.zero_grad()
+            sums.zero_()
+        else:
+            factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
+            self.exchange.update(factor)
+            if self.head:
+                self.head.step(self.optimizer.main, factor)
+        return StepOutcome(sums, self._count(Verdict(skipped, scale)))
+
+    def _step_through(self, gate: Gate, batch: Batch, scale: float) -> StepOutcome:
+        """The same step, with no value read on the host."""
+        buffers = Snapshot(self._buffers)
+        sums = self._compute_gradients(batch, scale)
+        self.exchange.finish_reduction()
+        skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
+        earlier = self._count(gate.swap_verdict(skipped, scale))
+        return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
 
     def _compute_gradients(self, batch: Batch, scale: float) -> Tensor:
         sums = torch.zeros(3, dtype=torch.float64, device=self.device)
@@ -112,18 +146,22 @@ class Strategy:
             sums[2] += len(labels)
         return sums
 
-    def _skip(self) -> None:
-        self.exchange.skip()
-        # A forward pass that overflowed would poison BatchNorm's statistics for good.
-        copy_all(self._buffers, self._buffers_before)
-        if self.head:
-            self.head.zero_grad()
-        self.skipped_steps += 1
-        self._skips_in_a_row += 1
+    def _count(self, verdict: Verdict | None) -> bool:
+        """Returns whether that step was skipped."""
+        if verdict is None:
+            return False
+        self.skipped_steps += verdict.skipped
+        # A late verdict may be on a scale that has been lowered already.
+        if self.loss_scale and verdict.scale > self.loss_scale.value:
+            return verdict.skipped
+        if self.loss_scale:
+            self.loss_scale.update(overflowed=verdict.skipped)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skipped else 0
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             cause = f"The gradient was NaN or infinite in {self._skips_in_a_row} steps in a row."
             error = RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
             raise AgreedFailure(error) if self.exchange.skips_together else error
+        return verdict.skipped
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return autocast(self._settings.precision, self.device)
@@ -184,6 +222,8 @@ class Strategy:
                 tensors[name].copy_(own[section][name])
 
     def _skip_counts(self) -> dict[str, Any]:
+        if self._gate:
+            self._count(self._gate.swap_verdict())
         return {
             "loss_scale": self.loss_scale and asdict(self.loss_scale),
             "skipped_steps": self.skipped_steps,

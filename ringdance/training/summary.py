@@ -58,7 +58,7 @@ def opening_lines(
         (
             "model",
             f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
-            f"{settings.precision}",
+            f"{settings.precision}{', compiled' if strategy.is_compiled else ''}",
         ),
         *([("head", _head_line(head))] if head else []),
         ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),

@@ -26,6 +26,15 @@ def test_both_benchmarks_run(cifar):
 
 
 @pytest.mark.long
+def test_the_record_benchmark_and_the_command_for_all_run(cifar):
+    small = "--seeds 0 --baseline-batch 4 --epochs 1 --global-batch-size 100"
+    table = launch(PYTHON, "-m benchmarks.record_recipe", cifar, small).succeeded().out
+    assert table.splitlines()[-1].startswith("| 0 |")
+    table = launch(PYTHON, "-m benchmarks", cifar, cifar, "projection").succeeded().out
+    assert "| 100 Gbit/s |" in table
+
+
+@pytest.mark.long
 def test_the_slow_link_benchmark_runs():
     small = "--arch lenet --rounds 1 --steps 1 --delays 0"
     outcome = launch(PYTHON, "-m benchmarks.slow_link", small, timeout=600)

@@ -20,6 +20,8 @@ from models.whitening import PatchWhitening
 FAMILIES = [
     "lenet",
     "quicknet",
+    "airbench96",
+    "resnet_bag_of_tricks",
     "alexnet",
     "vgg11_bn",
     "resnet18",

@@ -12,6 +12,8 @@ Reducer = TypeVar("Reducer", bound=GradientReducer)
 
 
 class Allreduce(Exchange):
+    steps_plainly = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._reducer = self._make_reducer()
@@ -19,12 +21,12 @@ class Allreduce(Exchange):
 
     def _make_reducer(self) -> GradientReducer:
         if self._settings.use_adasum:
-            return AdasumReducer(self._parameters, self._group, self._settings.fp16_allreduce)
+            return AdasumReducer(self.parameters, self._group, self._settings.fp16_allreduce)
         return self._summing(GradientReducer)
 
     def _summing(self, kind: type[Reducer]) -> Reducer:
         return kind(
-            self._parameters,
+            self.parameters,
             self._group,
             self._bucket_bytes,
             compress=self._settings.fp16_allreduce,
@@ -40,13 +42,14 @@ class Allreduce(Exchange):
     def expect_last_pass(self) -> None:
         self._reducer.expect_last_pass()
 
-    def finish_gradients(self, scale: float) -> float:
+    def finish_reduction(self) -> None:
         self._reducer.finish_step()
-        return super().finish_gradients(scale)
 
 
 class StepInBackward(Allreduce):
     """Each bucket steps when its sum arrives, so each is also judged, and skipped, by itself."""
+
+    steps_plainly = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

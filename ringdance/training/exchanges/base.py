@@ -35,6 +35,8 @@ class Exchange(ABC):
     optimizer: Optimizer
     skips_together = True
     """Whether the ranks judge one gradient, and so skip the same steps."""
+    steps_plainly = False
+    """Whether after `finish_reduction` a step of `optimizer` is all that is left to do."""
     lead_steps = 0
     """How many steps a rank may be ahead of the slowest."""
     loss_factor = 1
@@ -42,7 +44,7 @@ class Exchange(ABC):
 
     def __init__(self, setup: Setup) -> None:
         self._model, self._named, self._settings, self._group, _ = setup
-        self._parameters = list(setup.parameters.values())
+        self.parameters = list(setup.parameters.values())
         self.own_weights: Mapping[str, Tensor] = {}
         """The parameters that differ between the ranks."""
         self._bucket_bytes = int(setup.settings.bucket_mb * 2**20)
@@ -56,13 +58,17 @@ class Exchange(ABC):
     def forward(self, inputs: Tensor) -> Any:
         return self._model(inputs)
 
+    def finish_reduction(self) -> None:  # noqa: B027
+        """Wait for the sums that began during backward."""
+
     def finish_gradients(self, scale: float) -> float:
         """Returns the norm of the gradient that `update` would use, which is `scale` too large."""
-        return gradient_norm(self._parameters)
+        self.finish_reduction()
+        return gradient_norm(self.parameters)
 
     def update(self, factor: float) -> None:
         """Take the optimizer's step, with the gradient times `factor`."""
-        scale_gradients(self._parameters, factor)
+        scale_gradients(self.parameters, factor)
         self.optimizer.step()
 
     def skip(self) -> None:  # noqa: B027

@@ -27,7 +27,7 @@ class GossipExchange(Exchange):
             remedy = "Use --topology base2, which serves any ranks."
             raise AgreedFailure(UserError(f"--topology {error}.\n{remedy}")) from None
         self.gossip = Gossip(
-            self._parameters,
+            self.parameters,
             group,
             topology,
             settings.gossip_order,
@@ -44,11 +44,11 @@ class GossipExchange(Exchange):
         if steps_taken != self.gossip.steps_taken:  # After a resume.
             self.gossip.load_state_dict({"steps_taken": steps_taken})
         self.gossip.start()
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = None
 
     def update(self, factor: float) -> None:
-        scale_gradients(self._parameters, factor)
+        scale_gradients(self.parameters, factor)
         self.gossip.step(*self.optimizer.parts)
 
     def skip(self) -> None:

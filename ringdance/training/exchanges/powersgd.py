@@ -15,6 +15,8 @@ def start_epoch(settings: Settings) -> float:
 
 
 class PowerSgdExchange(Allreduce):
+    steps_plainly = False
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         rank, seed = setup.settings.powersgd_rank, setup.settings.seed

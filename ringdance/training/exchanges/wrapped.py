@@ -15,6 +15,8 @@ from ringdance.training.optimizers import Optimizer
 
 
 class DdpExchange(Exchange):
+    steps_plainly = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         assert isinstance(setup.group, TorchGroup)
@@ -55,7 +57,7 @@ class DataParallelExchange(Allreduce):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        device = self._parameters[0].device
+        device = self.parameters[0].device
         others = [n for n in range(torch.cuda.device_count()) if n != device.index]
         # It would move a model that is meant for the CPU.
         stays = device.type == "cpu" and others

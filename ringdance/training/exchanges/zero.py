@@ -11,6 +11,7 @@ from ringdance.training.optimizers import Optimizer, laid_out_as
 
 
 class ZeroExchange(Allreduce):
+    steps_plainly = False
     _reducer: ZeroReducer
 
     def _make_reducer(self) -> ZeroReducer:

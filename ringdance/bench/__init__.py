@@ -1,0 +1,1 @@
+"""Timing a user's own model, data and cluster: the work behind `ringdance bench`."""

@@ -1,0 +1,158 @@
+"""What the launcher starts on each rank. Rank 0 prints the result, so no disk need be shared."""
+
+import functools
+import itertools
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from parallel import Group, SoloGroup
+from ringdance.bench.launching import MARK
+from ringdance.data.batches import Batch
+from ringdance.training import job as process
+from ringdance.training.failures import report_unconnected
+from ringdance.training.flags import parse_flags
+from ringdance.training.joining import join_as_launched, join_torch
+from ringdance.training.launcher import launcher_size
+from ringdance.training.lifetime.pulse import PULSE
+from ringdance.training.preparation import Job, prepared
+from ringdance.training.settings import Layer, Stopping, pick
+from ringdance.training.strategy import Strategy
+from ringdance.training.summary import versions
+from utils import RunError, say
+
+WARMUP_STEPS = 3
+_MESSAGE_BYTES = (2**10, 2**16, 2**20, 2**23)
+_MESSAGE_REPEATS = 5
+_RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge.
+
+
+def _endless(job: Job) -> Iterator[Batch]:
+    """From the run's last epoch on, where growing images have their final size."""
+    epochs = itertools.count(job.settings.epochs - 1)
+    return PULSE.beating(batch for epoch in epochs for batch in job.batches.train(epoch, 0))
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _time_steps(
+    job: Job, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
+) -> tuple[float, float]:
+    """The mean seconds of a step, and of its wait for data."""
+    for batch in itertools.islice(batches, WARMUP_STEPS):
+        step(batch)
+    job.group.barrier()
+    began, waited = _clock(job.strategy.device), 0.0
+    for _ in range(count):
+        asked = time.perf_counter()
+        batch = next(batches)
+        waited += time.perf_counter() - asked
+        step(batch)
+    return (_clock(job.strategy.device) - began) / count, waited / count
+
+
+def _compute_seconds(job: Job, batch: Batch, count: int) -> float:
+    """All ranks step at once, as before, but each by itself and on one batch."""
+    plain = {"strategy": "allreduce", "step_in_backward": False, "use_adasum": False}
+    alone = Strategy(job.strategy.model, job.settings.model_copy(update=plain), SoloGroup())
+    alone.steps_taken = job.strategy.steps_taken
+    step = functools.partial(alone.step, rate=_RATE)
+    return _time_steps(job, PULSE.beating(itertools.repeat(batch)), step, count)[0]
+
+
+def _allreduce_seconds(group: Group, device: torch.device) -> list[tuple[int, float]]:
+    """For each size in bytes, the median time of a sum that nothing overlaps."""
+    found = []
+    for size in PULSE.beating(_MESSAGE_BYTES if group.size > 1 else ()):
+        message, seconds = torch.zeros(size // 4, device=device), []
+        for _ in range(_MESSAGE_REPEATS):
+            group.barrier()
+            began = _clock(device)
+            group.start_sum_(message, f"probe.{size}")()
+            seconds.append(_clock(device) - began)
+        found.append((size, statistics.median(seconds)))
+    return found
+
+
+def _peak_mib(device: torch.device) -> dict[str, float]:
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    peaks = {"peak_host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
+    if device.type == "cuda":
+        peaks["peak_gpu_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
+    return peaks
+
+
+def time_training(job: Job, count: int) -> dict[str, Any]:
+    strategy, group, batches = job.strategy, job.group, _endless(job)
+    # Late in the run, where PowerSGD compresses and a whitening layer's bias rests.
+    strategy.steps_taken = job.settings.epochs * job.start.progress.steps_per_epoch
+    step, data = _time_steps(job, batches, functools.partial(strategy.step, rate=_RATE), count)
+    peaks = _peak_mib(strategy.device)
+    with strategy.pooled_model():  # It ends any exchange that gossip has in flight.
+        pass
+    alone = _compute_seconds(job, next(batches), count) if group.size > 1 else step - data
+    everyone = group.allgather_object({"step": step, "data": data, "compute": alone} | peaks)
+    slowest = {name: max(own[name] for own in everyone) for name in everyone[0]}
+    compute = min(slowest["compute"], slowest["step"] - slowest["data"])
+    return {
+        "images_per_second": job.settings.global_batch_size / slowest["step"],
+        "step_seconds": slowest["step"],
+        "data_seconds": slowest["data"],
+        "compute_seconds": compute,
+        "communication_seconds": max(0.0, slowest["step"] - slowest["data"] - compute),
+        **{name: slowest[name] for name in peaks},
+        "gradient_bytes": sum(p.nbytes for p in strategy.exchange.parameters),
+        "allreduce_seconds": _allreduce_seconds(group, strategy.device),
+    }
+
+
+def time_input(job: Job, count: int) -> dict[str, Any]:
+    seconds, _ = _time_steps(job, _endless(job), lambda batch: None, count)
+    return {
+        "images_per_second": job.settings.global_batch_size / seconds,
+        "uses_workers": job.batches.loader is not None,
+    }
+
+
+def measure(group: Group, what: str, count: int, flags: Layer) -> None:
+    with prepared(flags, group) as job, PULSE.doing("timing", patient=True):
+        result = (time_input if what == "input" else time_training)(job, count)
+        device = job.strategy.device
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        about = {
+            "ranks": group.size,
+            "global_batch_size": job.settings.global_batch_size,
+            "threads": torch.get_num_threads(),
+            "device": hardware,
+            "settings": job.settings.model_dump(exclude_none=True),
+            "versions": versions(),
+        }
+        if group.rank == 0:
+            say(f"{MARK}{json.dumps(about | result)}")
+
+
+def main() -> int:
+    what, count, *arguments = sys.argv[1:]
+    try:
+        flags = parse_flags(arguments)
+    except RunError as error:
+        return report_unconnected(error)
+    join: process.Join = functools.partial(join_as_launched, flags=flags)
+    if launcher_size() == 1:
+        join = functools.partial(join_torch, None, None, False)
+    work = functools.partial(measure, what=what, count=int(count), flags=flags)
+    return process.supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

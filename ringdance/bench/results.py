@@ -1,0 +1,82 @@
+"""A benchmark's results as one document, and as tables. docs/performance.md has the format."""
+
+from typing import Any
+
+from ringdance.bench.projection import fit_link, project
+
+FORMAT_VERSION = 1
+PARTS = ("data", "compute", "communication")
+Row = dict[str, Any]
+
+
+def collect(training: list[Row], inputs: list[Row]) -> Row:
+    """The rows are in ascending order, and efficiency is beside the fewest ranks."""
+    first = (training or inputs)[0]
+    per_rank = [row["images_per_second"] / row["ranks"] for row in training]
+    rated = [
+        row | {"efficiency": own / per_rank[0]} for row, own in zip(training, per_rank, strict=True)
+    ]
+    shared = {name: first[name] for name in ("device", "settings", "versions")}
+    return {
+        "format_version": FORMAT_VERSION,
+        **shared,
+        "training": [_without(row, shared) for row in rated],
+        "input": [_without(row, shared) for row in inputs],
+        "projection": _projection(training[-1]) if training else None,
+    }
+
+
+def _without(row: Row, shared: Row) -> Row:
+    return {name: value for name, value in row.items() if name not in shared}
+
+
+def _projection(row: Row) -> Row | None:
+    link = fit_link(row["allreduce_seconds"], row["ranks"]) if row["ranks"] > 1 else None
+    if link is None:
+        return None
+    sizes = (row["gradient_bytes"], row["settings"]["bucket_mb"] * 2**20)
+    steps = project(link, row["compute_seconds"], *sizes, row["data_seconds"])
+    return {"fitted_on_ranks": row["ranks"], **link._asdict(), "steps": steps}
+
+
+def describe(results: Row) -> str:
+    settings = results["settings"]
+    lines = [
+        f"{settings['arch']} at {settings['image_size']} px on {settings['dataset']} data, "
+        f"{settings['precision']}, {settings['strategy']}, on {results['device']}"
+    ]
+    if rows := results["training"]:
+        heads = ["ranks", "batch", "images/s", "step ms", *PARTS, "peak MiB", "efficiency"]
+        lines += ["", _line(heads), *(_line(_training_cells(row)) for row in rows)]
+    if rows := results["input"]:
+        lines += ["", "The input pipeline alone, on one rank:", _line(["workers", "images/s"])]
+        lines += [_line([row["workers"], f"{row['images_per_second']:,.0f}"]) for row in rows]
+        if not rows[0]["uses_workers"]:
+            lines.append("These images lie on the device, so workers have no part in it.")
+    if projection := results["projection"]:
+        lines += [
+            "",
+            f"Projection, not measured: allreduce at {1e6 * projection['latency_seconds']:,.0f} us "
+            f"and {projection['bytes_per_second'] / 1e9:.3g} GB/s, as between these "
+            f"{projection['fitted_on_ranks']} ranks.",
+            _line(["ranks", "step ms", "efficiency"]),
+            *(
+                _line(
+                    [row["ranks"], f"{1000 * row['step_seconds']:,.1f}", f"{row['efficiency']:.0%}"]
+                )
+                for row in projection["steps"]
+            ),
+        ]
+    return "\n".join(lines)
+
+
+def _training_cells(row: Row) -> list[object]:
+    times = (f"{1000 * row[f'{part}_seconds']:,.1f}" for part in ("step", *PARTS))
+    peak = row.get("peak_gpu_mib", row["peak_host_mib"])
+    speed, efficiency = f"{row['images_per_second']:,.1f}", f"{row['efficiency']:.0%}"
+    return [row["ranks"], row["global_batch_size"], speed, *times, f"{peak:,.0f}", efficiency]
+
+
+def _line(cells: list[Any]) -> str:
+    widths = (7, 10, 11, 10, 9, 10, 15, 10, 12)
+    return "".join(f"{cell:>{width + 1}}" for cell, width in zip(cells, widths, strict=False))

@@ -1,0 +1,88 @@
+"""Time training on several numbers of ranks, and the input pipeline alone."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from typing import Any
+
+from ringdance.bench.launching import launch_words, measure
+from ringdance.commands.data_options import at_least
+from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from utils import RunError, UserError, say, warn
+
+TAKES_TRAINER_FLAGS = True
+EXAMPLES = """\
+  ringdance bench -a resnet50 --image-size 224 --ranks 1,2,4,8
+  ringdance bench photos --strategy zero --ranks 8,16 --launcher 'srun --mpi=pmix -n {ranks}'
+  ringdance bench photos --workers 0,2,4,8
+
+DATA and all other flags are the trainer's. Without DATA, the images are synthetic."""
+_NAMES_OF_DATA = {"data", "dataset", "train_dir", "resume"}
+
+
+def _counts(lowest: int) -> Any:
+    def counts(text: str) -> list[int]:
+        return [at_least(lowest)(part) for part in text.replace(",", " ").split() or [text]]
+
+    return counts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks", type=_counts(1), metavar="N,N", help="default: 1, unless --workers is given"
+    )
+    parser.add_argument("--workers", type=_counts(0), metavar="N,N", help="time the input alone")
+    parser.add_argument("--steps", type=at_least(1), default=20, metavar="N", help="default: 20")
+    parser.add_argument(
+        "--launcher", help="horovodrun, mpirun, torchrun, or your own command with {ranks} in it"
+    )
+    add_output_arguments(parser, "the results, with a plot beside them", "bench.json")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ringdance.bench.results import collect, describe
+
+    flags, plot = _trainer_flags(options.trainer_flags), options.out.with_suffix(".png")
+    check_output(options.out, options.overwrite, (".json",))
+    check_output(plot, options.overwrite)
+    counts = sorted(set(options.ranks or ([] if options.workers else [1])))
+    launches = [launch_words(options.launcher, ranks) for ranks in counts]
+    training, inputs, failure = [], [], None
+    try:
+        for ranks, launch in zip(counts, launches, strict=True):
+            say(f"timing {ranks} rank(s)", sys.stderr)
+            training.append(measure(launch, "training", options.steps, flags))
+        for workers in sorted(set(options.workers or ())):
+            say(f"timing the input with {workers} worker(s)", sys.stderr)
+            row = measure([sys.executable], "input", options.steps, [*flags, "-j", str(workers)])
+            inputs.append({"workers": workers} | row)
+    except RunError as error:
+        if not (training or inputs):
+            raise
+        failure = error  # What has been measured is kept.
+    results = collect(training, inputs)
+    say(describe(results))
+    with writing(options.out, options.overwrite) as file:
+        file.write(json.dumps(results, indent=2).encode() + b"\n")
+    if importlib.util.find_spec("matplotlib"):
+        from ringdance.bench.plots import draw
+
+        with writing(plot, options.overwrite) as file:
+            draw(results, file)
+        say(f"\nWrote {options.out} and {plot}.")
+    else:
+        warn(f'only {options.out} is written. The plot needs: pip install "ringdance[plots]"')
+    if failure:
+        raise failure
+    return 0
+
+
+def _trainer_flags(words: list[str]) -> list[str]:
+    from ringdance.training.flags import parse_flags
+    from ringdance.training.resolve import combine_typed
+
+    typed = combine_typed(parse_flags(words))
+    if typed.get("evaluate"):
+        raise UserError("--evaluate takes no step to time.\nLeave it out.")
+    return words if typed.keys() & _NAMES_OF_DATA else [*words, "--dataset", "synthetic"]

@@ -1,0 +1,91 @@
+"""From the typed flags to a job that is ready to step. All ranks run it, and it writes nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from parallel import Group
+from ringdance.data.batches import Batches
+from ringdance.kernels.layers import use_kernels
+from ringdance.training.compiling import compile_training
+from ringdance.training.cpu import keep_freed_memory
+from ringdance.training.device import take_hardware
+from ringdance.training.failures import from_first_rank, together
+from ringdance.training.feeding import make_batches, share_data
+from ringdance.training.foreign_flags import Launch
+from ringdance.training.lifetime.pulse import PULSE
+from ringdance.training.network import build_network
+from ringdance.training.placement import Placement, data_behind_resume
+from ringdance.training.precision import wants_kernels
+from ringdance.training.resolve import combine_typed
+from ringdance.training.same_job import refuse_differing_ranks
+from ringdance.training.settings import Invocation, Layer, Settings, Stopping, pick
+from ringdance.training.start import Start, decide_start
+from ringdance.training.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Job:
+    """Only rank 0 has a `placement`: the other ranks touch no file. `cleanup` ends with the job."""
+
+    call: Invocation
+    stopping: Stopping
+    placement: Placement | None
+    start: Start
+    batches: Batches
+    strategy: Strategy
+    group: Group
+    cleanup: ExitStack
+
+    @property
+    def settings(self) -> Settings:
+        return self.start.resolved.settings
+
+
+@contextlib.contextmanager
+def prepared(flags: Layer, group: Group) -> Iterator[Job]:
+    """Everything that can be refused has been by the time it yields."""
+    refuse_differing_ranks(flags, group)
+    typed = from_first_rank(group, lambda: data_behind_resume(combine_typed(flags)))
+    call, stopping = Invocation(**pick(typed, Invocation)), Stopping(**pick(typed, Stopping))
+    PULSE.stall_seconds = stopping.stall_timeout
+    device = take_hardware(call.device, group, flags.get("launch", Launch()).gpu)
+    placement = Placement(call) if group.rank == 0 else None
+    with ExitStack() as cleanup:
+        if placement:
+            cleanup.callback(placement.release)
+        start, batches = _start_and_batches(typed, call, placement, group, device)
+        cleanup.callback(batches.close)
+        keep_freed_memory()
+        strategy = _strategy(start, batches, call, group, device)
+        yield Job(call, stopping, placement, start, batches, strategy, group, cleanup)
+
+
+def _start_and_batches(
+    typed: Layer, call: Invocation, placement: Placement | None, group: Group, device: torch.device
+) -> tuple[Start, Batches]:
+    decided = data = None
+    with together(group):
+        if placement:
+            placement.look()
+            decided, data = decide_start(typed, placement, group, device)
+    # With the checkpoint in it, so the optimizer's state reaches every rank bit for bit.
+    start: Start = group.broadcast_object(decided and decided.for_all_ranks())
+    start = decided or start
+    data = share_data(data, start.resolved.settings, call, group)
+    return start, make_batches(start, data, call, group, device)
+
+
+def _strategy(
+    start: Start, batches: Batches, call: Invocation, group: Group, device: torch.device
+) -> Strategy:
+    settings = start.resolved.settings
+    model = build_network(start, batches, group, device, will_train=not call.evaluate)
+    if wants_kernels(settings, call, device):
+        use_kernels(model)
+    strategy = Strategy(model, settings, group, start.progress.steps_per_epoch, call)
+    strategy.is_compiled = compile_training(model, settings, call, group, device)
+    return strategy

@@ -1,0 +1,64 @@
+"""--compile under each strategy, against the plain model and an unbroken run."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from ringdance.training import compiling
+from ringdance.training.resolve import Ranks, combine_typed, resolve_new
+from tests.support.cifar_files import write_cifar
+from tests.support.launch import MAIN, PYTHON, launch, on_ranks, torchrun
+from tests.support.runs import assert_bit_equal, assert_same_weights, load, train
+
+FLAGS = "-a lenet --precision fp64 --global-batch-size 8 --epochs 2 --lr 0.05 --ema-decay 0.5"
+WAYS = {
+    "allreduce": "",
+    "early": "--step-in-backward",
+    "gossip": "--strategy gossip",
+    "powersgd": "--strategy powersgd",
+    "zero": "--strategy zero",
+    "sharded": "--enable-model-parallel",
+    "ddp": "--engine ddp",
+}
+
+
+def train_each_way(group, data, backend):
+    compiling.BACKEND = backend
+    for name, flags in WAYS.items():
+        train(group, data, FLAGS, flags, "--out", f"{name}-plain")
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        train(group, data, FLAGS, flags, "--compile --out", name)
+        counts = torch._dynamo.utils.counters["aot_autograd"]
+        assert counts["ok"] == counts["total"] > 1, name  # The probe, and the network.
+    train(group, data, FLAGS, "--compile --out resumed --stop-after-steps 3")
+    train(group, "--resume resumed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_every_strategy_compiles_and_resumes(tmp_path, backend):
+    data = write_cifar(tmp_path, 16, 4)
+    outcome = on_ranks(torchrun(2), train_each_way, data, backend).succeeded()
+    assert outcome.out.count(", compiled") == len(WAYS) + 2
+    for name in WAYS:
+        assert_same_weights(name, f"{name}-plain")
+        assert load(name)["model"].keys() == load(f"{name}-plain")["model"].keys()
+    assert_bit_equal("allreduce", "resumed")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_without_a_compiler_it_is_refused_at_the_start(cifar, tmp_path):
+    bare = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    launch(PYTHON, MAIN, cifar, "-a lenet --compile --out run", env=bare).refused("--no-compile")
+    assert not Path("run").exists()
+
+
+def test_no_compile_also_overrules_a_recipe():
+    def on_gpu(**flags):
+        typed = combine_typed({"recipe": "cifar-94", **flags})
+        return resolve_new(typed, Ranks(1)).settings.compile_on_gpu
+
+    assert on_gpu() and not on_gpu(compile=False)
