@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import difflib
 import errno
+import importlib.util
 import os
 import shutil
 import sys
@@ -60,6 +61,19 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """With escapes for line ends, a terminal's control codes, and bytes that are no text."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def require(purpose: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise UserError(
+            f"{purpose} needs {', '.join(missing)}.\n"
+            f"Run pip install {' '.join(missing)}, or install ringdance with the extra [{extra}]."
+        )
 
 
 def some_of(items: Sequence[str], most: int = 5) -> str:

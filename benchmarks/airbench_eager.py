@@ -21,7 +21,9 @@ def main() -> None:
     options = parser.parse_args()
     layout = torch.channels_last
     model = create_model("airbench94", 10).to(memory_format=layout)  # type: ignore[call-overload]
-    model.features[0].requires_grad_(False)  # As in the last five of its eight epochs.
+    model.get_submodule("features.0").requires_grad_(
+        False
+    )  # As in the last five of its eight epochs.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.85, nesterov=True)
     inputs = torch.randn(options.batch_size, 3, 32, 32).contiguous(memory_format=layout)
     labels, seconds = torch.randint(10, (options.batch_size,)), []

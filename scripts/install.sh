@@ -44,7 +44,7 @@ wanted="$PWD $torch $(cat setup.cfg pyproject.toml | sha256sum)"
 if [ "$(cat .venv/ringdance-installed 2>/dev/null)" != "$wanted" ]; then
   read -ra requirements <<<"$torch"
   .venv/bin/python -m pip install --upgrade pip setuptools
-  .venv/bin/python -m pip install "${requirements[@]}" --editable ".[horovod,dali,parquet,plots,timm,wandb,dev]"
+  .venv/bin/python -m pip install "${requirements[@]}" --editable ".[horovod,dali,onnx,parquet,plots,timm,wandb,dev]"
   [ -z "${RINGDANCE_TORCH:-}" ] || echo "$torch" >.venv/ringdance-torch
   echo "$wanted" >.venv/ringdance-installed
 fi

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from utils import RunError, UserError
@@ -15,14 +16,26 @@ MARK = "ringdance-bench: "
 _TAG = re.compile(r"\[\d+(,\d+)?\]<std(out|err)>:")
 _HOROVODRUN = "from horovod.runner.launch import run_commandline; run_commandline()"
 _SHOWN_LINES = 25
+# By its path: with -m, a utils.py in the working folder would hide ours.
+_SCRIPT = Path(__file__).with_name("rank.py")
 
 
 def launch_words(launcher: str | None, ranks: int) -> list[str]:
-    """What goes before `-m MODULE`. `launcher` is a name, or a command with {ranks} in it."""
+    """What goes before the script. `launcher` is a name, or a command with {ranks} in it."""
     python, count = sys.executable, str(ranks)
     launcher = launcher or ("horovodrun" if importlib.util.find_spec("horovod") else "torchrun")
     named = {
-        "horovodrun": [python, "-c", _HOROVODRUN, "-np", count, "-H", f"localhost:{count}", python],
+        "horovodrun": [
+            python,
+            "-P",
+            "-c",
+            _HOROVODRUN,
+            "-np",
+            count,
+            "-H",
+            f"localhost:{count}",
+            python,
+        ],
         "mpirun": ["mpirun", "-np", count, "--bind-to", "none", python],
         "torchrun": [
             python,
@@ -50,7 +63,7 @@ def launch_words(launcher: str | None, ranks: int) -> list[str]:
 
 def measure(launch: Sequence[str], what: str, steps: int, flags: Sequence[str]) -> dict[str, Any]:
     """`what` is training or input."""
-    command = [*launch, "-m", "ringdance.bench.rank", what, str(steps), *flags]
+    command = [*launch, str(_SCRIPT), what, str(steps), *flags]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

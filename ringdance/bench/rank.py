@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import resource
 import statistics
 import sys
 import time
@@ -16,6 +15,7 @@ from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
 from ringdance.data.batches import Batch
 from ringdance.training import job as process
+from ringdance.training.dry_run import peak_resident_mib
 from ringdance.training.failures import report_unconnected
 from ringdance.training.flags import parse_flags
 from ringdance.training.joining import join_as_launched, join_torch
@@ -85,8 +85,7 @@ def _allreduce_seconds(group: Group, device: torch.device) -> list[tuple[int, fl
 
 
 def _peak_mib(device: torch.device) -> dict[str, float]:
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    peaks = {"peak_host_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}
+    peaks = {"peak_host_mib": peak_resident_mib()}
     if device.type == "cuda":
         peaks["peak_gpu_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
     return peaks

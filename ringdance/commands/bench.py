@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
             draw(results, file)
         say(f"\nWrote {options.out} and {plot}.")
     else:
-        warn(f'only {options.out} is written. The plot needs: pip install "ringdance[plots]"')
+        warn(f"only {options.out} is written. For a plot, run pip install matplotlib.")
     if failure:
         raise failure
     return 0

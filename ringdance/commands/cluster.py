@@ -36,7 +36,7 @@ def _allreduce(group: Group, device: torch.device) -> Iterator[Finding]:
     large = torch.full((_LARGE_BYTES // 4,), group.rank + 1.0, device=device)
     group.start_sum_(large, "doctor.large")()
     if not all(group.allgather_object(bool((large == sum(range(group.size + 1))).all()))):
-        remedy = "Rebuild Horovod for this MPI and NCCL: scripts/install.sh --rebuild."
+        remedy = "Rebuild Horovod for this MPI and NCCL: ringdance install-horovod --rebuild."
         yield Finding("allreduce", "gives wrong sums", remedy)
     latency = _seconds(group, device, lambda: group.start_sum_(small, "doctor.small")(), 20)
     yield Finding("latency", f"{latency * 1000:.2f} ms for an allreduce of one number")

@@ -1,19 +1,15 @@
-"""Check a data set, or pack it into a few large files."""
+"""Check a data set, pack it into a few large files, or draw a batch of it."""
 
 import argparse
 
-from ringdance.commands import data_check, data_pack
+from ringdance.commands import data_check, data_pack, data_preview
+from ringdance.commands.subcommands import add_subcommands
 
-_ACTIONS = {"check": data_check, "pack": data_pack}
+_ACTIONS = {"check": data_check, "pack": data_pack, "preview": data_preview}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True)
-    for name, module in _ACTIONS.items():
-        about = module.__doc__
-        module.add_arguments(
-            actions.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+    add_subcommands(parser, "action", _ACTIONS)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from ringdance.training import cpu
 from utils import UserError, progress_bar, say
@@ -64,7 +64,9 @@ def worker_count(options: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def progress(verb: str, total: int) -> Iterator[Callable[[int], object]]:
+def progress(
+    verb: str, total: int, stream: TextIO | None = None
+) -> Iterator[Callable[[int], object]]:
     """Gives a function to call with each number of images done. A log file gets plain lines."""
     if sys.stderr and sys.stderr.isatty():
         with progress_bar(desc=verb, total=total, unit=" images", leave=False) as bar:
@@ -76,7 +78,7 @@ def progress(verb: str, total: int) -> Iterator[Callable[[int], object]]:
         nonlocal done, told
         done += count
         if count and (done == total or time.monotonic() > told + _SECONDS_BETWEEN_LINES):
-            say(f"{verb} {done:,}/{total:,} images")
+            say(f"{verb} {done:,}/{total:,} images", stream)
             told = time.monotonic()
 
     yield advance

@@ -23,8 +23,8 @@ from utils import say
 if TYPE_CHECKING:
     from parallel import Group
 
-_INSTALL = "Run scripts/install.sh."
-_REBUILD = "Run scripts/install.sh --rebuild."
+_INSTALL = "Run `ringdance install-horovod`, or in a checkout scripts/install.sh."
+_REBUILD = "Run `ringdance install-horovod --rebuild`."
 _PROBE_TIMEOUT_SECONDS = 120
 
 # Each runs in a process of its own, since a broken library can crash the one that loads it.
@@ -97,7 +97,7 @@ def horovod(built: dict[str, Any] | str, has_gpu: bool) -> Iterator[Finding]:
         yield Finding("NCCL", "built in")
     elif has_gpu:
         state = "not built in, so gradients pass through host memory"
-        yield Finding("NCCL", state, "Run scripts/install.sh --device gpu.")
+        yield Finding("NCCL", state, "Run `ringdance install-horovod --device gpu`.")
     else:
         yield Finding("NCCL", "not built in, and not needed without a GPU")
 

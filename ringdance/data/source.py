@@ -39,6 +39,7 @@ class Source:
     val_only: bool = False
     decoding: Decoding = field(default_factory=Decoding)
     max_broken: int | None = None
+    may_download: bool = True
 
     @property
     def location(self) -> Path | None:

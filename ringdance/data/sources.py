@@ -67,6 +67,11 @@ def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
     # A path that does not exist is more likely a slip than a wish to download 170 MB.
     may_download = is_default or source.mirror or (dataset and path.is_dir())
     if copy is None and may_download and not path.is_file():
+        if not source.may_download:
+            raise UserError(
+                f"CIFAR is not in {path} yet, and this call downloads nothing.\n"
+                "Name the data, or let a run download it: --stop-after-steps 0 does no more."
+            )
         name, checksum = _ARCHIVES[dataset or "cifar10"]
         url = f"{(source.mirror or _OFFICIAL_SITE).removesuffix(name).rstrip('/')}/{name}"
         download(url, path / name, source.mirror_checksum or checksum, show_bar)

@@ -26,15 +26,16 @@ struct Stack {
   }
 };
 
-// Fetches the next position's operands while this one's are multiplied. The hardware cannot
-// guess them, and without this the product waits for memory about as long as it computes.
+// What a product will read next. The hardware cannot guess it, and without prefetching, the
+// product waits for memory about as long as it computes.
 struct Lookahead {
   std::vector<const Vec*> chunks;
   size_t done = 0;
 
-  void add(const Stack& stack, long position) {
-    for (long chunk = 0; chunk < stack.panels() * stack.strips(); chunk++)
-      chunks.push_back(stack.at(0, chunk, position));
+  void add(const Stack& stack, long position, long first_strip, long end_strip) {
+    for (long panel = 0; position < POSITIONS && panel < stack.panels(); panel++)
+      for (long strip = first_strip; strip < end_strip; strip++)
+        chunks.push_back(stack.at(panel, strip, position));
   }
   INLINE const Vec* next_or(const Vec* cached) {
     return done < chunks.size() ? chunks[done++] : cached;
@@ -73,18 +74,25 @@ INLINE void multiply_block(const Stack& a, const Stack& b, const Stack& c, long 
     UNROLL for (int i = 0; i < PANEL; i++) out[j * STRIP_STRIDE + i] = sums[i][j];
 }
 
+constexpr long width_at(long strip, long strips) {
+  return strips - strip == 4 ? 2 : std::min(strips - strip, 3L);
+}
+
 // All threads of a parallel region call it. Each sum has one order, whatever their number.
 template <bool TRANSPOSED>
 void multiply(const Stack a, const Stack b, const Stack c, bool add = false) {
   Lookahead ahead;
+  const long strips = c.strips();
 #pragma omp for schedule(static)
   for (long position = 0; position < POSITIONS; position++) {
-    ahead.chunks.clear(), ahead.done = 0;
-    if (position + 1 < POSITIONS)
-      for (const Stack* next : {&a, &b, &c}) ahead.add(*next, position + 1);
-    for (long strip = 0, width; strip < c.strips(); strip += width) {
-      const long left = c.strips() - strip;
-      width = left == 4 ? 2 : std::min(left, 3L);
+    for (long strip = 0, width; strip < strips; strip += width) {
+      width = width_at(strip, strips);
+      // Only the next strips of b and c, or large ones would push each other out of the cache.
+      const long end = strip + width, next = end % strips;
+      ahead.chunks.clear(), ahead.done = 0;
+      for (const Stack* stack : {&b, &c})
+        ahead.add(*stack, position + (next == 0), next, next + width_at(next, strips));
+      ahead.add(a, position + 1, a.strips() * strip / strips, a.strips() * end / strips);
       for (long panel = 0; panel < c.panels(); panel++) {
         if (width == 3) multiply_block<TRANSPOSED, 3>(a, b, c, position, panel, strip, add, ahead);
         if (width == 2) multiply_block<TRANSPOSED, 2>(a, b, c, position, panel, strip, add, ahead);

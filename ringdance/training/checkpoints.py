@@ -12,6 +12,7 @@ from torch import nn
 import models
 from parallel import Group, ShardedLogits
 from ringdance.data.batches import Batches
+from ringdance.data.images import ImageData
 from ringdance.training.background_write import BackgroundWrite
 from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
 from ringdance.training.failures import together
@@ -95,17 +96,18 @@ class Checkpoints:
                         write()
 
     def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
-        resolved = self.start.resolved
+        resolved, data = self.start.resolved, self.batches.data
         return {
             "model": model.state_dict(),
-            "classes": self.batches.data.classes,
+            "classes": data.classes,
             "preprocessing": self.start.preprocessing.describe(),
             "settings": resolved.settings.model_dump(exclude_none=True),
             "rate_rule": resolved.rate_rule,
             "derivation": resolved.derivation,
             "progress": progress.state_dict(),
-            "data_digest": self.batches.data.digest,
+            "data_digest": data.digest,
             "run_id": self.start.run_id,
+            "decoded_size": data.image_size if isinstance(data, ImageData) else None,
         }
 
     def _live_model(self) -> Checkpoint:

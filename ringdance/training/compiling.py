@@ -19,7 +19,7 @@ def compile_training(
     """Returns whether `model` now compiles its passes. All ranks call it."""
     is_possible = not (call.data_parallel or settings.sync_bn)
     is_welcome = settings.compile_on_gpu and device.type == "cuda" and is_possible
-    if call.evaluate or not (settings.compile or is_welcome):
+    if call.evaluate or call.dry_run or not (settings.compile or is_welcome):
         return False
     obstacle = _obstacle(device)
     with together(group):

@@ -60,13 +60,17 @@ def recipe_names() -> list[str]:
 
 
 def read_recipe(name: str) -> Layer:
+    return _parse(recipe_text(name), f"the recipe {name}")
+
+
+def recipe_text(name: str) -> str:
     known = recipe_names()
     if name not in known:
         raise UserError(
             f"There is no recipe {name}.{did_you_mean(name, known)}\n"
             f"The recipes are {', '.join(known)}. Give a file of your own with --config."
         )
-    return _parse((_RECIPES / f"{name}.toml").read_text("utf-8"), f"the recipe {name}")
+    return (_RECIPES / f"{name}.toml").read_text("utf-8")
 
 
 def format_config(settings: Settings) -> str:

@@ -37,7 +37,7 @@ _FILES_COMPARED = 8
 
 def share_data(data: Data | None, settings: Settings, call: Invocation, group: Group) -> Data:
     """Images in memory reach every rank. Of files, each rank gets the list and reads for itself."""
-    copy = _preload(settings, call, group) if call.preload else None
+    copy = _preload(settings, call, group) if call.preload and not call.dry_run else None
     if not group.broadcast_object(isinstance(data, FileData)):
         assert not isinstance(data, FileData)
         return broadcast_data(data, group)

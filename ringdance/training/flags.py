@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ringdance import __version__
 from ringdance.training.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.training.launcher import launcher_rank
 from ringdance.training.settings import GROUPS, Layer, check_layer, flags_of
@@ -16,11 +17,14 @@ _DESCRIPTION = """\
 Train an image classifier.
 
   python main.py data --recipe cifar-quick          one device
+  python main.py photos --recipe finetune           a folder with one folder per class
   horovodrun -np 2 python main_horovod.py data      two ranks
   torchrun --nproc-per-node 2 main.py data          two ranks, without Horovod
   python main.py --resume                           continue the newest run
 
-Precedence: recipe < stored run < --config files < flags."""
+Most runs need only DATA, --recipe, -a, --epochs, -b, --lr and --out. --dry-run shows the rest.
+Precedence: recipe < stored run < --config files < flags.
+`ringdance --help` lists the tools that report on a run, predict with it and export it."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,14 +36,17 @@ class _Parser(argparse.ArgumentParser):
             super().print_help(file)
 
 
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
 def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     if name == "resume":
         return {"nargs": "?", "const": "", "metavar": "PATH"}
-    kinds = (field.annotation, *get_args(field.annotation))
-    choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
-    return {"metavar": "|".join(choices) or name.rpartition("_")[2].upper()}
+    return {"metavar": "|".join(choices_of(field)) or name.rpartition("_")[2].upper()}
 
 
 def _build_parser() -> _Parser:
@@ -50,6 +57,7 @@ def _build_parser() -> _Parser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"ringdance {__version__}")
     parser.add_argument("--config", action="append", metavar="FILE", help="TOML; repeatable")
     for settings in GROUPS:
         section = parser.add_argument_group(settings.__doc__)

@@ -1,15 +1,14 @@
 """A run's records: metrics.jsonl, and the TensorBoard events that mirror it."""
 
-import contextlib
-import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ringdance.training.records import parse_records
 from ringdance.training.run_folder import RunFolder, to_json
 from utils import atomic_write, warn
 
@@ -40,7 +39,8 @@ class History:
         self._warned = False
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
         with folder.writing():
-            records = [record for record in self._read() if record["step"] < step + is_logged]
+            written = parse_records(folder.metrics.read_bytes() if folder.metrics.exists() else b"")
+            records = [record for record in written if record["step"] < step + is_logged]
             folder.write(folder.metrics, b"".join(map(to_json, records)))
             folder.tensorboard.mkdir(exist_ok=True)
             for old in folder.event_files():
@@ -49,14 +49,6 @@ class History:
                 first = Event(wall_time=time.time(), file_version="brain.Event:2")
                 for event in (first, *map(_event, records)):
                     RecordWriter(file).write(event.SerializeToString())
-
-    def _read(self) -> Iterator[Record]:
-        metrics = self._folder.metrics
-        for line in metrics.read_bytes().splitlines() if metrics.exists() else []:
-            with contextlib.suppress(ValueError):  # A kill or a full disk may have cut a line.
-                record = json.loads(line)
-                if isinstance(record, dict) and {"step", "time", "kind"} <= record.keys():
-                    yield record
 
     def add(self, record: Record) -> None:
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}

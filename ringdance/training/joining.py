@@ -42,8 +42,9 @@ def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
     except HorovodUnavailable as cause:
         raise RunError(
             f"Horovod or MPI cannot be loaded: {cause}.\n"
-            "Build them with scripts/install.sh (add --rebuild if that was done before), and use "
-            ".venv/bin/python. To train without them, run main.py."
+            "Build them with `ringdance install-horovod`, or in a checkout with scripts/install.sh "
+            "(add --rebuild if that was done before). To train without them, run ringdance-train "
+            "or main.py."
         ) from cause
     try:
         refuse_lone_ranks(group.size)

@@ -95,6 +95,12 @@ class Optimizer:
             }
 
 
+def optimizer_copies(settings: Settings) -> int:
+    """How many times the weights its state takes."""
+    moments = {"adam": 2, "adamw": 2, "accumadam": 3, "accumadamw": 3}
+    return moments.get(settings.optimizer, settings.momentum > 0)
+
+
 def laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
     """Fused kernels walk raw memory, so state needs the very strides of its parameter."""
     theirs, ours = ((t.shape, t.stride(), t.dtype, t.device) for t in (parameter, value))

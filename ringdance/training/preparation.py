@@ -84,7 +84,7 @@ def _strategy(
 ) -> Strategy:
     settings = start.resolved.settings
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
-    if wants_kernels(settings, call, device):
+    if wants_kernels(settings, call, device) and not call.dry_run:
         use_kernels(model)
     strategy = Strategy(model, settings, group, start.progress.steps_per_epoch, call)
     strategy.is_compiled = compile_training(model, settings, call, group, device)

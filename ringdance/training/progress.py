@@ -69,8 +69,8 @@ class Progress:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         known = {name: value for name, value in state.items() if name != "step"}
-        scores = {name: Scores(**state[name]) for name in ("val", "val_tta") if state.get(name)}
-        return cls(**known | scores)
+        known |= {name: Scores(**state[name]) for name in ("val", "val_tta") if state.get(name)}
+        return cls(**known)
 
 
 @dataclass(frozen=True)

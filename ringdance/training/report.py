@@ -35,6 +35,7 @@ class Tally:
     samples: float = 0
     seconds: float = 0
     wait_seconds: float = 0
+    correct5: float = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -43,6 +44,7 @@ class Tally:
         return {
             "loss": _ratio(self.loss, self.scored),
             "top1": _ratio(100 * self.correct, self.scored),
+            "top5": _ratio(100 * self.correct5, self.scored),
         }
 
     def speed(self) -> Record:
@@ -64,7 +66,7 @@ class Report:
         self._late_sums = LateSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
         self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
-        self._own_sums = torch.zeros(3, dtype=torch.float64, device=device)
+        self._own_sums = torch.zeros(4, dtype=torch.float64, device=device)
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         self._step_began = 0.0
 
@@ -134,7 +136,8 @@ class Report:
         """The ranks' shares add up to the fields of a `Tally`."""
         samples = self._samples if self._group.rank == 0 else 0
         times = [seconds / self._group.size for seconds in (self._seconds, self._wait_seconds)]
-        share = torch.tensor([*self._own_sums.tolist(), samples, *times], dtype=torch.float64)
+        *sums, correct5 = self._own_sums.tolist()
+        share = torch.tensor([*sums, samples, *times, correct5], dtype=torch.float64)
         self._own_sums.zero_()
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         return share
@@ -153,4 +156,8 @@ class Report:
         return {span: asdict(tally) for span, tally in self._tallies.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._tallies = {span: Tally(**sums) for span, sums in state.items()}
+        # Earlier releases did not count the best five, so the sums that they began have no top-5.
+        self._tallies = {
+            span: Tally(**{"correct5": math.nan if sums["scored"] else 0} | sums)
+            for span, sums in state.items()
+        }

@@ -9,6 +9,7 @@ from ringdance.training.broken_images import BrokenImages
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.config_files import format_config
 from ringdance.training.console import Console, wants_bar
+from ringdance.training.dry_run import estimate_lines
 from ringdance.training.evaluation import evaluate_views
 from ringdance.training.failures import together
 from ringdance.training.history import History
@@ -29,10 +30,22 @@ INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 def run(flags: Layer, group: Group) -> int:
     """Returns the exit code."""
     with prepared(flags, group) as job:
+        if job.call.dry_run:
+            _describe(job)
+            return 0
         if job.call.evaluate:
             _evaluate(job)
             return 0
         return INTERRUPTED_EXIT_CODE if _train(job) == "interrupted" else 0
+
+
+def _describe(job: Job) -> None:
+    estimates = [] if job.call.evaluate else [estimate_lines(job)]
+    if placement := job.placement:
+        places = (placement.folder.path if placement.folder else None, placement.source)
+        parts = (job.start, job.batches, job.strategy, job.group, *places, job.call.evaluate)
+        say("\n".join([format_config(job.settings), opening_lines(*parts), *estimates]))
+        say("Nothing was trained or written (--dry-run).")
 
 
 def _open(job: Job) -> RunFolder | None:

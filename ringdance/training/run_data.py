@@ -32,6 +32,7 @@ def source_of(settings: Settings, call: Invocation) -> Source:
         val_only=call.evaluate and settings.val_fraction is None,
         decoding=Decoding(settings.exif_rotation, settings.max_pixels),
         max_broken=settings.max_broken,
+        may_download=not call.dry_run,
     )
 
 

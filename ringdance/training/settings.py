@@ -260,6 +260,7 @@ class Invocation(SettingsGroup):
     auto_resume: bool = setting(False, "resume --out if it holds a run, else start it")
     overwrite: bool = setting(False, "replace the run in --out")
     evaluate: bool = setting(False, "validate the resumed model or --weights, and exit", "-e")
+    dry_run: bool = setting(False, "show the settings, the steps and the memory, and write nothing")
     stop_after_steps: NonNegativeInt | None = setting(
         None, "save and exit once the run has taken so many steps in all"
     )

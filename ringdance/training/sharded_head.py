@@ -11,6 +11,7 @@ from models.registry import create_meta_model
 from parallel import Group, ShardedLinear
 from parallel.head_layout import layout_obstacle
 from ringdance.training import cpu
+from ringdance.training.optimizers import optimizer_copies
 from ringdance.training.precision import weight_type
 from ringdance.training.settings import Settings
 from utils import UserError
@@ -107,8 +108,7 @@ def refuse_oversized_head(
 
 def _copies(settings: Settings, group: Group) -> float:
     """Of the weights, in training."""
-    moments = {"adam": 2, "adamw": 2, "accumadam": 3, "accumadamw": 3}
-    state: float = moments.get(settings.optimizer, settings.momentum > 0)
+    state: float = optimizer_copies(settings)
     if settings.strategy == "zero" and not settings.enable_model_parallel:
         state /= group.size
     gradient = 0 if settings.enable_model_parallel else 1 + (group.size > 1)  # And its bucket.

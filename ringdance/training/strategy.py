@@ -33,8 +33,9 @@ DIVERGENCE_REMEDY = (
 
 
 class StepOutcome(NamedTuple):
-    """`sums` (3, float64): this rank's loss, correct answers and samples. Zero if skipped.
+    """`sums` (4, float64): this rank's loss, correct answers, samples, and labels in the best five.
 
+    They are zero if the step is skipped.
     `skipped` is of the step `steps_late` before this one.
     """
 
@@ -130,20 +131,23 @@ class Strategy:
         return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
 
     def _compute_gradients(self, batch: Batch, scale: float) -> Tensor:
-        sums = torch.zeros(3, dtype=torch.float64, device=self.device)
+        sums = torch.zeros(4, dtype=torch.float64, device=self.device)
         smoothing = self._settings.label_smoothing
         for number, one_pass in enumerate(batch.passes, 1):
             inputs, labels = one_pass
             if number == len(batch.passes):
                 self.exchange.expect_last_pass()
             with self.autocast():
-                loss, answers = _loss(self.exchange.forward(inputs), one_pass.targets, smoothing)
+                loss, first, best = _loss(
+                    self.exchange.forward(inputs), one_pass.targets, smoothing
+                )
             # Each sample weighs the same, however the batch was cut.
             weight = scale * self.exchange.loss_factor / batch.global_size
             self._whitening_bias.anchored(loss * weight).backward()
             sums[0] += loss.detach()
-            sums[1] += (answers == labels).sum()
+            sums[1] += (first == labels).sum()
             sums[2] += len(labels)
+            sums[3] += (best == labels[:, None]).sum()
         return sums
 
     def _count(self, verdict: Verdict | None) -> bool:
@@ -243,14 +247,15 @@ def diverged(step: int) -> RunError:
 
 def _loss(
     output: Tensor | ShardedLogits, targets: list[tuple[Tensor, float]], smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """The sum over the samples, and each one's best class."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum over the samples, and each one's best class and best five."""
     if isinstance(output, ShardedLogits):
-        scored = output.score(targets, smoothing)
-        return scored.losses.sum(), scored.best[:, 0]
+        scored = output.score(targets, smoothing, k=5)
+        return scored.losses.sum(), scored.best[:, 0], scored.best
     logits = at_least_float32(output)
     losses = (
         share * F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
         for labels, share in targets
     )
-    return functools.reduce(torch.add, losses), logits.argmax(1)
+    best = logits.detach().topk(min(5, logits.shape[1])).indices
+    return functools.reduce(torch.add, losses), logits.argmax(1), best

@@ -22,7 +22,8 @@ def _importable(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [
-        ("", [1, 2]),
+        ("", [2]),
+        pytest.param("", [1, 2], marks=pytest.mark.long),
         pytest.param("--launcher torchrun --strategy gossip", [2], marks=pytest.mark.long),
         pytest.param("--strategy zero --enable-model-parallel", [2], marks=pytest.mark.long),
     ],

@@ -26,7 +26,7 @@ def test_a_horovod_without_its_extension_gets_the_remedy(tmp_path):
     broken = shadowing(tmp_path, horovod="", horovod__torch="")
     outcome = launch(BIN / "ringdance", "doctor", env=broken)
     assert outcome.code == 1
-    assert "scripts/install.sh --rebuild" in outcome.out
+    assert "ringdance install-horovod --rebuild" in outcome.out
     assert "Traceback" not in outcome.out + outcome.err
 
 

@@ -23,24 +23,32 @@ WAYS = {
 }
 
 
-def train_each_way(group, data, backend):
-    compiling.BACKEND = backend
+def train_each_way(group, data):
     for name, flags in WAYS.items():
         train(group, data, FLAGS, flags, "--out", f"{name}-plain")
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
         train(group, data, FLAGS, flags, "--compile --out", name)
-        counts = torch._dynamo.utils.counters["aot_autograd"]
-        assert counts["ok"] == counts["total"] > 1, name  # The probe, and the network.
+        counters = torch._dynamo.utils.counters
+        assert counters["stats"]["unique_graphs"] > 1, name  # The probe, and the network.
+        assert counters["frames"]["ok"] == counters["frames"]["total"], name
     train(group, data, FLAGS, "--compile --out resumed --stop-after-steps 3")
     train(group, "--resume resumed")
 
 
+def test_a_compiled_run_resumes_and_equals_the_plain_one(lenet, monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")  # All but the minutes of C++.
+    monkeypatch.setattr("torch._dynamo.config.suppress_errors", False)
+    lenet("--precision fp64 --out plain")
+    lenet("--precision fp64 --compile --out compiled --stop-after-steps 3")
+    assert ", compiled" in lenet("--resume compiled").out
+    assert_same_weights("plain", "compiled")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
-def test_every_strategy_compiles_and_resumes(tmp_path, backend):
-    data = write_cifar(tmp_path, 16, 4)
-    outcome = on_ranks(torchrun(2), train_each_way, data, backend).succeeded()
+@pytest.mark.long
+def test_every_strategy_compiles_and_resumes(tmp_path):
+    outcome = on_ranks(torchrun(2), train_each_way, write_cifar(tmp_path, 16, 4)).succeeded()
     assert outcome.out.count(", compiled") == len(WAYS) + 2
     for name in WAYS:
         assert_same_weights(name, f"{name}-plain")

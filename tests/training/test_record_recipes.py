@@ -9,6 +9,7 @@ from torch import nn
 import models
 from models.ghost_norm import use_ghost_norms
 from models.registry import create_meta_model
+from parallel import SoloGroup
 from ringdance.data.mixing import Mixing
 from ringdance.training import precision
 from ringdance.training.optimizers import Optimizer
@@ -240,21 +241,28 @@ def test_the_automatic_precision_on_cpus(monkeypatch, features, arch, kernels, e
     assert precision.fastest_precision(settings, call, torch.device("cpu")) == expected
 
 
-def resume_each_recipe(group, data):
-    for name in RECIPES:
+def resume_recipes(group, data, *names):
+    """Two steps an epoch. The stop is within the first, and the whitening bias rests later."""
+    for name in names:
         flags = [data, "--recipe", name, "--precision fp32 --global-batch-size 8 --epochs 2"]
         flags += ["--image-size 16 --whitening-bias-epochs 1"]
         train(group, flags, "--out", name)
         train(group, flags, "--out", f"{name}-resumed", "--stop-after-steps 1")
         train(group, "--resume", f"{name}-resumed")
+        if group.rank == 0:
+            assert_bit_equal(name, f"{name}-resumed")
+            assert summary(name)["val_tta"] == summary(f"{name}-resumed")["val_tta"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_resumes_bit_equal(tmp_path, name):
+    resume_recipes(SoloGroup(), write_cifar(tmp_path, 16, 2), name)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_each_recipe_resumes_bit_equal_on_two_ranks(tmp_path):
-    on_ranks(horovodrun(2), resume_each_recipe, write_cifar(tmp_path, 16, 4)).succeeded()
-    for name in RECIPES:
-        assert_bit_equal(name, f"{name}-resumed")
-        assert summary(name)["val_tta"] == summary(f"{name}-resumed")["val_tta"]
+    on_ranks(horovodrun(2), resume_recipes, write_cifar(tmp_path, 16, 4), *RECIPES).succeeded()
 
 
 def test_the_whitening_bias_learns_and_then_rests(call, tmp_path):

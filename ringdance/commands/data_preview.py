@@ -1,0 +1,50 @@
+"""Draw a run's first training images as the network would see them."""
+
+import argparse
+import itertools
+
+from ringdance.commands.data_options import at_least
+from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from utils import UserError, printable, say
+
+TAKES_TRAINER_FLAGS = True
+EXAMPLES = """\
+  ringdance data preview photos --recipe imagenet-v2 -o batch.png
+
+DATA and all other flags are the trainer's."""
+_KINDS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_output_arguments(parser, "the picture", "preview.png")
+    parser.add_argument(
+        "--count", type=at_least(1, 1024), default=36, metavar="N", help="default: 36"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    check_output(options.out, options.overwrite, tuple(_KINDS))
+    from ringdance.training.flags import parse_flags
+
+    flags = parse_flags(options.trainer_flags)
+    if flags.get("evaluate"):
+        raise UserError("--evaluate has no training images to draw.\nLeave it out.")
+    from parallel import SoloGroup
+    from ringdance.data.thumbnails import contact_sheet, to_picture
+    from ringdance.training.failures import AgreedFailure
+    from ringdance.training.preparation import prepared
+
+    try:
+        with prepared(flags | {"dry_run": True}, SoloGroup()) as job:
+            passes = (one for batch in job.batches.train(0, 0) for one in batch.passes)
+            samples = (pair for one in passes for pair in zip(*one, strict=True))
+            pictures, captions = [], []
+            for image, label in itertools.islice(samples, options.count):
+                pictures.append(to_picture(image, job.start.preprocessing))
+                captions.append(printable(job.batches.data.classes[int(label)]))
+    except AgreedFailure as failure:
+        raise failure.error from None
+    with writing(options.out, options.overwrite) as file:
+        contact_sheet(pictures, captions).save(file, _KINDS[options.out.suffix.lower()])
+    say(f"Wrote {len(pictures)} images to {options.out}.")
+    return 0

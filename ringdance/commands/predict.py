@@ -1,0 +1,90 @@
+"""Label pictures with a trained model."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ringdance.commands.data_options import at_least, path, progress
+from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from ringdance.inference.tables import FORMATS, lines
+from utils import UserError, printable, say, warn
+
+if TYPE_CHECKING:
+    from ringdance.inference.predicting import Prediction
+
+EXAMPLES = """\
+  ringdance predict checkpoints/folder-resnet18 cat.jpg --top-k 3
+  ringdance predict checkpoints/folder-resnet18/last.pt new-photos -o labels.csv"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=path, metavar="RUN", help="a checkpoint, or a run for its best")
+    parser.add_argument("pictures", nargs="+", type=path, metavar="PICTURE", help="or a folder")
+    add_output_arguments(parser, f"{', '.join(FORMATS)}; default: a table on the terminal")
+    parser.add_argument("--format", choices=["csv", "jsonl", "table"], help="whatever the ending")
+    parser.add_argument("--top-k", type=at_least(1), default=1, metavar="K", help="default: 1")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--fp32", action="store_true", help="whatever precision the run had")
+    parser.add_argument("-b", "--batch-size", type=at_least(1), metavar="N", help="as validation")
+    parser.add_argument("-j", "--workers", type=at_least(0), metavar="N", help="that decode")
+
+
+def run(options: argparse.Namespace) -> int:
+    out = options.out
+    if out:
+        check_output(out, options.overwrite, () if options.format else tuple(FORMATS))
+    from ringdance.inference.pictures import Pictures
+    from ringdance.inference.predicting import find_device, label
+    from ringdance.inference.trained import load_trained
+    from ringdance.training.cpu import keep_freed_memory
+    from ringdance.training.precision import has_fast_bf16
+
+    pictures, device = Pictures(options.pictures), find_device(options.device)
+    if not len(pictures):
+        raise UserError(f"{options.pictures[0]} holds no images.\nName image files or folders.")
+    trained = load_trained(options.run)
+    say(f"{trained.origin}: {len(trained.classes):,} classes", sys.stderr)
+    if options.fp32:
+        settings = trained.settings.model_copy(update={"precision": "fp32"})
+        trained = replace(trained, model=trained.model.float(), settings=settings)
+    elif device.type == "cpu" and "16" in trained.settings.precision and not has_fast_bf16(device):
+        warn(f"this CPU is slow in the run's {trained.settings.precision}. --fp32 is faster.")
+    keep_freed_memory()
+    top_k = min(options.top_k, len(trained.classes))
+    form = options.format or (FORMATS[out.suffix.lower()] if out else "table")
+    predictions = label(trained, pictures, top_k, device, options.batch_size, options.workers)
+    # Rows on a terminal are their own progress, and a bar would cut through them.
+    shows_rows = not out and sys.stdout and sys.stdout.isatty()
+    silent = contextlib.nullcontext(lambda count: None)
+    with silent if shows_rows else progress("labelled", len(pictures), sys.stderr) as advance:
+        texts = lines(_readable(predictions, advance), form, top_k, trained.classes)
+        if out:
+            with writing(out, options.overwrite) as file:
+                file.writelines(f"{text}\n".encode(errors="backslashreplace") for text in texts)
+        else:
+            for text in texts:
+                say(text)
+    if out:
+        say(f"Wrote {out}.", sys.stderr)
+    return 0
+
+
+def _readable(
+    predictions: Iterable["Prediction"], advance: Callable[[int], object]
+) -> Iterator["Prediction"]:
+    sound = broken = 0
+    for prediction in predictions:
+        advance(1)
+        if prediction.problem:
+            broken += 1
+            warn(f"{printable(prediction.path)} is left out: {prediction.problem}.")
+        else:
+            sound += 1
+            yield prediction
+    if not sound:
+        raise UserError("None of the files could be read.\nName image files or folders.")
+    if broken:
+        warn(f"{broken:,} of {sound + broken:,} files could not be read, and have no row.")

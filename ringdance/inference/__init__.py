@@ -1,0 +1,1 @@
+"""Putting a trained model to work: labelling pictures, and exporting it."""

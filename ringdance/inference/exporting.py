@@ -1,0 +1,153 @@
+"""A trained model in formats that load without ringdance, each checked against the checkpoint."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ringdance.inference.trained import Trained
+from ringdance.training.checkpoint_file import portable
+from utils import RunError, UserError, require
+
+FORMAT_VERSION = 1
+METADATA_NAME = "ringdance.json"
+_TOLERANCE = 1e-3  # Of the largest logit.
+_LARGEST_ONNX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
+
+Metadata = dict[str, Any]
+Forward = Callable[[Tensor], Tensor]
+
+
+class Exported(NamedTuple):
+    """`difference` is the largest between its logits and the checkpoint's."""
+
+    content: bytes
+    metadata: Metadata
+    difference: float
+
+
+def export(trained: Trained, suffix: str) -> Exported:
+    model, settings = trained.model.float(), trained.settings
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "arch": settings.arch,
+        "stem": settings.stem,
+        "classes": trained.classes,
+        "preprocessing": trained.preprocessing.describe(),
+    }
+    size, generator = trained.preprocessing.image_size, torch.Generator().manual_seed(0)
+    images = torch.randn(3, 3, size, size, generator=generator)
+    content, reloaded = _WRITERS[suffix](model, metadata, images[:2])
+    with torch.no_grad():
+        # Neither batch is the one that was traced.
+        expected = torch.cat([model(batch) for batch in (images[:1], images)])
+        found = torch.cat([reloaded(batch) for batch in (images[:1], images)])
+    difference = (found - expected).abs().max().item()
+    if not difference <= _TOLERANCE * max(1.0, expected.abs().max().item()):
+        raise RunError(
+            f"The exported model's logits differ from the checkpoint's by {difference:.3g}, so it "
+            "is not written.\nExport to .safetensors, which holds the weights as they are."
+        )
+    return Exported(content, metadata, difference)
+
+
+def _as_texts(metadata: Metadata) -> dict[str, str]:
+    return {key: json.dumps(value) for key, value in metadata.items()}
+
+
+def _with_weights(model: nn.Module, state: dict[str, Tensor]) -> Forward:
+    return lambda inputs: torch.func.functional_call(model, state, (inputs,), strict=False)
+
+
+def _safetensors(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
+    state = portable(model.state_dict(), copy=True)  # It refuses tensors that share memory.
+    content = safetensors.torch.save(state, _as_texts(metadata) | {"format": "pt"})
+    return content, _with_weights(model, safetensors.torch.load(content))
+
+
+def _state_dict(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
+    torch.save(portable(model.state_dict()), file := io.BytesIO())
+    file.seek(0)
+    return file.getvalue(), _with_weights(model, torch.load(file, weights_only=True))
+
+
+class _GlobalMax(nn.Module):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs.amax((2, 3), keepdim=True)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Silences the exporters' advice, which is for their own developers, and explains a failure."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:  # Each stage of the exporters has errors of its own.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise RunError(
+            f"torch cannot export this network: {cause}.\nExport its weights to .safetensors."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+    plain = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.AdaptiveMaxPool2d) and layer.output_size in (1, (1, 1)):
+            plain.set_submodule(name, _GlobalMax())  # ONNX has no adaptive maximum.
+    return torch.export.export(plain, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+
+
+def _program(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes, Forward]:
+    with _tracing():
+        extra_files, file = {METADATA_NAME: json.dumps(metadata)}, io.BytesIO()
+        torch.export.save(_traced(model, example), file, extra_files=extra_files)
+        return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes, Forward]:
+    require("ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
+    import onnxruntime
+
+    if (size := sum(t.nbytes for t in model.state_dict().values())) > _LARGEST_ONNX_BYTES:
+        raise UserError(
+            f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.\n"
+            "Export to .safetensors or .pt2."
+        )
+    with _tracing():
+        program = torch.onnx.export(
+            _traced(model, example),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+        assert program is not None
+        program.model.metadata_props.update(_as_texts(metadata))
+        for node in program.model.graph:
+            node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        content = program.model_proto.SerializeToString()
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda inputs: torch.from_numpy(
+        session.run(None, {"images": inputs.numpy()})[0]
+    )
+
+
+_WRITERS: dict[str, Callable[[nn.Module, Metadata, Tensor], tuple[bytes, Forward]]] = {
+    ".safetensors": _safetensors,
+    ".pt": _state_dict,
+    ".pth": _state_dict,
+    ".onnx": _onnx,
+    ".pt2": _program,
+}

@@ -1,0 +1,56 @@
+"""Predictions as lines of text: CSV, JSON lines, or a table for a terminal."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from utils import printable
+
+if TYPE_CHECKING:
+    from ringdance.inference.predicting import Prediction
+
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "table"}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_WIDEST_LABEL = 40
+
+
+def columns(top_k: int) -> list[str]:
+    suffixes = ["", *(f"_{place}" for place in range(2, top_k + 1))]
+    return ["path", *(f"{name}{suffix}" for suffix in suffixes for name in ("label", "confidence"))]
+
+
+def lines(
+    predictions: Iterable["Prediction"], form: str, top_k: int, classes: list[str]
+) -> Iterator[str]:
+    """Without their line ends."""
+    names, width = columns(top_k), min(_WIDEST_LABEL, max(map(len, ["label", *classes])))
+    if form == "csv":
+        yield _csv(names)
+    if form == "table":
+        yield "".join(f"{'label':<{width}}  confidence  " for _ in range(top_k)) + "path"
+    for path, labels, confidences, _ in predictions:
+        pairs = [(label, round(share, 6)) for label, share in zip(labels, confidences, strict=True)]
+        if form == "jsonl":
+            cells = [path, *(cell for pair in pairs for cell in pair)]
+            yield json.dumps(dict(zip(names, cells, strict=True)))
+        elif form == "csv":
+            texts = (cell for label, share in pairs for cell in (_as_text(label), f"{share:.6f}"))
+            yield _csv([f"./{path}" if _FORMULA.match(path) else path, *texts])
+        else:
+            shown = (f"{printable(label):<{width}}  {share:>10.1%}  " for label, share in pairs)
+            yield "".join(shown) + printable(path)
+
+
+def _as_text(label: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{label}" if _FORMULA.match(label) and not _NUMBER.fullmatch(label) else label
+
+
+def _csv(cells: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")

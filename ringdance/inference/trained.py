@@ -1,0 +1,79 @@
+"""A checkpoint as one plain network, with all that is needed to use it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import models
+from ringdance.data.augment import Preprocessing
+from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.training.head_files import StoredHead
+from ringdance.training.initial_weights import model_errors
+from ringdance.training.precision import weight_type
+from ringdance.training.run_folder import RunFolder
+from ringdance.training.settings import Settings, check_layer, pick
+from utils import UserError
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`decoded_size` is the side at which the run held small images, before it resized them."""
+
+    model: nn.Module
+    classes: list[str]
+    preprocessing: Preprocessing
+    settings: Settings
+    decoded_size: int | None
+    origin: str
+
+
+def checkpoint_of(source: Path) -> Path:
+    """Of a run, its best model, or before the first validation its latest."""
+    if not source.exists():
+        raise UserError(f"{source} does not exist.\nName a run's folder, or a checkpoint in it.")
+    if not source.is_dir():
+        return source
+    run = RunFolder(source)
+    if files := [file for file in (run.best, *run.resumable_files) if file.is_file()]:
+        return files[0]
+    raise UserError(f"{source} holds no checkpoint.\n`ringdance runs` lists the runs.")
+
+
+def load_trained(source: Path) -> Trained:
+    """On the CPU, in evaluation mode. A sharded classifier comes whole."""
+    file = checkpoint_of(source)
+    try:
+        checkpoint = read_checkpoint(file)
+    except DamagedCheckpoint as damage:
+        raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
+    settings = Settings(**check_layer(pick(checkpoint["settings"], Settings), str(file)))
+    classes, steps = (
+        checkpoint["classes"],
+        Preprocessing.from_description(checkpoint["preprocessing"]),
+    )
+    with model_errors():
+        model = models.create_model(
+            settings.arch, len(classes), settings.stem, image_size=settings.image_size
+        )
+    model.to(weight_type(settings.precision)).eval().requires_grad_(False)
+    try:
+        models.load_weights(model, checkpoint["model"] | _large_head(model, checkpoint, file))
+    except ValueError as error:
+        raise UserError(
+            f"The weights in {file} do not fit {settings.arch}: {error}.\n"
+            "Name an unchanged checkpoint."
+        ) from error
+    origin = f"{file} at step {checkpoint['progress']['step']}"
+    return Trained(model, classes, steps, settings, checkpoint.get("decoded_size"), origin)
+
+
+def _large_head(model: nn.Module, checkpoint: Checkpoint, file: Path) -> dict[str, torch.Tensor]:
+    """Fills the model's own tensors piece by piece, so that they are never held twice."""
+    entries = [entry for entry in checkpoint.get("head_files", ()) if entry["key"][0] == "model"]
+    stored = StoredHead({}, entries, file.parent)
+    for entry in entries:
+        key, rows = tuple(entry["key"]), range(*entry["rows"])
+        model.get_parameter(key[1])[rows.start : rows.stop] = stored.rows(key, rows)
+    return {key[1]: model.get_parameter(key[1]) for key in stored.keys}

@@ -1,0 +1,129 @@
+"""`ringdance report`, and the commands that list and show."""
+
+import os
+import re
+import shutil
+from collections import Counter
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import ringdance
+from ringdance.reports.mistakes import Review
+from ringdance.reports.page import render
+from ringdance.training.config_files import recipe_names
+from ringdance.training.records import RunRecords
+from ringdance.training.resolve import Ranks, combine_typed, resolve_new
+from ringdance.training.run_folder import RunFolder
+from tests.commands.conftest import ODD_CLASSES
+from tests.support.pictures import TINY
+from tests.support.runs import load, records
+
+
+class Page(HTMLParser):
+    def __init__(self, file="report.html"):
+        super().__init__()
+        self.texts, self.addresses = [], []
+        self.feed(Path(file).read_text())
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+    def handle_starttag(self, tag, attributes):
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+
+def test_the_page_holds_all_it_shows_and_agrees_with_predict(tool, trained):
+    tool("report", trained / "run").succeeded()
+    page, val = Page(), trained / "photos/val"
+    found = [one for one in ringdance.predict(trained / "run", val) if one.label]
+    wrong = [one for one in found if one.label != Path(one.path).parent.name]
+    assert set(ODD_CLASSES) <= set(page.texts)
+    assert f"right on {15 - len(wrong)} of 15" in " ".join(page.texts)
+    assert len(page.addresses) == 6 + len(wrong)
+    assert all(address.startswith("data:image/") for address in page.addresses)
+    surest = sorted(wrong, key=lambda one: -one.confidence)
+    names = [os.path.relpath(one.path, val) for one in surest]
+    assert [text for text in page.texts if text.endswith(".jpg")] == names
+    assert "<b>bée/mislabelled.jpg" in names
+    assert all(
+        0 <= r["train"]["top1"] <= r["train"]["top5"] == 100 for r in records(trained / "run")
+    )
+
+
+def test_unfinished_and_damaged_runs_are_compared(call, tool, own_photos, trained):
+    call(own_photos, TINY, "--stop-after-steps 0 --out begun").succeeded()
+    call(own_photos, TINY, "--stop-after-steps 2 --out moved").succeeded()
+    shutil.rmtree(own_photos)
+    with open("moved/metrics.jsonl", "a") as file:
+        file.write('{"step": 3, "ti')
+    outcome = tool("report begun moved", trained / "run").succeeded()
+    assert outcome.err.count("curves alone") == 2
+    texts = Page().texts
+    differing = texts[texts.index("Settings that differ") : texts.index("All settings")]
+    assert differing[differing.index("arch") :][:4] == ["arch", "lenet", "lenet", "quicknet"]
+    assert "seed" not in differing
+    tool("report begun").refused("--overwrite")
+    tool("report absent -o other.html").refused("ringdance runs")
+
+
+def test_a_thousand_classes_are_folded_with_the_weakest_in_view(trained):
+    answers = Counter({(c, c): c for c in range(1000)} | {(c, c - 1): 9 for c in range(1, 1000)})
+    answers[0, 1] = 50
+    review = Review([f"class {c}" for c in range(1000)], 1, answers)
+    page = render([RunRecords.read(trained / "run")], [review]).decode()
+    in_view, _, folded = page.partition("980 more classes")
+    assert re.findall(r"<tr><td>class (\d+)", in_view) == list(map(str, range(20)))
+    assert "<td>class 999" in folded and len(page) < 600_000
+
+
+def test_runs_are_listed_with_their_status(tool, lenet):
+    assert "no runs" in tool("runs").succeeded().out
+    lenet("--out checkpoints/done --epochs 1")
+    lenet("--out checkpoints/deep/halted --stop-after-steps 5")
+    for name in ("killed", "live"):
+        shutil.copytree("checkpoints/done", f"checkpoints/{name}")
+        Path(f"checkpoints/{name}/summary.json").unlink()
+    (live := RunFolder(Path("checkpoints/live"))).lock()
+    rows = [line.split() for line in tool("runs").succeeded().out.splitlines()[1:]]
+    live.unlock()
+    best = f"{load('checkpoints/done')['progress']['best_top1']:.2f}%"
+    assert {Path(row[0]).name: row[1:4] for row in rows} == {
+        "done": ["finished", "1/1", best],
+        "halted": ["stopped", "0.5/2", "-"],
+        "killed": ["failed", "1/1", best],
+        "live": ["running", "1/1", best],
+    }
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_a_printed_recipe_is_a_config_for_the_same_run(tool, name):
+    assert f"\n{name} " in "\n" + tool("recipes").succeeded().out
+    Path("mine.toml").write_text(tool("recipes", name).succeeded().out)
+    typed = [combine_typed(flags) for flags in ({"config": ["mine.toml"]}, {"recipe": name})]
+    assert resolve_new(typed[0], Ranks(1)).settings == resolve_new(typed[1], Ranks(1)).settings
+
+
+def test_the_preview_shows_the_augmentation(tool, photos):
+    for out, flags in (("plain.png", ""), ("cut.png", "--cutout 20")):
+        tool("data preview", photos, TINY, flags, "--count 9 -o", out).succeeded()
+    plain, cut = (Image.open(name) for name in ("plain.png", "cut.png"))
+    middle, mean_colour = (4 + 64, 4 + 64), (124, 116, 104)
+    assert plain.size == (400, 448) and cut.getpixel(middle) == mean_colour != plain.getpixel(
+        middle
+    )
+    assert sorted(os.listdir()) == ["cut.png", "plain.png"]
+
+
+def test_a_dry_run_counts_and_writes_nothing(call, cifar):
+    shown = call(cifar, "-a lenet -b 50 --epochs 3 --dry-run --out run").succeeded().out
+    assert "global_batch_size = 50\n" in shown and "30 in all, 30 to go" in shown
+    shown = call(cifar, "-a resnet18 -b 100 --optimizer adam --dry-run").succeeded().out
+    assert "weights 43, gradients 43, optimizer and average 85" in shown
+    # Twenty convolutions' outputs of 614,400 floats in all, and the ReLUs' of 557,056.
+    activations = int(re.search(r"activations (\d+)", shown)[1])
+    assert activations == pytest.approx(100 * 4 * (614_400 + 557_056) / 2**20, rel=0.02)
+    call("--dry-run --mirror file:///nowhere").refused("downloads nothing")
+    assert not os.listdir()
