@@ -47,6 +47,8 @@ if [ "$(cat .venv/ringdance-installed 2>/dev/null)" != "$wanted" ]; then
   .venv/bin/python -m pip install "${requirements[@]}" --editable ".[horovod,dali,onnx,parquet,plots,timm,wandb,dev]"
   [ -z "${RINGDANCE_TORCH:-}" ] || echo "$torch" >.venv/ringdance-torch
   echo "$wanted" >.venv/ringdance-installed
+  is_new=yes
 fi
 
 .venv/bin/python -m ringdance.install "$@"
+[ -z "${is_new:-}" ] || .venv/bin/python -m ringdance.kernels

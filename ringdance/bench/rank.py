@@ -15,7 +15,7 @@ from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
 from ringdance.data.batches import Batch
 from ringdance.training import job as process
-from ringdance.training.dry_run import peak_resident_mib
+from ringdance.training.cpu import peak_resident_mib
 from ringdance.training.failures import report_unconnected
 from ringdance.training.flags import parse_flags
 from ringdance.training.joining import join_as_launched, join_torch

@@ -1,5 +1,6 @@
 """Compiling a kernel for this very CPU, once, and calling it."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -8,6 +9,7 @@ import shlex
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -40,7 +42,13 @@ def _command(*arguments: str) -> list[str]:
 def _run(command: list[str]) -> str:
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            start_new_session=True,  # A Ctrl-C is for the run, which still needs this step.
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{command[0]} does not run ({error})") from error
@@ -99,13 +107,16 @@ def build(source: str, tile: int = 0) -> ctypes.CDLL:
 
 
 _failures: list[BuildError] = []
+while_building: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+"""A build may fall within a step. A trainer replaces this, so that it is not taken for a stall."""
 
 
 @functools.cache
 def load(source: str, tile: int = 0) -> ctypes.CDLL | None:
     """None after a warning, if it cannot be built. torch's own layers then serve."""
     try:
-        return None if _failures else build(source, tile)
+        with while_building():
+            return None if _failures else build(source, tile)
     except BuildError as error:
         _failures.append(error)
         warn(

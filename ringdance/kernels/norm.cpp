@@ -20,7 +20,12 @@ namespace {
 
 // Sums are taken in floats over so many rows, and then in doubles, whatever the threads.
 constexpr long CHUNK_ROWS = 128;
-constexpr long AHEAD = 512;  // Floats. The hardware's own prefetch stops at the end of each page.
+
+// The hardware's own prefetch stops at the end of each page.
+template <class... Tensors>
+INLINE void fetch_ahead(long at, Tensors... tensors) {
+  (prefetch(tensors + at + 512), ...);
+}
 
 // e^x for x <= 0, to a relative 2e-7.
 INLINE Vec exponential(Vec x) {
@@ -60,7 +65,8 @@ struct Group {
   const Job& job;
   const long number, channels = job.channels, strips = divide_up(channels, LANES);
   const long first = job.first_rows[number], rows = job.first_rows[number + 1] - first;
-  float *const mean = job.statistics + number * channels, *const variance = mean + job.groups * channels;
+  float* const mean = job.statistics + number * channels;
+  float* const variance = mean + job.groups * channels;
 
   // `visit(offset, channel, channels left, two running sums)` for each vector. Returns the totals.
   template <class Visit>
@@ -96,7 +102,7 @@ struct Group {
     // Measured from the first row, so that a large mean does not swallow the variance.
     const float *input = job.input, *origin = input + first * channels;
     const auto totals = sweep([=](long at, long channel, long left, Vec* sums) {
-      prefetch(input + at + AHEAD);
+      fetch_ahead(at, input);
       const Vec offset = load(input + at, left) - load(origin + channel, left);
       sums[0] += offset, sums[1] += offset * offset;
     });
@@ -112,7 +118,7 @@ struct Group {
     const auto inverses = inverse_deviations();
     const float *inverse = inverses.data(), *centre = mean;
     sweep([=, job = job](long at, long channel, long left, Vec*) {
-      prefetch(job.input + at + AHEAD), prefetch(job.output + at + AHEAD);
+      fetch_ahead(at, job.input, job.output);
       const auto of = [&](const float* values) { return load(values + channel, left); };
       const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
       const Vec z = normal * of(job.scale) + of(job.shift);
@@ -127,7 +133,7 @@ struct Group {
     // Behind an activation, the first sweep leaves its gradient for the second.
     const float* grads = KIND == IDENTITY ? job.output : job.input_grad;
     const auto totals = sweep([=, job = job](long at, long channel, long left, Vec* sums) {
-      prefetch(job.input + at + AHEAD), prefetch(job.output + at + AHEAD), prefetch(grads + at + AHEAD);
+      fetch_ahead(at, job.input, job.output, grads);
       const auto of = [&](const float* values) { return load(values + channel, left); };
       const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
       const Vec z = normal * of(job.scale) + of(job.shift);
@@ -135,14 +141,16 @@ struct Group {
       if (KIND != IDENTITY) store(job.input_grad + at, left, grad);
       sums[0] += grad, sums[1] += grad * normal;
     });
-    float *shift_grad = job.sums + number * channels, *scale_grad = shift_grad + job.groups * channels;
+    float* shift_grad = job.sums + number * channels;
+    float* scale_grad = shift_grad + job.groups * channels;
     std::copy_n(&totals[0], channels, shift_grad);
     std::copy_n(&totals[strips * LANES], channels, scale_grad);
     sweep([=, job = job](long at, long channel, long left, Vec*) {
-      prefetch(job.input + at + AHEAD), prefetch(job.input_grad + at + AHEAD), prefetch(grads + at + AHEAD);
+      fetch_ahead(at, job.input, job.input_grad, grads);
       const auto of = [&](const float* values) { return load(values + channel, left); };
       const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
-      const Vec centred = load(grads + at, left) - (of(shift_grad) + normal * of(scale_grad)) * share;
+      const Vec through_statistics = (of(shift_grad) + normal * of(scale_grad)) * share;
+      const Vec centred = load(grads + at, left) - through_statistics;
       store(job.input_grad + at, left, centred * of(inverse) * of(job.scale));
     });
   }

@@ -157,11 +157,9 @@ void gather_input_grads(const Tiling& tiling, long first, const Stack& stack) {
 
 // In bytes: the filters and their gradient, and a block of inputs and of outputs.
 extern "C" long scratch_size(const Job& job) {
-  Vec* end = nullptr;
-  take(end, std::max(job.channels, job.filters), LANES);  // What either orientation may pad.
-  for (int twice = 0; twice < 2; twice++) take(end, job.filters + LANES, job.channels + LANES);
-  take(end, job.block, job.channels), take(end, job.block, job.filters);
-  return (char*)end - (char*)nullptr;
+  const auto size = [](long rows, long columns) { return Stack{nullptr, rows, columns}.size(); };
+  const long filters = std::max(size(job.channels, job.filters), size(job.filters, job.channels));
+  return sizeof(Vec) * (2 * filters + size(job.block, job.channels) + size(job.block, job.filters));
 }
 
 extern "C" void forward(const Job& job) {
@@ -175,9 +173,10 @@ extern "C" void forward(const Job& job) {
     transform<true, 3>(job.filter_table, filters, [&](long channel, long filter, Vec* square) {
       const long count = std::min<long>(LANES, job.filters - filter);
       if (count < LANES) std::fill_n(square, 9, Vec{});
-      for (long lane = 0; lane < count; lane++)
-        UNROLL for (int i = 0; i < 9; i++)
-          ((float*)(square + i))[lane] = job.weight[((filter + lane) * 9 + i) * job.channels + channel];
+      for (long lane = 0; lane < count; lane++) {
+        const float* weight = job.weight + (filter + lane) * 9 * job.channels + channel;
+        UNROLL for (int i = 0; i < 9; i++) ((float*)(square + i))[lane] = weight[i * job.channels];
+      }
     });
     for (long first = 0; first < tiling.count; first += job.block) {
       inputs.rows = outputs.rows = std::min(job.block, tiling.count - first);
@@ -196,20 +195,20 @@ extern "C" void backward(const Job& job) {
   {
     Vec* scratch = job.scratch;
     const Stack filters = take(scratch, job.filters, channels);
-    const Stack filter_grads = take(scratch, job.filters, channels);
+    const Stack sums = take(scratch, job.filters, channels);
     Stack inputs = take(scratch, job.block, channels);
     Stack outputs = take(scratch, job.block, job.filters);
     if (job.input_grad)
       transform<true, 3>(job.filter_table, filters, [&](long filter, long channel, Vec* square) {
         const float* weight = job.weight + filter * 9 * channels + channel;
-        UNROLL for (int i = 0; i < 9; i++) square[i] = load(weight + i * channels, channels - channel);
+        for (int i = 0; i < 9; i++) square[i] = load(weight + i * channels, channels - channel);
       });
     for (long first = 0; first < tiling.count; first += job.block) {
       inputs.rows = outputs.rows = std::min(job.block, tiling.count - first);
       spread_output_grads(tiling, first, outputs);
       if (job.weight_grad) {
         spread_inputs(tiling, first, inputs);
-        multiply<true>(outputs, inputs, filter_grads, first > 0);
+        multiply<true>(outputs, inputs, sums, first > 0);
       }
       if (job.input_grad) {
         multiply<false>(outputs, filters, inputs);
@@ -217,9 +216,9 @@ extern "C" void backward(const Job& job) {
       }
     }
     if (job.weight_grad)
-      transform<false, 3>(job.filter_table, filter_grads, [&](long filter, long channel, Vec* square) {
+      transform<false, 3>(job.filter_table, sums, [&](long filter, long channel, Vec* square) {
         float* grad = job.weight_grad + filter * 9 * channels + channel;
-        UNROLL for (int i = 0; i < 9; i++) store(grad + i * channels, channels - channel, square[i]);
+        for (int i = 0; i < 9; i++) store(grad + i * channels, channels - channel, square[i]);
       });
   }
 }

@@ -28,6 +28,7 @@ _IS_CHOSEN: dict[str, Callable[[Options], object]] = {
     _GHOSTS: lambda s: s.ghost_batch_size,
     _DDP: lambda s: s.engine == "ddp",
     _DATA_PARALLEL: lambda s: s.data_parallel,
+    "--lookahead": lambda s: s.lookahead,
     "--compile": lambda s: s.compile,
     "--cpu-kernels on": lambda s: s.cpu_kernels == "on",
     "--sync-bn": lambda s: s.sync_bn,
@@ -49,6 +50,7 @@ def _each(one: str, others: tuple[str, ...], reason: str) -> Iterator[Conflict]:
 _CONFLICTS = (
     *_each(_GOSSIP, (_SHARDS, "--sync-bn"), "every forward pass would wait for the other ranks"),
     *_each(_GOSSIP, (_EARLY_STEP, _ADASUM, _HALF, _PREDIVIDE), "gossip sends no gradients"),
+    Conflict(_GOSSIP, "--lookahead", "the weights would change while they travel"),
     *_each(_POWERSGD, (_EARLY_STEP, _ADASUM, _HALF, _PREDIVIDE), "PowerSGD sums small factors"),
     Conflict(_ZERO, _EARLY_STEP, "a step ends by sharing weights, which backward may still need"),
     Conflict(_ZERO, _ADASUM, "Adasum needs whole layers, and zero sums slices"),

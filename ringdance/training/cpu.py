@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -64,6 +65,15 @@ def free_memory(mount: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> floa
     available = re.search(r"MemAvailable: *(\d+)", info.read_text() if info.exists() else "")
     limits = _cgroup_values("memory", ("memory.limit_in_bytes",), "memory.max", mount, membership)
     return min([int(available[1]) * 1024 if available else math.inf, *(n for (n,) in limits)])
+
+
+def peak_resident_mib() -> float:
+    if sys.platform == "win32":
+        return math.nan
+    import resource
+
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
 def usable_cpus() -> int:

@@ -1,21 +1,14 @@
 """What --dry-run adds to a run's opening lines: its length, and an estimate of its memory."""
 
-import resource
-import sys
-
 import torch
 from torch import Tensor
 
+from ringdance.training.cpu import peak_resident_mib
 from ringdance.training.optimizers import optimizer_copies
 from ringdance.training.preparation import Job
 
 _PROBE_IMAGES = (2, 3)
 _MIB = 2**20
-
-
-def peak_resident_mib() -> float:
-    unit = _MIB if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
 def _saved_bytes(job: Job, images: int) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from parallel import Group
 from ringdance.data.batches import Batches
+from ringdance.kernels import library
 from ringdance.kernels.layers import use_kernels
 from ringdance.training.compiling import compile_training
 from ringdance.training.cpu import keep_freed_memory
@@ -85,6 +86,7 @@ def _strategy(
     settings = start.resolved.settings
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
     if wants_kernels(settings, call, device) and not call.dry_run:
+        library.while_building = lambda: PULSE.doing("compiling", patient=True)
         use_kernels(model)
     strategy = Strategy(model, settings, group, start.progress.steps_per_epoch, call)
     strategy.is_compiled = compile_training(model, settings, call, group, device)
