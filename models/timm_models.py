@@ -33,7 +33,7 @@ def library() -> ModuleType:
     except ImportError as error:
         raise ModelError(
             f"Networks named {PREFIX}... need timm, which cannot be imported: {first_line(error)}."
-            "\nInstall it with pip install timm."
+            '\nInstall it with pip install timm, or in a checkout pip install ".[timm]".'
         ) from error
 
 

@@ -4,6 +4,8 @@ import ast
 
 import pytest
 
+from models.classifier import BLOCK_ROWS
+from parallel import sharded_linear
 from tests.support.launch import ROOT
 
 _LIBRARIES = {"utils", "models", "parallel"}
@@ -51,3 +53,8 @@ def test_imports_point_one_way(pattern):
         own = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
         used = set(map(part_of, imported(file))) & {*MAY_IMPORT, *OUTSIDE}
         assert used - {own} <= MAY_IMPORT[own], file
+
+
+def test_the_two_libraries_draw_a_classifier_in_the_same_blocks():
+    """Neither may import the other, and a sharded run equals a dense one only if they agree."""
+    assert sharded_linear._DRAWN_ROWS == BLOCK_ROWS

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import torch
 
 from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
+from ringdance.bench.timing import allreduce_seconds, clock
 from ringdance.data.batches import Batch
 from ringdance.training import job as process
 from ringdance.training.cpu import peak_resident_mib
@@ -29,7 +29,7 @@ from utils import RunError, say
 
 WARMUP_STEPS = 3
 _MESSAGE_BYTES = (2**10, 2**16, 2**20, 2**23)
-_MESSAGE_REPEATS = 5
+_MESSAGE_REPEATS = 9
 _RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge.
 
 
@@ -39,12 +39,6 @@ def _endless(job: Job) -> Iterator[Batch]:
     return PULSE.beating(batch for epoch in epochs for batch in job.batches.train(epoch, 0))
 
 
-def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
 def _time_steps(
     job: Job, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
 ) -> tuple[float, float]:
@@ -52,13 +46,13 @@ def _time_steps(
     for batch in itertools.islice(batches, WARMUP_STEPS):
         step(batch)
     job.group.barrier()
-    began, waited = _clock(job.strategy.device), 0.0
+    began, waited = clock(job.strategy.device), 0.0
     for _ in range(count):
         asked = time.perf_counter()
         batch = next(batches)
         waited += time.perf_counter() - asked
         step(batch)
-    return (_clock(job.strategy.device) - began) / count, waited / count
+    return (clock(job.strategy.device) - began) / count, waited / count
 
 
 def _compute_seconds(job: Job, batch: Batch, count: int) -> float:
@@ -68,20 +62,6 @@ def _compute_seconds(job: Job, batch: Batch, count: int) -> float:
     alone.steps_taken = job.strategy.steps_taken
     step = functools.partial(alone.step, rate=_RATE)
     return _time_steps(job, PULSE.beating(itertools.repeat(batch)), step, count)[0]
-
-
-def _allreduce_seconds(group: Group, device: torch.device) -> list[tuple[int, float]]:
-    """For each size in bytes, the median time of a sum that nothing overlaps."""
-    found = []
-    for size in PULSE.beating(_MESSAGE_BYTES if group.size > 1 else ()):
-        message, seconds = torch.zeros(size // 4, device=device), []
-        for _ in range(_MESSAGE_REPEATS):
-            group.barrier()
-            began = _clock(device)
-            group.start_sum_(message, f"probe.{size}")()
-            seconds.append(_clock(device) - began)
-        found.append((size, statistics.median(seconds)))
-    return found
 
 
 def _peak_mib(device: torch.device) -> dict[str, float]:
@@ -111,7 +91,10 @@ def time_training(job: Job, count: int) -> dict[str, Any]:
         "communication_seconds": max(0.0, slowest["step"] - slowest["data"] - compute),
         **{name: slowest[name] for name in peaks},
         "gradient_bytes": sum(p.nbytes for p in strategy.exchange.parameters),
-        "allreduce_seconds": _allreduce_seconds(group, strategy.device),
+        "allreduce_seconds": [
+            (size, allreduce_seconds(group, strategy.device, size, _MESSAGE_REPEATS))
+            for size in (_MESSAGE_BYTES if group.size > 1 else ())
+        ],
     }
 
 

@@ -1,14 +1,13 @@
 """The part of `ringdance doctor` that needs all ranks: their hosts, devices and links."""
 
 import socket
-import statistics
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from parallel import Group
+from ringdance.bench.timing import allreduce_seconds
 from ringdance.commands.finding import Finding
 from ringdance.training.device import take_hardware
 from ringdance.training.failures import AgreedFailure
@@ -18,29 +17,16 @@ from utils import some_of
 _LARGE_BYTES = 16 * 2**20
 
 
-def _seconds(group: Group, device: torch.device, work: Callable[[], object], count: int) -> float:
-    """The slowest rank's median, without the first turn, which opens the connections."""
-    durations = []
-    for _ in range(count + 1):
-        began = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        durations.append(time.perf_counter() - began)
-    return max(group.allgather_object(statistics.median(durations[1:])))
-
-
 def _allreduce(group: Group, device: torch.device) -> Iterator[Finding]:
     """By the route that gradients take."""
-    small = torch.zeros(1, device=device)
     large = torch.full((_LARGE_BYTES // 4,), group.rank + 1.0, device=device)
     group.start_sum_(large, "doctor.large")()
     if not all(group.allgather_object(bool((large == sum(range(group.size + 1))).all()))):
         remedy = "Rebuild Horovod for this MPI and NCCL: ringdance install-horovod --rebuild."
         yield Finding("allreduce", "gives wrong sums", remedy)
-    latency = _seconds(group, device, lambda: group.start_sum_(small, "doctor.small")(), 20)
+    latency = allreduce_seconds(group, device, 4, 20)
     yield Finding("latency", f"{latency * 1000:.2f} ms for an allreduce of one number")
-    seconds = _seconds(group, device, lambda: group.start_sum_(large.zero_(), "doctor.large")(), 3)
+    seconds = allreduce_seconds(group, device, _LARGE_BYTES, 3)
     rate, size = _LARGE_BYTES / seconds / 1e6, _LARGE_BYTES // 2**20
     yield Finding("bandwidth", f"{rate:,.0f} MB/s of gradients, in an allreduce of {size} MiB")
 

@@ -34,7 +34,8 @@ class DaliBatches:
         except ImportError as error:
             raise UserError(
                 f"--loader dali needs NVIDIA DALI, which cannot be imported: {error}.\n"
-                "On x86_64 Linux, run pip install nvidia-dali-cuda130. Or drop --loader."
+                "On Linux with x86_64, run pip install nvidia-dali-cuda130, which is the extra "
+                "[dali]. Or use --loader standard."
             ) from error
         self._thread = ThreadPoolExecutor(1)
         if device.type == "cuda":  # The current device is a thread's own.

@@ -1,5 +1,6 @@
 """Validation: every image exactly once, and one reduction of the sums."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -32,19 +33,14 @@ class Scores:
         )
 
 
-def _outputs(model: nn.Module, inputs: Tensor, tta: str) -> list[Tensor]:
-    """The logits of the plain view, and with `tta` also their mean over all views.
-
-    For a sharded classifier, which is linear, the features stand in for them.
-    """
-    outputs = [(model(view), share) for view, share in views(inputs, tta)]
-    values = [
-        at_least_float32(o.features if isinstance(o, ShardedLogits) else o) for o, _ in outputs
-    ]
-    if tta == "none":
-        return values
-    weighted = [value * share for value, (_, share) in zip(values, outputs, strict=True)]
-    return [values[0], torch.stack(weighted).sum(0)]
+def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:
+    """The views' mean logits. For a sharded classifier, which is linear, their mean features."""
+    weighted = []
+    for view, share in views(inputs, tta):
+        output = model(view)
+        values = output.features if isinstance(output, ShardedLogits) else output
+        weighted.append(at_least_float32(values) * share)
+    return functools.reduce(torch.add, weighted)
 
 
 def _sums(output: Tensor, labels: Tensor, head: ShardedLinear | None) -> Tensor:
@@ -66,31 +62,25 @@ def _in_step(batches: Iterable[Pass], group: Group) -> Iterator[Pass | None]:
         yield own
 
 
-def evaluate(strategy: Strategy, batches: Iterable[Pass], group: Group) -> Scores:
-    return evaluate_views(strategy, batches, group, "none")[0]
-
-
 @torch.no_grad()
-def evaluate_views(
-    strategy: Strategy, batches: Iterable[Pass], group: Group, tta: str
-) -> tuple[Scores, Scores | None]:
-    """The scores without test-time augmentation, and with it unless `tta` is none."""
-    sums = torch.zeros(1 + (tta != "none"), 4, dtype=torch.float64, device=strategy.device)
+def evaluate(
+    strategy: Strategy, batches: Iterable[Pass], group: Group, tta: str = "none"
+) -> Scores:
+    sums = torch.zeros(4, dtype=torch.float64, device=strategy.device)
     with PULSE.doing("validating"), strategy.evaluation_model() as model, strategy.autocast():
         head, batches = strategy.head, PULSE.beating(batches)
         for own in _in_step(batches, group) if head else batches:
             if own:
-                outputs, labels = _outputs(model, own.inputs, tta), own.labels
+                sums += _sums(_mean_output(model, own.inputs, tta), own.labels, head)
             elif head:
                 nothing = head.weight.new_empty(0, head.in_features)
-                outputs, labels = [nothing] * len(sums), nothing[:, 0].long()
-            sums += torch.stack([_sums(output, labels, head) for output in outputs])
-        plain, *with_views = map(_scores, group.sum_(sums.cpu()).tolist())
-    return plain, with_views[0] if with_views else None
-
-
-def _scores(sums: list[float]) -> Scores:
-    count, correct1, correct5, loss = sums
+                _sums(nothing, nothing[:, 0].long(), head)
+        count, correct1, correct5, loss = group.sum_(sums.cpu()).tolist()
     scored = max(1, count)  # If all images are broken, the caller says so.
     top1, top5 = 100 * correct1 / scored, 100 * correct5 / scored
     return Scores(int(count), int(correct1), top1, top5, loss / scored)
+
+
+def ways_to_score(tta: str, is_final: bool = True) -> list[str]:
+    """The `tta` of each pass over the validation images, the plain one first."""
+    return ["none", tta] if is_final and tta != "none" else ["none"]

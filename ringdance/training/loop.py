@@ -5,7 +5,7 @@ from ringdance.data.batches import Batches
 from ringdance.training.averaging import update_weight
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.evaluation import evaluate_views
+from ringdance.training.evaluation import evaluate, ways_to_score
 from ringdance.training.lifetime.alarms import Alarms
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.progress import Progress, Stop
@@ -48,8 +48,10 @@ def train(
                 if alarms.take_save():
                     checkpoints.save(progress, in_background=True)
             else:
-                tta = settings.tta if stop.may_finish(progress) else "none"
-                scores = evaluate_views(strategy, alarms.until_raised(batches.val()), group, tta)
+                scores = [
+                    evaluate(strategy, alarms.until_raised(batches.val()), group, tta)
+                    for tta in ways_to_score(settings.tta, stop.may_finish(progress))
+                ]
                 broken.check()
                 if alarms.all_got_through():  # Or else the resumed run validates.
                     progress = progress.after_epoch(*scores)

@@ -10,7 +10,7 @@ from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.config_files import format_config
 from ringdance.training.console import Console, wants_bar
 from ringdance.training.dry_run import estimate_lines
-from ringdance.training.evaluation import evaluate_views
+from ringdance.training.evaluation import evaluate, ways_to_score
 from ringdance.training.failures import together
 from ringdance.training.history import History
 from ringdance.training.lifetime.alarms import Alarms
@@ -69,8 +69,9 @@ def _open(job: Job) -> RunFolder | None:
 
 def _evaluate(job: Job) -> None:
     folder, settings, stored = _open(job), job.settings, job.start.checkpoint or {}
-    val, val_tta = evaluate_views(job.strategy, job.batches.val(), job.group, settings.tta)
-    progress = replace(job.start.progress, val=val, val_tta=val_tta)
+    ways = ways_to_score(settings.tta)
+    val, *with_views = (evaluate(job.strategy, job.batches.val(), job.group, tta) for tta in ways)
+    progress = replace(job.start.progress, val=val, val_tta=with_views[0] if with_views else None)
     BrokenImages(job.batches, settings.max_broken, job.group).check()
     with together(job.group):
         if job.placement:

@@ -1,17 +1,15 @@
 """One optimizer step: accumulation, reduction, loss scaling and clipping, in that order."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parallel import Group, ShardedLinear, ShardedLogits
+from parallel import Group, ShardedLinear
 from ringdance.data.batches import Batch
 from ringdance.training.averaging import Average
 from ringdance.training.exchanges import make_exchange
@@ -19,7 +17,8 @@ from ringdance.training.exchanges.base import Setup, copy_all
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.gate import Gate, Snapshot, Verdict
 from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.precision import LossScale, at_least_float32, autocast
+from ringdance.training.loss import loss_and_sums
+from ringdance.training.precision import LossScale, autocast
 from ringdance.training.settings import Invocation, Settings
 from ringdance.training.whitening_bias import WhiteningBias
 from utils import RunError
@@ -134,20 +133,15 @@ class Strategy:
         sums = torch.zeros(4, dtype=torch.float64, device=self.device)
         smoothing = self._settings.label_smoothing
         for number, one_pass in enumerate(batch.passes, 1):
-            inputs, labels = one_pass
             if number == len(batch.passes):
                 self.exchange.expect_last_pass()
             with self.autocast():
-                loss, first, best = _loss(
-                    self.exchange.forward(inputs), one_pass.targets, smoothing
-                )
+                output = self.exchange.forward(one_pass.inputs)
+                loss, of_pass = loss_and_sums(output, one_pass, smoothing)
             # Each sample weighs the same, however the batch was cut.
             weight = scale * self.exchange.loss_factor / batch.global_size
             self._whitening_bias.anchored(loss * weight).backward()
-            sums[0] += loss.detach()
-            sums[1] += (first == labels).sum()
-            sums[2] += len(labels)
-            sums[3] += (best == labels[:, None]).sum()
+            sums += of_pass
         return sums
 
     def _count(self, verdict: Verdict | None) -> bool:
@@ -243,19 +237,3 @@ class Strategy:
 def diverged(step: int) -> RunError:
     cause = f"At step {step} the model gives NaN or infinity, so it is not saved."
     return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
-
-
-def _loss(
-    output: Tensor | ShardedLogits, targets: list[tuple[Tensor, float]], smoothing: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum over the samples, and each one's best class and best five."""
-    if isinstance(output, ShardedLogits):
-        scored = output.score(targets, smoothing, k=5)
-        return scored.losses.sum(), scored.best[:, 0], scored.best
-    logits = at_least_float32(output)
-    losses = (
-        share * F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-        for labels, share in targets
-    )
-    best = logits.detach().topk(min(5, logits.shape[1])).indices
-    return functools.reduce(torch.add, losses), logits.argmax(1), best

@@ -83,7 +83,7 @@ class _Session:
             else:
                 self._run.log(message.values, step=message.step, commit=True)
         except ImportError as error:
-            raise RunError(f"{error}. Run pip install wandb") from None
+            raise RunError(f"{error}. Run pip install wandb, which is the extra [wandb]") from None
         except Exception as error:
             raise RunError(f"{type(error).__name__}: {error}") from None
 

@@ -94,6 +94,7 @@ def test_the_official_checksum_guards_a_mirror_too(call, mirror):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_four_ranks_download_once(server, mirror):
     flags = [mirror, "--mirror-checksum", hashlib.sha256(server.content).hexdigest()]
     launch(horovodrun(4), MAIN_HOROVOD, flags).succeeded()
@@ -103,6 +104,7 @@ def test_four_ranks_download_once(server, mirror):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_need_no_shared_disk(server, mirror, tmp_path):
     """Each rank has a working folder of its own, as on hosts with local disks."""
     flags = [mirror, "--mirror-checksum", hashlib.sha256(server.content).hexdigest()]

@@ -180,6 +180,7 @@ def test_known_losses_and_ties():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_manuals_script():
     manual = (ROOT / "docs" / "strategies.md").read_text().partition("## Sharded classifiers")[2]
     Path("script.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])

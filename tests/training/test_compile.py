@@ -9,7 +9,7 @@ from ringdance.training import compiling
 from ringdance.training.resolve import Ranks, combine_typed, resolve_new
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, PYTHON, launch, on_ranks, torchrun
-from tests.support.runs import assert_bit_equal, assert_same_weights, load, train
+from tests.support.runs import assert_bit_equal, assert_close, assert_same_weights, load, train
 
 FLAGS = "-a lenet --precision fp64 --global-batch-size 8 --epochs 2 --lr 0.05 --ema-decay 0.5"
 WAYS = {
@@ -24,14 +24,14 @@ WAYS = {
 
 
 def train_each_way(group, data):
+    compiling.BACKEND = "aot_eager"
     for name, flags in WAYS.items():
         train(group, data, FLAGS, flags, "--out", f"{name}-plain")
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
         train(group, data, FLAGS, flags, "--compile --out", name)
-        counters = torch._dynamo.utils.counters
-        assert counters["stats"]["unique_graphs"] > 1, name  # The probe, and the network.
-        assert counters["frames"]["ok"] == counters["frames"]["total"], name
+        counts = torch._dynamo.utils.counters["aot_autograd"]
+        assert counts["ok"] == counts["total"] > 1, name  # The probe, and the network.
     train(group, data, FLAGS, "--compile --out resumed --stop-after-steps 3")
     train(group, "--resume resumed")
 
@@ -54,6 +54,23 @@ def test_every_strategy_compiles_and_resumes(tmp_path):
         assert_same_weights(name, f"{name}-plain")
         assert load(name)["model"].keys() == load(f"{name}-plain")["model"].keys()
     assert_bit_equal("allreduce", "resumed")
+
+
+@pytest.mark.long
+def test_the_real_compiler_takes_ghost_norms_and_resumes_bit_equal(call, cifar, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.suppress_errors", False)
+    flags = [
+        cifar,
+        "--recipe cifar-bag-of-tricks -a quicknet --image-size 16 -b 64 --precision fp32",
+    ]
+    torch._dynamo.utils.counters.clear()
+    for out, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
+        call(flags, "--compile --auto-resume --out", out, "--stop-after-steps", steps).succeeded()
+    call(flags, "--cpu-kernels off --out plain --stop-after-steps 3").succeeded()
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    assert counts["ok"] == counts["total"] > 1 and not torch._dynamo.utils.counters["graph_break"]
+    assert_bit_equal("whole", "resumed")
+    assert_close(load("whole")["live_model"], load("plain")["live_model"], 0.02)
 
 
 @pytest.mark.slow

@@ -89,6 +89,7 @@ def test_ranks_may_share_cpus_but_no_gpu():
 
 @pytest.mark.slow
 @pytest.mark.skipif(len(cpu.physical_cores(cpu.allowed_cpus())) < 2, reason="needs two cores")
+@pytest.mark.long
 def test_real_ranks_share_the_cores(cifar):
     flags = [cifar, "-a lenet --stop-after-steps 0"]
     cores = min(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.cgroup_quota())

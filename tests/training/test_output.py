@@ -57,6 +57,7 @@ def test_synthetic_data_takes_its_shape_from_the_flags(call):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_write_plain_lines_once(cifar):
     flags = "-a lenet -b 32 --epochs 2 --out run"
     outcome = launch(horovodrun(2), MAIN_HOROVOD, cifar, flags, env={"OMP_NUM_THREADS": None})

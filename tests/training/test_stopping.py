@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ringdance.data.batches import Batches
-from ringdance.training import checkpoint_file, run
+from ringdance.training import checkpoint_file, preparation
 from ringdance.training.ancestry import is_launcher
 from ringdance.training.known_errors import explained
 from ringdance.training.lifetime.pulse import PULSE
@@ -67,10 +67,10 @@ def test_a_signal_cuts_a_validation_short_and_no_epoch_is_logged_twice(call, cif
 
 
 def test_a_signal_before_the_loop(call, cifar, monkeypatch):
-    build = run.build_network
+    build = preparation.build_network
     for sent in (signal.SIGTERM, signal.SIGUSR1):
         signalled = lambda *a, sent=sent, **k: (signal.raise_signal(sent), build(*a, **k))[1]  # noqa: E731
-        monkeypatch.setattr(run, "build_network", signalled)
+        monkeypatch.setattr(preparation, "build_network", signalled)
         if sent == signal.SIGTERM:
             with pytest.raises(SystemExit):
                 call(cifar, RUN, "--out run")
@@ -213,8 +213,8 @@ def slow_then_stuck(group, cifar, seconds):
     def slowly(work):
         return lambda *arguments: (time.sleep(int(seconds)), work(*arguments))[1]
 
-    run.decide_start, checkpoint_file._save = (
-        slowly(run.decide_start),
+    preparation.decide_start, checkpoint_file._save = (
+        slowly(preparation.decide_start),
         slowly(checkpoint_file._save),
     )
 

@@ -172,6 +172,7 @@ def on_five_ranks(group, small, photos):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_gossip_on_five_ranks(call, tmp_path, photos):
     small = write_cifar(tmp_path / "small", 43, 9)
     shown = on_ranks(horovodrun(5), on_five_ranks, small, photos).succeeded().out
@@ -194,6 +195,7 @@ def test_gossip_on_five_ranks(call, tmp_path, photos):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_gossip_in_a_users_script_over_tcp():
     over_tcp = "--mca btl tcp,self --mca btl_tcp_if_include lo"
     launch(mpirun(6, over_tcp), "-m mpi4py -m", gossip_checks.__name__).succeeded()

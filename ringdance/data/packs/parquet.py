@@ -41,7 +41,9 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise UserError("Parquet files need pyarrow.\nRun pip install pyarrow.") from error
+        raise UserError(
+            "Parquet files need pyarrow.\nRun pip install pyarrow, which is the extra [parquet]."
+        ) from error
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield file
