@@ -11,6 +11,7 @@ from ringdance.kernels.library import load, suits
 
 # Tiles up to this size round about as the direct method does, so scores do not depend on them.
 _LARGEST_SCORING_TILE = 4
+_WIDE_WEIGHTS = 10**6
 
 
 class WinogradConv2d(nn.Conv2d):
@@ -53,11 +54,11 @@ def use_kernels(model: nn.Module) -> None:
             _fuse_block(chain)
 
 
-def winograd_share(model: nn.Module) -> float:
-    """Of the convolutions' weights, the share in layers that Winograd's method can take."""
+def suits_winograd(model: nn.Module) -> bool:
+    """Whether nearly all its convolutions are 3 x 3, and wide enough to repay the transforms."""
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
     taken = sum(layer.weight.numel() for layer in layers if _is_plain_convolution(layer))
-    return taken / max(1, sum(layer.weight.numel() for layer in layers))
+    return taken > max(_WIDE_WEIGHTS, 0.95 * sum(layer.weight.numel() for layer in layers))
 
 
 def _is_plain_convolution(layer: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import models.registry
-from ringdance.kernels.layers import winograd_share
+from ringdance.kernels.layers import suits_winograd
 from ringdance.training.settings import Invocation, Settings
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -16,7 +16,6 @@ _GROWTH_INTERVAL_STEPS = 2000
 _LARGEST_SCALE = 2.0**24
 # The kernels share out strips of 16 channels, so narrow layers leave further threads idle.
 _MOST_KERNEL_THREADS = 8
-_WINOGRAD_SHARE = 0.95
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -45,7 +44,7 @@ def fastest_precision(settings: Settings, call: Invocation, device: torch.device
     if not wants_kernels(in_float32, call, device) or _cpu_has("amx_bf16"):
         return "bf16"
     model = models.registry.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
-    return "fp32" if winograd_share(model) > _WINOGRAD_SHARE else "bf16"
+    return "fp32" if suits_winograd(model) else "bf16"
 
 
 def weight_type(precision: str) -> torch.dtype:

@@ -231,6 +231,7 @@ def test_ingredients_that_cannot_work_are_refused(call, cifar, flags, phrase):
         ("", "airbench94", "off", "fp32"),
         ("avx512_bf16", "airbench94", "auto", "fp32"),
         ("avx512_bf16", "airbench94", "off", "bf16"),
+        ("avx512_bf16", "quicknet", "auto", "bf16"),
         ("avx512_bf16", "resnet50", "auto", "bf16"),
         ("avx512_bf16 amx_bf16", "airbench94", "auto", "bf16"),
     ],
