@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from models import timm_models, torchvision_models
+from models import resnet, timm_models, torchvision_models
 from models.checkpoint_layouts import weights_in
 from models.errors import ModelError, first_line
 from models.registry import architecture
@@ -27,6 +27,8 @@ def pretrained_weights(name: str) -> Weights:
 
 def _other_source(name: str) -> str:
     timm_names = {ours: theirs for theirs, ours in timm_models.IN_THE_ZOO.items()}
+    if name in resnet.NAMES:
+        return f"--weights hf:timm/{name}.a1_in1k"
     if name in timm_names:
         return f"--weights hf:timm/{timm_names[name]}.TAG, with a tag from huggingface.co/timm"
     return "--weights FILE, or another network with --weights hf:timm/REPOSITORY"

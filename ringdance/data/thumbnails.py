@@ -1,10 +1,11 @@
 """A network's inputs as pictures for people."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ringdance.data.augment import Preprocessing
@@ -26,8 +27,11 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> I
     width, height = SIDE + _GAP, SIDE + _CAPTION + _GAP
     size = (across * width + _GAP, math.ceil(len(pictures) / across) * height + _GAP)
     sheet = Image.new("RGB", size, "white")
+    pen = ImageDraw.Draw(sheet)
+    with contextlib.suppress(OSError):  # Pillow's own font has few letters beyond ASCII.
+        pen.font = ImageFont.truetype("DejaVuSans.ttf", 10)
     for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
         left, top = _GAP + number % across * width, _GAP + number // across * height
         sheet.paste(picture, (left, top))
-        ImageDraw.Draw(sheet).text((left, top + SIDE + 2), caption[:_CAPTION_LETTERS], "black")
+        pen.text((left, top + SIDE + 2), caption[:_CAPTION_LETTERS], "black")
     return sheet

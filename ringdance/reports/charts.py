@@ -67,6 +67,8 @@ def _draw(chart: Chart, runs: Sequence[RunRecords]) -> bytes:
     axes.set_xlim(left=0)
     if not chart.of_both:
         axes.set_ylim(bottom=0)
+    elif chart.key != "loss":
+        axes.set_ylim(top=min(axes.get_ylim()[1], 100.5))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})

@@ -40,6 +40,7 @@ def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> byt
         runs=runs,
         reviews=reviews,
         charts=[(title, _address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
+        has_views=any(run.settings.get("tta", "none") != "none" for run in runs),
         differing=differing_settings(runs),
     )
     return page.encode(errors="backslashreplace")

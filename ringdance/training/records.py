@@ -63,7 +63,7 @@ class RunRecords:
         with contextlib.suppress(OSError), (self.path / ".lock").open("r+b") as lock:
             if not try_lock(lock):
                 return "running"
-        return "failed"
+        return "aborted"
 
     @property
     def progress(self) -> str:

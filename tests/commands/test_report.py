@@ -93,7 +93,7 @@ def test_runs_are_listed_with_their_status(tool, lenet):
     assert {Path(row[0]).name: row[1:4] for row in rows} == {
         "done": ["finished", "1/1", best],
         "halted": ["stopped", "0.5/2", "-"],
-        "killed": ["failed", "1/1", best],
+        "killed": ["aborted", "1/1", best],
         "live": ["running", "1/1", best],
     }
 
