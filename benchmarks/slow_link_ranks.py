@@ -72,6 +72,7 @@ def _train(
         return clock.time(lambda: step(strategy, *arguments))
 
     common = f"--dataset demo -a {options.arch} -b {options.batch_size} --device cpu {flags}"
+    common += " --cpu-kernels off"  # The peer has torch's layers, and this compares the exchange.
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(Strategy, "step", timed_step),

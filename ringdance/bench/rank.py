@@ -12,7 +12,7 @@ import torch
 
 from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
-from ringdance.bench.timing import allreduce_seconds, clock
+from ringdance.bench.timing import allreduce_seconds, clock, wire_seconds
 from ringdance.data.batches import Batch
 from ringdance.training import job as process
 from ringdance.training.cpu import peak_resident_mib
@@ -91,6 +91,7 @@ def time_training(job: Job, count: int) -> dict[str, Any]:
         "communication_seconds": max(0.0, slowest["step"] - slowest["data"] - compute),
         **{name: slowest[name] for name in peaks},
         "gradient_bytes": sum(p.nbytes for p in strategy.exchange.parameters),
+        "wire_seconds": wire_seconds(group, _MESSAGE_REPEATS),
         "allreduce_seconds": [
             (size, allreduce_seconds(group, strategy.device, size, _MESSAGE_REPEATS))
             for size in (_MESSAGE_BYTES if group.size > 1 else ())

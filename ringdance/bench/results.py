@@ -31,7 +31,8 @@ def _without(row: Row, shared: Row) -> Row:
 
 
 def _projection(row: Row) -> Row | None:
-    link = fit_link(row["allreduce_seconds"], row["ranks"]) if row["ranks"] > 1 else None
+    timings = row["allreduce_seconds"], row["wire_seconds"]
+    link = fit_link(*timings, row["ranks"]) if row["ranks"] > 1 else None
     if link is None:
         return None
     sizes = (row["gradient_bytes"], row["settings"]["bucket_mb"] * 2**20)

@@ -63,11 +63,11 @@ def test_mistakes_are_refused_before_anything_runs(tool):
 
 
 def test_the_fit_finds_the_link_and_the_projection_follows_its_formula():
-    timings = [(size, 4 * 2e-5 + 1.5 * size / 1e9) for size in (1e3, 1e5, 1e7)]
-    assert fit_link(timings, 4) == pytest.approx((2e-5, 1e9))
-    assert fit_link([(1e3, 2), (1e6, 1)], 2) is None
+    timings = [(size, 1e-3 + 4 * 2e-5 + 1.5 * size / 1e9) for size in (1e3, 1e5, 1e7)]
+    assert fit_link(timings, 8e-5, 4) == pytest.approx((2e-5, 1e9, 1e-3))
+    assert fit_link([(1e3, 2), (1e6, 1)], 1e-5, 2) is None
     for bandwidth, hidden in ((1e9, 0.03 * 2 / 3 * 9 / 10), (1e12, math.inf)):
-        row = project(Link(2e-5, bandwidth), 0.03, 10**8, 10**7)[-1]
+        row = project(Link(2e-5, bandwidth, 1e-3), 0.03, 10**8, 10**7)[-1]
         bucket = 18 * 2e-5 + 2 * 511 / 512 * 1e7 / bandwidth
         assert row["ranks"] == 512
-        assert row["step_seconds"] == pytest.approx(0.03 + max(bucket, 10 * bucket - hidden))
+        assert row["step_seconds"] == pytest.approx(0.031 + max(bucket, 10 * bucket - hidden))
