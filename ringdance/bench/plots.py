@@ -52,4 +52,6 @@ def _input(axes: Any, results: dict[str, Any]) -> None:
 def _projection(axes: Any, results: dict[str, Any]) -> None:
     rows = results["projection"]["steps"]
     axes.plot([str(row["ranks"]) for row in rows], [100 * row["efficiency"] for row in rows], "--")
-    axes.set(title="Projection, not measured", xlabel="ranks", ylabel="efficiency, %", ylim=(0, 105))
+    axes.set(
+        title="Projection, not measured", xlabel="ranks", ylabel="efficiency, %", ylim=(0, 105)
+    )
