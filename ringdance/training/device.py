@@ -8,23 +8,31 @@ import torch
 from parallel import Group
 from ringdance.training import cpu
 from ringdance.training.failures import together
+from ringdance.training.gpu_sharing import pose_as_separate_hosts
 from utils import UserError, warn
 
 
-def take_hardware(wanted: str, group: Group, own_gpu: int | None = None) -> torch.device:
+def take_hardware(
+    wanted: str, group: Group, own_gpu: int | None = None, share_gpu: bool = False
+) -> torch.device:
     """Pin this rank's device and set its threads. All ranks call it."""
     with together(group):
-        device = _pin_device(wanted, group, own_gpu)
+        device = _pin_device(wanted, group, own_gpu, share_gpu)
     identities = group.allgather_object(_identity(device))
     with together(group):
-        refuse_shared_gpus(identities)
+        refuse_shared_gpus(identities, share_gpu)
+    # Ranks that have a GPU each keep NCCL's faster ways, even with --share-gpu.
+    if identities[0] != "cpu" and len(set(identities)) < group.size:
+        pose_as_separate_hosts(group)
     _share_cores(group, device)
     if device.type == "cuda" and group.local_size > 1 and group.local_rank == 0:
         warn_of_small_shared_memory()
     return device
 
 
-def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int) -> torch.device:
+def choose_device(
+    wanted: str, local_rank: int, local_size: int, gpu_count: int, share_gpu: bool = False
+) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not gpu_count):
         return torch.device("cpu")
     if not gpu_count:
@@ -34,24 +42,31 @@ def choose_device(wanted: str, local_rank: int, local_size: int, gpu_count: int)
         )
     if ":" in wanted:
         index = int(wanted.partition(":")[2])
-        if index >= gpu_count or local_size > 1:
+        if index >= gpu_count:
             raise UserError(
                 f"--device {wanted} does not fit {local_size} rank(s) on {gpu_count} GPU(s).\n"
                 "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
+        if local_size > 1 and not share_gpu:
+            raise UserError(
+                f"--device {wanted} would put {local_size} ranks on one GPU.\n"
+                "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES. "
+                "To try the job on that one GPU, add --share-gpu."
+            )
         return torch.device("cuda", index)
-    if 1 < gpu_count < local_size:
+    if 1 < gpu_count < local_size and not share_gpu:
         raise UserError(
-            f"This host has {local_size} ranks and {gpu_count} GPUs.\nStart one rank for each GPU."
+            f"This host has {local_size} ranks and {gpu_count} GPUs.\n"
+            "Start one rank for each GPU, or add --share-gpu to try the job on fewer."
         )
     # A scheduler may show each rank only its own GPU, which is then number 0.
-    return torch.device("cuda", local_rank if gpu_count > 1 else 0)
+    return torch.device("cuda", local_rank % gpu_count)
 
 
-def _pin_device(wanted: str, group: Group, own_gpu: int | None) -> torch.device:
+def _pin_device(wanted: str, group: Group, own_gpu: int | None, share_gpu: bool) -> torch.device:
     wanted, sharers = (wanted, group.local_size) if own_gpu is None else (f"cuda:{own_gpu}", 1)
     gpu_count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    device = choose_device(wanted, group.local_rank, sharers, gpu_count)
+    device = choose_device(wanted, group.local_rank, sharers, gpu_count, share_gpu)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
@@ -65,17 +80,18 @@ def _identity(device: torch.device) -> str:
     return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
 
 
-def refuse_shared_gpus(identities: list[str]) -> None:
+def refuse_shared_gpus(identities: list[str], share_gpu: bool = False) -> None:
     for rank, identity in enumerate(identities):
         if (identity == "cpu") != (identities[0] == "cpu"):
             raise UserError(
                 f"Of ranks 0 and {rank}, only one has a GPU.\n"
                 "Run `ringdance doctor` on both hosts, or use --device cpu."
             )
-        if identity != "cpu" and identities.index(identity) != rank:
+        if identity != "cpu" and identities.index(identity) != rank and not share_gpu:
             raise UserError(
                 f"Ranks {identities.index(identity)} and {rank} would share one GPU.\n"
-                "Start one rank for each GPU, or use --device cpu."
+                "Start one rank for each GPU, or use --device cpu. To try the job on fewer GPUs "
+                "than ranks, add --share-gpu."
             )
 
 

@@ -53,7 +53,7 @@ def prepared(flags: Layer, group: Group) -> Iterator[Job]:
     typed = from_first_rank(group, lambda: data_behind_resume(combine_typed(flags)))
     call, stopping = Invocation(**pick(typed, Invocation)), Stopping(**pick(typed, Stopping))
     PULSE.stall_seconds = stopping.stall_timeout
-    device = take_hardware(call.device, group, flags.get("launch", Launch()).gpu)
+    device = take_hardware(call.device, group, flags.get("launch", Launch()).gpu, call.share_gpu)
     placement = Placement(call) if group.rank == 0 else None
     with ExitStack() as cleanup:
         if placement:

@@ -267,6 +267,9 @@ class Invocation(SettingsGroup):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
         "auto", "auto, cpu, cuda, or cuda:N for one process"
     )
+    share_gpu: bool = setting(
+        False, "let several ranks use one GPU, to try a distributed job on it; this is slow"
+    )
     engine: Literal["native", "ddp"] = setting(
         "native", "ddp leaves the allreduce to torch's DistributedDataParallel; for torchrun"
     )

@@ -10,6 +10,7 @@ from parallel import AdasumReducer, GradientReducer, convert_sync_batch_norm
 from parallel.group import broadcast_tensors, mean_over_ranks
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.runs import assert_close
+from tests.training.sharing_checks import check_gpu_sharing
 
 pytestmark = pytest.mark.slow
 
@@ -105,17 +106,18 @@ def check_unused_parameters_and_float16(group):
     assert divided[0, 1] != exact[0, 1]
 
 
-def check_three_ranks(group):
+def check_three_ranks(group, cifar):
     check_collectives(group)
     check_sync_batch_norm_and_buckets(group)
     check_each_bucket_leaves_once_and_during_backward(group)
     check_unused_parameters_and_float16(group)
     assert "Adasum" in group.adasum_obstacle(torch.device("cpu"))
+    check_gpu_sharing(group, cifar)
 
 
 @pytest.mark.parametrize("launcher", [mpirun(3), horovodrun(3, "--gloo")], ids=["mpi", "gloo"])
-def test_three_ranks(launcher):
-    on_ranks(launcher, check_three_ranks).succeeded()
+def test_three_ranks(launcher, cifar):
+    on_ranks(launcher, check_three_ranks, cifar).succeeded()
 
 
 def check_adasum(group):

@@ -78,13 +78,27 @@ def test_the_choice_of_device(wanted, local_rank, local_size, gpus, expected):
             choose_device(wanted, local_rank, local_size, gpus)
 
 
+def test_with_share_gpu_the_ranks_go_round_the_gpus():
+    def indices(wanted, gpus):
+        return [choose_device(wanted, rank, 5, gpus, share_gpu=True).index for rank in range(5)]
+
+    assert indices("auto", 2) == [0, 1, 0, 1, 0]
+    assert indices("cuda", 1) == [0] * 5
+    assert indices("cuda:1", 2) == [1] * 5
+    assert indices("cpu", 2) == indices("auto", 0) == [None] * 5
+    for wanted in ("auto", "cuda:1"):
+        with pytest.raises(UserError, match="--share-gpu"):
+            choose_device(wanted, 0, 5, 2)
+
+
 def test_ranks_may_share_cpus_but_no_gpu():
     refuse_shared_gpus(["cpu", "cpu"])
     refuse_shared_gpus(["a 0", "b 0"])
-    with pytest.raises(UserError, match="Ranks 0 and 2 would share"):
+    with pytest.raises(UserError, match=r"Ranks 0 and 2 would share.*\n.*--share-gpu"):
         refuse_shared_gpus(["a 0", "a 1", "a 0"])
+    refuse_shared_gpus(["a 0", "a 1", "a 0"], share_gpu=True)
     with pytest.raises(UserError, match="only one has a GPU"):
-        refuse_shared_gpus(["a 0", "cpu"])
+        refuse_shared_gpus(["a 0", "cpu"], share_gpu=True)
 
 
 @pytest.mark.slow

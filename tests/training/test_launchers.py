@@ -27,6 +27,7 @@ from tests.support.launch import (
     torchrun,
 )
 from tests.support.runs import assert_same_run, assert_same_weights, load, summary, train
+from tests.training.sharing_checks import check_gpu_sharing
 
 EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 3 --log-every 2"
 
@@ -84,6 +85,7 @@ def everything_on_torch(group, cifar):
         train(group, cifar, f"--config {group.rank}.toml")
     with pytest.raises(AgreedFailure, match="there are 4 ranks"):
         train(group, cifar, "--data-parallel")
+    check_gpu_sharing(group, cifar)
 
 
 @pytest.mark.slow
