@@ -12,16 +12,19 @@ from PIL import Image
 from torch import Tensor
 
 from ringdance.data.files.file_list import Location
-from ringdance.data.pixels.decoding import BrokenImage
+from ringdance.data.files.pooled_reader import PooledReader
+from ringdance.data.pixels.decoding import BrokenImage, Picture
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.shared_batches import Request
-from utils import UserError
+from utils import UserError, warn
 
 _INPUTS = ("file", "anchor", "shape", "size", "mirrored")
+# Threads that read mostly wait, so there may be more of them than of cores.
+_FEWEST_READING_THREADS = 8
 
 
 class DaliBatches:
-    """One batch is rendered ahead, by a thread. On a GPU, it decodes there."""
+    """One batch is rendered ahead, by a thread, and a pool reads its files. A GPU decodes them."""
 
     def __init__(
         self, rendering: Rendering, threads: int, largest_batch: int, device: torch.device
@@ -37,11 +40,23 @@ class DaliBatches:
                 "On Linux with x86_64, run pip install nvidia-dali-cuda130, which is the extra "
                 "[dali]. Or use --loader standard."
             ) from error
+        self._has_fallen_back = False
+        self._reader = PooledReader(max(threads, _FEWEST_READING_THREADS))
         self._thread = ThreadPoolExecutor(1)
         if device.type == "cuda":  # The current device is a thread's own.
             self._thread.submit(torch.cuda.set_device, device)
 
     def _build(self) -> Any:
+        try:
+            return self._build_pipeline()
+        except RuntimeError as error:
+            raise UserError(
+                f"DALI cannot build its pipeline on {self._device}: {_cause(error)}.\n"
+                "Check that DALI's CUDA version suits the driver, and that the GPU has free "
+                "memory. Or use --loader standard."
+            ) from error
+
+    def _build_pipeline(self) -> Any:
         from nvidia.dali import Pipeline, fn, types
 
         on_gpu = self._device.type == "cuda"
@@ -74,18 +89,22 @@ class DaliBatches:
     def render(self, requests: Iterable[Request]) -> Iterator[tuple[Tensor, Failures]]:
         current: Future[tuple[Tensor, Failures]] | None = None
         for request in requests:
-            following = self._thread.submit(self._render, request)
+            # The files are read while the batch before is still being decoded.
+            contents = self._reader.start([_location(view) for view in request.views])
+            following = self._thread.submit(self._render, request, contents)
             if current:
                 yield current.result()
             current = following
         if current:
             yield current.result()
 
-    def _render(self, request: Request) -> tuple[Tensor, Failures]:
+    def _render(
+        self, request: Request, contents: Iterable[bytes | BrokenImage]
+    ) -> tuple[Tensor, Failures]:
         rows, failures = [], {}
-        for row, view in enumerate(request.views):
+        for row, (view, content) in enumerate(zip(request.views, contents, strict=True)):
             try:
-                file, edges = self._prepare(view)
+                file, edges = self._prepare(view, content)
             except BrokenImage as cause:
                 file, edges, failures[row] = (
                     _bitmap(np.zeros((1, 1, 3), np.uint8)),
@@ -99,17 +118,29 @@ class DaliBatches:
             for name, column in zip(_INPUTS, zip(*rows, strict=True), strict=True):
                 self._pipeline.feed_input(name, list(column))
             (images,) = self._pipeline.run()
-        except RuntimeError:  # DALI fails as a whole, and does not say on which file.
+        except RuntimeError as error:  # DALI fails as a whole, and does not say on which file.
+            self._warn_once(error)
             self._pipeline = self._build()
             pixels = np.empty((len(rows), request.size, request.size, 3), np.uint8)
             failures = self._renderer.render_all(request.views, pixels)
             return torch.from_numpy(pixels).to(self._device), failures
         return torch.from_dlpack(images.as_tensor()), failures
 
-    def _prepare(self, view: View) -> tuple[bytes, tuple[int, ...]]:
+    def _warn_once(self, error: RuntimeError) -> None:
+        if not self._has_fallen_back:
+            self._has_fallen_back = True
+            warn(
+                f"DALI failed on a batch: {_cause(error)}. Each such batch is decoded on one core. "
+                "A damaged file or a fault of the GPU can be the cause. If the run is slow, try "
+                "`ringdance data check DATA`, or use --loader standard."
+            )
+
+    def _prepare(self, view: View, content: bytes | BrokenImage) -> tuple[bytes, tuple[int, ...]]:
         """A file that DALI reads as we do, and the box in whole pixels."""
-        assert isinstance(view.source, Location)
-        picture = self._renderer.open(view.source)
+        if isinstance(content, BrokenImage):
+            raise content
+        # Not in the pool: it changes settings of Pillow and of `warnings` that all threads share.
+        picture = Picture(content, self._renderer.rendering.decoding)
         random = None if view.key is None else Random(view.key)
         box = self._renderer.rendering.box(picture.width, picture.height, random)
         file = picture.content if picture.is_plain_jpeg else _bitmap(picture.decode()[0])
@@ -119,6 +150,20 @@ class DaliBatches:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        self._reader.close()
+
+
+def _location(view: View) -> Location:
+    assert isinstance(view.source, Location)
+    return view.source
+
+
+def _cause(error: RuntimeError) -> str:
+    """DALI's message in one line, without the stack traces that it adds."""
+    message = str(error).rpartition("encountered:")[2]
+    for trailer in ("Stacktrace", "C++ context", "Current pipeline object"):
+        message = message.partition(trailer)[0]
+    return " ".join(message.split())[:300].rstrip(".: ")
 
 
 def _bitmap(pixels: np.ndarray) -> bytes:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib.util
+import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -13,7 +15,12 @@ from PIL import Image
 from torchvision import transforms
 
 from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
+from ringdance.data.dali import DaliBatches
+from ringdance.data.files import file_list
+from ringdance.data.files.file_list import Location
+from ringdance.data.files.pooled_reader import PooledReader
 from ringdance.data.order import BatchPlan
+from ringdance.data.pixels.views import Rendering
 from ringdance.data.workers import Workers, plain_job
 from ringdance.training.feeding import default_workers
 from tests.support.pictures import (
@@ -26,7 +33,7 @@ from tests.support.pictures import (
     write_splits,
 )
 from tests.support.runs import assert_bit_equal, load, summary
-from utils import RunError
+from utils import RunError, UserError
 
 UNMIXED = "--recipe imagenet-v2 --mixup-alpha 0 --cutmix-alpha 0 --erase-prob 0.5 --crop-padding 2"
 LEVEL = 1 / 255 / min(IMAGENET_STD)
@@ -149,10 +156,13 @@ def test_data_with_no_sound_image_is_refused(call, own_photos):
     call(own_photos, TINY).refused("No image that was tried is sound", "data check")
 
 
-@pytest.mark.skipif(
+needs_dali = pytest.mark.skipif(
     not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")),
     reason="DALI is installed on x86_64 alone",
 )
+
+
+@needs_dali
 def test_dali_feeds_the_same_samples_and_views(tool, own_photos):
     ant, exif = own_photos / "train" / "ant", Image.Exif()
     exif[0x0112] = 6
@@ -177,6 +187,37 @@ def test_dali_feeds_the_same_samples_and_views(tool, own_photos):
             assert torch.equal(ours[split][1], dalis[split][1])
             errors = (ours[split][0] - dalis[split][0]).abs().mean((1, 2, 3)) / LEVEL
             assert 0 < errors.max() < 3
+
+
+@needs_dali
+def test_dali_warns_once_when_it_leaves_batches_to_one_core(call, own_photos):
+    file = own_photos / "train/ant/0_05.jpg"
+    file.write_bytes(file.read_bytes().replace(b"\xff\xdb", b"\xff\xfe"))
+    err = call(own_photos, TINY, "--loader dali --epochs 2").succeeded().err
+    (warning,) = [line for line in err.splitlines() if "DALI failed on a batch" in line]
+    assert "Stacktrace" not in warning and "--loader standard" in warning
+
+
+@needs_dali
+def test_a_pipeline_that_cannot_be_built_gives_no_traceback():
+    """These tests see no GPU, so DALI's own error is the real one."""
+    with pytest.raises(UserError, match=r"cannot build its pipeline on cuda:0: .+\n.*standard"):
+        DaliBatches(Rendering(8, 8), 1, 2, torch.device("cuda", 0))
+
+
+def test_files_are_read_side_by_side_and_come_in_order(monkeypatch):
+    names = [f"{number}.tar" for number in range(4)]
+    for name in names:
+        Path(name).write_bytes(name.encode() * 2)
+    locations = [Location(name, "member", offset, 5) for offset in (0, 5) for name in names]
+    all_reading, pread = threading.Barrier(4, timeout=30), os.pread
+    monkeypatch.setattr(os, "pread", lambda *where: (all_reading.wait(), pread(*where))[1])
+    monkeypatch.setattr(file_list, "_MOST_OPEN_FILES", 1)
+    reader = PooledReader(4)
+    assert list(reader.start(locations)) == [name.encode() for name in names] * 2
+    missing, whole = reader.start([Location("missing.jpg"), Location("0.tar")])
+    reader.close()
+    assert "No such file" in str(missing) and whole == b"0.tar0.tar"
 
 
 def test_dali_says_what_it_needs(call, photos, monkeypatch):

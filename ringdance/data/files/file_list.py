@@ -126,14 +126,17 @@ class FileReader:
             if not location.member:
                 with open(location.path, "rb", buffering=0) as file:
                     return file.read()
-            tar = self._tar(location.path)
-            tar.seek(location.offset)
-            content = tar.read(location.length)
+            content = self._read_member(location)
         except OSError as error:
             raise BrokenImage(f"it cannot be read: {error.strerror}") from error
         if len(content) < location.length:
             raise BrokenImage("the tar file ends before it")
         return content
+
+    def _read_member(self, location: Location) -> bytes:
+        tar = self._tar(location.path)
+        tar.seek(location.offset)
+        return tar.read(location.length)
 
     def _tar(self, path: str) -> BinaryIO:
         if path not in self._open:
