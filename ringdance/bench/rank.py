@@ -43,16 +43,24 @@ def _time_steps(
     job: Job, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
 ) -> tuple[float, float]:
     """The mean seconds of a step, and of its wait for data."""
-    for batch in itertools.islice(batches, WARMUP_STEPS):
+    waits: list[float] = []
+
+    def timed() -> Iterator[Batch]:
+        while True:
+            asked = time.perf_counter()
+            batch = next(batches)
+            waits.append(time.perf_counter() - asked)
+            yield batch
+
+    prefetched = job.strategy.prefetching(timed())
+    for batch in itertools.islice(prefetched, WARMUP_STEPS):
         step(batch)
     job.group.barrier()
-    began, waited = clock(job.strategy.device), 0.0
-    for _ in range(count):
-        asked = time.perf_counter()
-        batch = next(batches)
-        waited += time.perf_counter() - asked
+    waits.clear()
+    began = clock(job.strategy.device)
+    for batch in itertools.islice(prefetched, count):
         step(batch)
-    return (clock(job.strategy.device) - began) / count, waited / count
+    return (clock(job.strategy.device) - began) / count, sum(waits) / count
 
 
 def _compute_seconds(job: Job, batch: Batch, count: int) -> float:

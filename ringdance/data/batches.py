@@ -15,6 +15,7 @@ from ringdance.data.mixing import Mixing
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
+from ringdance.data.uploads import Uploader
 from utils import chunks
 
 
@@ -71,6 +72,7 @@ class Batches:
     mixing: Mixing = field(default_factory=Mixing)
     repeats: int = 1
     train_sizes: SizeSchedule | None = None
+    uploader: Uploader | None = None
 
     def train(self, epoch: int, samples_done: int) -> Iterator[Batch]:
         """What is left of `epoch` after `samples_done`. Its last partial batch is dropped."""
@@ -80,7 +82,7 @@ class Batches:
         taken = self.loader.train(share, self.augmentation) if self.loader else self._take(share)
         for step, (images, labels) in enumerate(taken):
             inputs = self.preprocess(images, share.sizes[step])
-            self.mixing.erase_(inputs, self.seed, epoch, share.views[step])
+            self.mixing.erase_(inputs, self.seed, epoch, share.views[step], self.uploader)
             own = self.mixing.mix_(inputs, self.seed, epoch, first_step + step)
             passes = list(map(Pass, inputs.split(sizes), labels.split(sizes)))
             if own < 1:
@@ -102,7 +104,8 @@ class Batches:
         assert isinstance(self.data, ImageData)
         split = self.data.train
         draws = self.augmentation.draw_at(self.seed, share.epoch, share.views)
-        on_device = (torch.from_numpy(a).to(split.labels.device) for a in (share.samples, draws))
+        uploader = self.uploader or Uploader(split.labels.device)
+        on_device = (uploader.upload(torch.from_numpy(array)) for array in (share.samples, draws))
         for samples, shifts in zip(*on_device, strict=True):
             images, labels = split.take(samples)
             yield self.augmentation.apply(images, shifts), labels

@@ -17,6 +17,7 @@ from ringdance.data.pixels.decoding import BrokenImage, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.shared_batches import Request
 from ringdance.data.splits import Data
+from ringdance.data.uploads import Uploader
 from utils import UserError
 
 TRAINING, VALIDATION = "training", "validation"
@@ -38,10 +39,18 @@ class Loader:
     split, the cause by file name.
     """
 
-    def __init__(self, data: Data, rendering: Rendering, engine: Engine, device: torch.device):
+    def __init__(
+        self,
+        data: Data,
+        rendering: Rendering,
+        engine: Engine,
+        device: torch.device,
+        uploader: Uploader | None = None,
+    ) -> None:
         self.broken: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
         self.engine = engine
         self._data, self._device = data, device
+        self._uploader = uploader or Uploader(device)
         self._renderer = Renderer(rendering)
         self._val_size = rendering.crop
 
@@ -76,8 +85,8 @@ class Loader:
             for row, cause in failures.items():
                 self.broken[VALIDATION][str(_sources(split)(batch[row]))] = cause
             if failures:
-                sound = [row for row in range(len(batch)) if row not in failures]
-                images, samples = images[sound], samples[sound]
+                sound = np.delete(np.arange(len(batch)), list(failures))
+                images, samples = images[self._upload(sound)], samples[sound]
             if len(samples):
                 yield images, self._labels(split, samples)
 
@@ -106,7 +115,7 @@ class Loader:
             except BrokenImage as error:
                 cause = self.broken[TRAINING][str(view.source)] = str(error)
             else:
-                image.copy_(torch.from_numpy(pixels))
+                image.copy_(self._upload(pixels))
                 return sample
         raise _nothing_readable(view, cause)
 
@@ -114,10 +123,13 @@ class Loader:
         """In the pixels of images in memory, as without a loader. The mirror is already done."""
         scale = size / self._data.image_size if isinstance(self._data, ImageData) else 1
         shifts = np.rint(draws * [scale, scale, 0]).astype(np.int64).clip(1 - size, size - 1)
-        return torch.from_numpy(shifts).to(self._device)
+        return self._upload(shifts)
 
     def _labels(self, split: Split | FileList, samples: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(np.asarray(split.labels)[samples].astype(np.int64)).to(self._device)
+        return self._upload(np.asarray(split.labels)[samples].astype(np.int64))
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._uploader.upload(torch.from_numpy(array))
 
     def close(self) -> None:
         self.engine.close()

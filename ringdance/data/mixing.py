@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringdance.data.order import Draw, hashes_at, integers_at
+from ringdance.data.uploads import Uploader
 
 _ERASED_AREA, _ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)
 _ATTEMPTS = 10
@@ -24,10 +25,17 @@ class Mixing:
     cutmix_alpha: float = 0
     cutout: int = 0
 
-    def erase_(self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64]) -> None:
+    def erase_(
+        self,
+        inputs: Tensor,
+        seed: int,
+        epoch: int,
+        views: NDArray[np.int64],
+        uploader: Uploader | None = None,
+    ) -> None:
         """Set a box of some of `inputs` (N x 3 x S x S) to the mean colour."""
         if self.cutout:
-            self._cut_out_(inputs, seed, epoch, views)
+            self._cut_out_(inputs, seed, epoch, views, uploader or Uploader(inputs.device))
         if not self.erase_prob:
             return
         keys = hashes_at(seed, epoch, Draw.ERASE, views)
@@ -35,15 +43,15 @@ class Mixing:
             rows, columns = erased_box(inputs.shape[-1], Random(int(keys[row])))
             inputs[row, :, rows, columns] = 0
 
-    def _cut_out_(self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64]) -> None:
+    def _cut_out_(
+        self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64], uploader: Uploader
+    ) -> None:
         size = inputs.shape[-1]
         places = size - self.cutout + 1  # The square lies wholly inside.
         draws = (Draw.CUTOUT_ROW, Draw.CUTOUT_COLUMN)
         corners = np.stack([integers_at(seed, epoch, draw, views, places) for draw in draws])
         offsets = torch.arange(size) - torch.from_numpy(corners)[..., None]
-        rows, columns = ((offsets >= 0) & (offsets < self.cutout)).to(
-            inputs.device, non_blocking=True
-        )
+        rows, columns = uploader.upload((offsets >= 0) & (offsets < self.cutout))
         inputs.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)
 
     def mix_(self, inputs: Tensor, seed: int, epoch: int, step: int) -> float:

@@ -21,6 +21,7 @@ from ringdance.data.pixels.views import Rendering
 from ringdance.data.shared_batches import SharedBatches
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
+from ringdance.data.uploads import Uploader
 from ringdance.training import cpu
 from ringdance.training.failures import from_first_rank, together
 from ringdance.training.precision import weight_type
@@ -87,6 +88,7 @@ def make_batches(
     settings, steps = start.resolved.settings, start.preprocessing
     plan = BatchPlan(settings.global_batch_size, settings.batch_size, group.size)
     sizes, loader = train_sizes(settings), None
+    uploader = Uploader(device)
     rendering = Rendering(
         steps.resize or steps.image_size,
         steps.image_size,
@@ -106,8 +108,8 @@ def make_batches(
         workers = _worker_count(call.workers, group, device)
         uses_dali = call.loader == "dali" and isinstance(data, FileData)
         with together(group):
-            engine = _engine(uses_dali, rendering, workers, shapes, device)
-        loader = Loader(data, rendering, engine, device)
+            engine = _engine(uses_dali, rendering, workers, shapes, device, uploader)
+        loader = Loader(data, rendering, engine, device, uploader)
     return Batches(
         data=data,
         plan=plan,
@@ -122,6 +124,7 @@ def make_batches(
         ),
         repeats=settings.repeats,
         train_sizes=sizes,
+        uploader=uploader,
     )
 
 
@@ -131,6 +134,7 @@ def _engine(
     workers: int,
     shapes: list[tuple[int, int]],
     device: torch.device,
+    uploader: Uploader,
 ) -> Engine:
     """`shapes` are the count and the side of the largest batches."""
     if uses_dali:
@@ -138,7 +142,7 @@ def _engine(
 
         return DaliBatches(rendering, max(1, workers), max(count for count, _ in shapes), device)
     batch_bytes = max(count * side * side * 3 for count, side in shapes)
-    return SharedBatches(rendering, workers, batch_bytes, device)
+    return SharedBatches(rendering, workers, batch_bytes, device, uploader)
 
 
 def _worker_count(typed: int | None, group: Group, device: torch.device) -> int:

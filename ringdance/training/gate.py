@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 from parallel.buckets import in_memory_order
 from ringdance.training.exchanges.base import gradients_of
+from ringdance.training.late_read import LateRead
 from ringdance.training.muon import Muon
 from ringdance.training.optimizers import Optimizer
 from ringdance.training.sutskever import SutskeverSGD
 
 DEVICES = {"cuda"}
 """On a CPU the answer costs no wait, and the plain way is cheaper."""
+
+CHECKED_STEPS = 2
+"""So many are compared with the plain way. A new run's first has no optimizer state yet."""
 
 _STATE_NAMES: dict[type, str] = {
     torch.optim.SGD: "momentum_buffer",
@@ -52,7 +56,8 @@ class Gate:
 
     def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         self._optimizer, self._parameters = optimizer, parameters
-        self._open: tuple[Tensor, torch.cuda.Event | None, float] | None = None
+        self.checks_left = CHECKED_STEPS
+        self._open: tuple[LateRead, float] | None = None
 
     @staticmethod
     def serves(optimizer: Optimizer, device: torch.device) -> bool:
@@ -80,17 +85,11 @@ class Gate:
         """Ask for this step's verdict, if one is given, and return the one before."""
         earlier, self._open = self._open, None
         if skipped is not None:
-            on_host, arrived = skipped.to("cpu", non_blocking=True), None
-            if skipped.is_cuda:
-                arrived = torch.cuda.Event()
-                arrived.record()
-            self._open = on_host, arrived, scale
+            self._open = LateRead(skipped), scale
         if earlier is None:
             return None
-        on_host, arrived, scale = earlier
-        if arrived:
-            arrived.synchronize()
-        return Verdict(bool(on_host.numpy()), scale)
+        read, scale = earlier
+        return Verdict(bool(read.result().numpy()), scale)
 
 
 def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:
@@ -104,8 +103,10 @@ def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:
                 part.state[weight][name] = torch.zeros_like(weight)
     if part.defaults.get("fused"):
         vars(part)["found_inf"] = skipped.float()  # As torch's own GradScaler tells them.
-        part.step()
-        del vars(part)["found_inf"]
+        try:
+            part.step()
+        finally:  # The plain way, which takes over after an error, must not find it.
+            del vars(part)["found_inf"]
     else:
         before = Snapshot([*weights, *(t for w in weights for t in part.state[w].values())])
         part.step()

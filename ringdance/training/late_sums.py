@@ -10,6 +10,13 @@ from parallel import Group
 from parallel.group import Wait
 
 
+def without_waiting(group: Group, lead_steps: int) -> int:
+    """Returns the fewest `lead_steps` with which a sum blocks no rank. One alone never waits."""
+    if group.size == 1:
+        return lead_steps
+    return max(1, lead_steps)
+
+
 class LateSums:
     """All ranks call each method alike, and so all see a sum after the same step.
 

@@ -6,6 +6,7 @@ from ringdance.training.averaging import update_weight
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.evaluation import evaluate, ways_to_score
+from ringdance.training.late_sums import without_waiting
 from ringdance.training.lifetime.alarms import Alarms
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.progress import Progress, Stop
@@ -29,11 +30,13 @@ def train(
     """Train from `progress` until `stop` or an alarm. Returns the position, which is saved."""
     lead_steps, writer = strategy.exchange.lead_steps, checkpoints.writer
     alarms = alarms or Alarms(Stopping(), group, lead_steps)
+    if strategy.runs_behind_host:
+        lead_steps = without_waiting(group, lead_steps)
     broken = BrokenImages(batches, settings.max_broken, group, lead_steps)
     try:
         while not (stop.wanted(progress) or alarms.cause):
             left_of_epoch = batches.train(progress.epoch, progress.samples_in_epoch)
-            for batch in report.timed(PULSE.beating(left_of_epoch)):
+            for batch in strategy.prefetching(report.timed(PULSE.beating(left_of_epoch))):
                 rate = learning_rate(settings, progress.epochs_done)
                 outcome = strategy.step(batch, rate)
                 progress = progress.after_step()
@@ -43,11 +46,13 @@ def train(
                 broken.after_step(progress.step, is_due=progress.step % settings.log_every == 0)
                 alarms.after_step(progress.step, writer.is_running, writer.has_failed)
                 if stop.wanted(progress) or alarms.cause:
+                    report.finish_steps()
                     broken.check()
                     break
                 if alarms.take_save():
                     checkpoints.save(progress, in_background=True)
             else:
+                report.finish_steps()
                 scores = [
                     evaluate(strategy, alarms.until_raised(batches.val()), group, tta)
                     for tta in ways_to_score(settings.tta, stop.may_finish(progress))

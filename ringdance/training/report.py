@@ -5,16 +5,18 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from parallel import Group
+from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.training.console import Console
 from ringdance.training.history import History, Record
-from ringdance.training.late_sums import LateSums
+from ringdance.training.late_read import LateRead
+from ringdance.training.late_sums import LateSums, without_waiting
 from ringdance.training.progress import Progress
 from ringdance.training.schedule import learning_rate
 from ringdance.training.settings import Settings
@@ -54,8 +56,26 @@ class Tally:
         }
 
 
+class _Share(NamedTuple):
+    """One rank's part of a `Tally`. The `sums` of its `StepOutcome`s are on their way."""
+
+    sums: LateRead
+    samples: int
+    seconds: float
+    wait_seconds: float
+
+    def fields(self) -> Tensor:
+        loss, correct, scored, correct5 = self.sums.result().tolist()
+        fields = [loss, correct, scored, self.samples, self.seconds, self.wait_seconds, correct5]
+        return torch.tensor(fields, dtype=torch.float64)
+
+
 class Report:
-    """All ranks call each method. Only rank 0 has a `history` and a `console`."""
+    """All ranks call each method. Only rank 0 has a `history` and a `console`.
+
+    A GPU's sums are read a step late, and the ranks' total a step after that, so that the GPU has
+    work meanwhile. A record still holds just the steps up to its own.
+    """
 
     def __init__(
         self, settings: Settings, group: Group, device: torch.device, lead_steps: int = 0
@@ -63,6 +83,10 @@ class Report:
         self.history: History | None = None
         self.console: Console | None = None
         self._settings, self._group = settings, group
+        self._reads_late = device.type in uploads.DEVICES
+        if self._reads_late:
+            lead_steps = without_waiting(group, lead_steps)
+        self._unread: tuple[Progress, float, _Share] | None = None
         self._late_sums = LateSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
         self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
@@ -88,12 +112,30 @@ class Report:
             if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
                 step = progress.step - outcome.steps_late
                 self.console.warn(f"Step {step} is skipped: its gradient is NaN or infinite.")
+        self._start_sum(progress.step)
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:
-            then = functools.partial(self._log_step, progress, rate)
-            self._late_sums.add(progress.step, self._take_own_share(), then)
+            self._unread = progress, rate, self._take_own_share()
+            if not self._reads_late:
+                self._start_sum(progress.step)
         self._late_sums.advance(progress.step)
+
+    def finish_steps(self) -> None:
+        """Waits for the steps that a GPU still has to do, so that their time is counted."""
+        if self._reads_late:
+            LateRead(self._own_sums).result()
+            now = time.perf_counter()
+            self._seconds += now - self._step_began
+            self._step_began = now
+
+    def _start_sum(self, step: int) -> None:
+        """Begins to add up the ranks' shares of the record that was due last, if there is one."""
+        if self._unread:
+            progress, rate, share = self._unread
+            self._unread = None
+            then = functools.partial(self._log_step, progress, rate)
+            self._late_sums.add(step, share.fields(), then)
 
     def _log_step(self, progress: Progress, rate: float, sums: Tensor) -> None:
         self._count(sums)
@@ -130,14 +172,16 @@ class Report:
 
     def _reduce(self) -> None:
         self._late_sums.flush()
-        self._count(self._group.sum_(self._take_own_share()))
+        if self._unread:
+            self._start_sum(self._unread[0].step)
+            self._late_sums.flush()
+        self._count(self._group.sum_(self._take_own_share().fields()))
 
-    def _take_own_share(self) -> Tensor:
+    def _take_own_share(self) -> _Share:
         """The ranks' shares add up to the fields of a `Tally`."""
         samples = self._samples if self._group.rank == 0 else 0
         times = [seconds / self._group.size for seconds in (self._seconds, self._wait_seconds)]
-        *sums, correct5 = self._own_sums.tolist()
-        share = torch.tensor([*sums, samples, *times, correct5], dtype=torch.float64)
+        share = _Share(LateRead(self._own_sums), samples, *times)
         self._own_sums.zero_()
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         return share

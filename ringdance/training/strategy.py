@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from parallel import Group, ShardedLinear
+from ringdance.data import uploads
 from ringdance.data.batches import Batch
+from ringdance.data.prefetch import Prefetcher
 from ringdance.training.averaging import Average
 from ringdance.training.exchanges import make_exchange
-from ringdance.training.exchanges.base import Setup, copy_all
+from ringdance.training.exchanges.base import Setup, copy_all, gradient_norm
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.gate import Gate, Snapshot, Verdict
+from ringdance.training.gate_check import GateCheck
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.loss import loss_and_sums
 from ringdance.training.precision import LossScale, autocast
 from ringdance.training.settings import Invocation, Settings
 from ringdance.training.whitening_bias import WhiteningBias
-from utils import RunError
+from utils import RunError, warn
 
 # More than it takes the loss scale to fall from its largest value to one.
 MOST_SKIPS_IN_A_ROW = 30
@@ -78,6 +81,23 @@ class Strategy:
         self._gate = Gate(self.optimizer, self.exchange.parameters) if is_gated else None
         self.is_compiled = False
         self._compiled_cases: set[tuple[int, bool]] = set()
+        self._prefetcher: Prefetcher[Batch] | None = None
+
+    @property
+    def runs_behind_host(self) -> bool:
+        """Whether the device works through a queue, which runs empty whenever the host waits."""
+        return self.device.type in uploads.DEVICES
+
+    def prefetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Gives the same batches. On a GPU, each step fetches the next while backward runs."""
+        prefetcher = Prefetcher(batches)
+        if self.runs_behind_host:
+            self._prefetcher = prefetcher
+        try:
+            yield from prefetcher
+        finally:
+            if self._prefetcher is prefetcher:
+                self._prefetcher = None
 
     def step(self, batch: Batch, rate: float) -> StepOutcome:
         scale = self.loss_scale.value if self.loss_scale else 1.0
@@ -102,7 +122,10 @@ class Strategy:
     def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
         copy_all(self._buffers_before, self._buffers)
         sums = self._compute_gradients(batch, scale)
-        of_others = self.exchange.finish_gradients(scale)
+        return self._judge(sums, self.exchange.finish_gradients(scale), scale)
+
+    def _judge(self, sums: Tensor, of_others: float, scale: float) -> StepOutcome:
+        """Steps or skips. `of_others` is the gradient's norm without a sharded classifier."""
         limit = self._settings.clip_grad_norm
         of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
         norm = math.hypot(of_others, of_head) / scale
@@ -122,12 +145,36 @@ class Strategy:
 
     def _step_through(self, gate: Gate, batch: Batch, scale: float) -> StepOutcome:
         """The same step, with no value read on the host."""
+        if gate.checks_left:
+            copy_all(self._buffers_before, self._buffers)
         buffers = Snapshot(self._buffers)
         sums = self._compute_gradients(batch, scale)
         self.exchange.finish_reduction()
+        if gate.checks_left and not self._passes_check(gate, scale):
+            self._count(gate.swap_verdict())
+            self._gate = None
+            return self._judge(sums, gradient_norm(self.exchange.parameters), scale)
         skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
         earlier = self._count(gate.swap_verdict(skipped, scale))
         return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
+
+    def _passes_check(self, gate: Gate, scale: float) -> bool:
+        """The answer is the same on all ranks, since the two ways differ in their rounding."""
+        limit = self._settings.clip_grad_norm
+        check = GateCheck(self.optimizer, self.exchange.parameters, scale, limit)
+        results = self._group.allgather_object((check.fault(), check.is_complete))
+        for rank, (fault, _) in enumerate(results):
+            if fault:
+                if self._group.rank == 0:
+                    warn(
+                        f"the step that skips on the device failed its self-check on rank {rank}: "
+                        f"{fault}. The run falls back to reading each gradient's norm on the "
+                        "host, which is slower."
+                    )
+                return False
+        if all(is_complete for _, is_complete in results):
+            gate.checks_left -= 1
+        return True
 
     def _compute_gradients(self, batch: Batch, scale: float) -> Tensor:
         sums = torch.zeros(4, dtype=torch.float64, device=self.device)
@@ -142,6 +189,9 @@ class Strategy:
             weight = scale * self.exchange.loss_factor / batch.global_size
             self._whitening_bias.anchored(loss * weight).backward()
             sums += of_pass
+        if self._prefetcher:
+            # The device is busy with backward now. After the wait for the sums it would be idle.
+            self._prefetcher.prefetch()
         return sums
 
     def _count(self, verdict: Verdict | None) -> bool:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from parallel import Group
-from ringdance.training.late_sums import LateSums
+from ringdance.training.late_sums import LateSums, without_waiting
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.lifetime.time_limit import parse_duration, slurm_seconds_left
 from ringdance.training.settings import Stopping
@@ -21,12 +21,15 @@ _SPARE_SHARE, _LEAST_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.05, 3.0, 60.0
 
 
 class Alarms:
-    """All ranks call each method. `cause` and `take_save` are the same on all."""
+    """All ranks call each method. `cause` and `take_save` are the same on all.
+
+    Several ranks read each step's vote a step later, or `lead_steps` later if that is more.
+    """
 
     def __init__(self, stopping: Stopping, group: Group, lead_steps: int = 0) -> None:
         self.cause: str | None = None
-        self._group, self._lead_steps = group, lead_steps
-        self._votes = LateSums(group, "alarms", lead_steps)
+        self._group, self._lead_steps = group, without_waiting(group, lead_steps)
+        self._votes = LateSums(group, "alarms", self._lead_steps)
         self._save_is_due = self._was_cut_short = False
         self._save_seconds = self._step_seconds = 0.0
         self._save_interval = 60 * stopping.checkpoint_minutes or math.inf

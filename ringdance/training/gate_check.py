@@ -1,0 +1,122 @@
+"""The Gate's self-check: its step and its skip beside the host's, on a run's real gradients."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringdance.training.exchanges.base import gradient_norm, gradients_of, scale_gradients
+from ringdance.training.gate import Gate, Snapshot
+from ringdance.training.optimizers import Optimizer
+
+# The two ways round the gradient's factor differently, and Muon magnifies that.
+_TOLERATED_SHARE_OF_UPDATE = 0.01
+_TOLERATED_ROUNDINGS = 4
+
+
+class _State(NamedTuple):
+    """Copies on the host, so that the check takes none of the device's memory."""
+
+    weights: list[Tensor]
+    optimizer: dict[str, dict[str, Tensor]]
+
+    def by_name(self) -> dict[str, Tensor]:
+        named = {f"parameter {number}": weight for number, weight in enumerate(self.weights)}
+        for name, entries in self.optimizer.items():
+            named |= {f"{key} of {name}": value for key, value in entries.items()}
+        return named
+
+
+class GateCheck:
+    """Make it once the gradients are reduced. They are `scale` too large."""
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: Sequence[Tensor], scale: float, largest_norm: float
+    ) -> None:
+        self._optimizer, self._parameters = optimizer, parameters
+        self._scale, self._largest_norm = scale, largest_norm
+        self._norm = gradient_norm(parameters) / scale
+        self._gradients = [_on_host(gradient) for gradient in gradients_of(parameters)]
+        self._before = self._state()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it tries a step too. A gradient that overflowed can show only the skip."""
+        return math.isfinite(self._norm)
+
+    @torch.no_grad()
+    def fault(self) -> str | None:
+        """Returns what the Gate does wrong, or None. Weights, gradients and state are kept."""
+        try:
+            fault = self._fault_in_skip()
+            if fault is None and self.is_complete:
+                fault = self._fault_in_step()
+        except RuntimeError as error:
+            fault = str(error).strip().partition("\n")[0].rstrip(".")
+        self._restore()
+        return fault
+
+    def _fault_in_skip(self) -> str | None:
+        gradients_of(self._parameters)[-1].fill_(math.nan)
+        return self._fault_of_gate(expected=self._before, must_skip=True)
+
+    def _fault_in_step(self) -> str | None:
+        self._restore()
+        clipping = 1.0
+        if self._largest_norm:
+            clipping = min(1.0, self._largest_norm / (self._norm + 1e-6))
+        scale_gradients(self._parameters, clipping / self._scale)
+        self._optimizer.step()
+        expected = self._state()
+        self._restore()
+        return self._fault_of_gate(expected, must_skip=False)
+
+    def _fault_of_gate(self, expected: _State, must_skip: bool) -> str | None:
+        gate = Gate(self._optimizer, self._parameters)
+        # It stands for BatchNorm's statistics, which the forward pass changes and a skip restores.
+        statistic = self._parameters[0].new_zeros(1)
+        snapshot = Snapshot([statistic])
+        statistic.add_(1)
+        gate.swap_verdict(gate.update(self._scale, self._largest_norm, snapshot))
+        verdict = gate.swap_verdict()
+        occasion = "a gradient of NaN" if must_skip else "a finite gradient"
+        if verdict is None or verdict.skipped != must_skip:
+            return f"it misjudged {occasion}"
+        if statistic.item() != (0 if must_skip else 1):
+            return f"the buffers were wrong after {occasion}"
+        if name := _first_difference(self._state(), expected, self._before):
+            return f"{name} was wrong after {occasion}"
+        return None
+
+    def _state(self) -> _State:
+        optimizer = {
+            name: {key: _on_host(value) for key, value in entries.items()}
+            for name, entries in self._optimizer.state_dict().items()
+        }
+        return _State([_on_host(parameter) for parameter in self._parameters], optimizer)
+
+    def _restore(self) -> None:
+        live = [*self._parameters, *gradients_of(self._parameters)]
+        for tensor, saved in zip(live, [*self._before.weights, *self._gradients], strict=True):
+            tensor.copy_(saved)
+        # A copy, since an optimizer on the host would go on with these very tensors.
+        self._optimizer.load_state_dict(copy.deepcopy(self._before.optimizer))
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _first_difference(found: _State, expected: _State, before: _State) -> str | None:
+    wanted, start = expected.by_name(), before.by_name()
+    for name, value in found.by_name().items():
+        # State that does not exist yet is the same as zeros.
+        target = wanted.get(name, torch.zeros_like(value))
+        update = target - start.get(name, 0)
+        rounding = _TOLERATED_ROUNDINGS * torch.finfo(value.dtype).eps * target.norm()
+        if not (value - target).norm() <= _TOLERATED_SHARE_OF_UPDATE * update.norm() + rounding:
+            return name
+    return None

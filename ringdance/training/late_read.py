@@ -1,0 +1,22 @@
+"""Reading a value from a GPU without emptying its queue."""
+
+import torch
+from torch import Tensor
+
+
+class LateRead:
+    """Queues a copy of `tensor` to the host. Ask for the result once more work is queued."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # From a GPU, torch makes such a copy into pinned memory.
+        self._on_host = tensor.to("cpu", non_blocking=True, copy=True)
+        self._arrived = None
+        if tensor.is_cuda:
+            self._arrived = torch.cuda.Event()
+            self._arrived.record(torch.cuda.current_stream(tensor.device))
+
+    def result(self) -> Tensor:
+        """Waits for the copy, and for nothing that was queued after it."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._on_host
