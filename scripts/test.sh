@@ -3,8 +3,10 @@
 # --quick leaves out the tests that start processes, and --all adds the longest.
 # Other arguments go to pytest.
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
-scripts/install.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+cd "$root"
+scripts/install.sh --extras all
+export PATH="$venv/bin:$PATH"
 
 if [ "${1:-}" = --quick ]; then
   shift
@@ -13,7 +15,7 @@ elif [ "${1:-}" = --all ]; then
   shift
   set -- -m "" "$@"
 fi
-.venv/bin/ruff check .
-.venv/bin/ruff format --check .
-.venv/bin/mypy
-.venv/bin/pytest -n 2 --dist worksteal "$@"
+ruff check .
+ruff format --check .
+mypy
+pytest -n 2 --dist worksteal "$@"

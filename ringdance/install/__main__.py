@@ -1,19 +1,74 @@
-"""The last step of scripts/install.sh."""
+"""Fill a checkout's environment: torch, ringdance, and Horovod, which is checked on two ranks."""
 
 import argparse
+import contextlib
+import subprocess
 import sys
+from pathlib import Path
 
-from ringdance.install import installer
+from ringdance.install import bundle, installer, packages
 from ringdance.install.installer import check_allreduce
 
 __all__ = ["check_allreduce", "main"]
 
 
-def main() -> int:
-    about = installer.__doc__
-    parser = argparse.ArgumentParser("scripts/install.sh", description=about, allow_abbrev=False)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("scripts/install.sh", description=__doc__, allow_abbrev=False)
     installer.add_arguments(parser)
-    return installer.run(parser.parse_args())
+    parser.add_argument(
+        "--extras",
+        help="all, none, or a list such as onnx,timm. Default: all, but beside an existing torch "
+        "only the bundle's",
+    )
+    parser.add_argument(
+        "--cuda",
+        type=int,
+        choices=[12, 13],
+        help="the newest CUDA that the GPU hosts' driver runs. Default: that of this host",
+    )
+    parser.add_argument(
+        "--existing-torch",
+        action="store_true",
+        help="use the torch and the other packages that PYTHON already has",
+    )
+    parser.add_argument(
+        "--bundle",
+        type=Path,
+        metavar="FILE",
+        help="install from this file of scripts/bundle.sh, with no network, beside PYTHON's torch",
+    )
+    # scripts/install.sh names the Python that the user has chosen.
+    parser.add_argument("--host-python", help=argparse.SUPPRESS)
+    return parser
+
+
+def _install(typed: argparse.Namespace) -> str:
+    installer.use_own_programs()
+    architectures = installer.settle_architectures(typed.device)
+    if typed.host_python is None:  # Not through scripts/install.sh: the packages are the user's.
+        return installer.install_horovod(architectures, typed.rebuild, not typed.no_system_packages)
+    with bundle.opened(typed.bundle) if typed.bundle else contextlib.nullcontext() as offline:
+        if offline or typed.existing_torch:
+            packages.borrow_packages(typed.host_python)
+        extras = offline.extras if offline else []
+        if typed.extras or not (offline or packages.is_borrowing()):
+            extras = packages.parse_extras(typed.extras or "all")
+        wheels = offline.wheels if offline else None
+        packages.ensure_pip(next(wheels.glob("pip-*.whl")) if wheels else None)
+        if offline:
+            offline.install_programs(needs_nvcc=bool(architectures))
+        torch = packages.settle_torch(architectures, typed.cuda, typed.device == "auto")
+        is_new = packages.install_packages(torch, extras, wheels)
+    use_system_packages = not (typed.no_system_packages or typed.bundle)
+    checked = installer.install_horovod(architectures, typed.rebuild, use_system_packages)
+    if is_new:  # A run would otherwise build them within its first step.
+        subprocess.run([sys.executable, "-m", "ringdance.kernels"], cwd=packages.CHECKOUT)
+    return checked
+
+
+def main() -> int:
+    typed = _parser().parse_args()
+    return installer.reporting(lambda: _install(typed))
 
 
 if __name__ == "__main__":
