@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hosts import INTERFACE, NoNamespaces, make_hosts
+from ringdance.training.lifetime.time_limit import slurm_seconds_left
 from tests.support.launch import BIN, MAIN, MAIN_HOROVOD, PYTHON, ROOT, Job, launch, wait_until
 from tests.support.runs import assert_same_run, assert_same_weights, load, logged_step, summary
 
@@ -92,3 +93,61 @@ def test_a_slurm_job_requeues_itself_and_ends_with_the_unbroken_weights(call, ci
     assert summary("run")["status"] == "stopped", log
     call(flags, "--out one").succeeded()
     assert_same_weights("run", "one")
+
+
+# The last task has the array's own number. It is stopped once, while the first one trains on.
+IN_AN_ARRAY = """
+wait_for() { until eval "$1"; do [ -n "$(squeue -h)" ] || exit 1; sleep 0.2; done; }
+array=$(sbatch --parsable --array 0-1 --time 30 --output task-%a.log "$@")
+wait_for '[ -s run-0/metrics.jsonl ] && [ -s run-1/metrics.jsonl ]'
+squeue -h -o '%A %i' | grep -q "^$array ${array}_1$" || exit 1
+echo "stop_after_steps = 0" >end.toml
+scancel --signal USR1 "${array}_1"
+wait_for 'grep -qs stopped run-1/summary.json'
+squeue -h -j "${array}_0" -o %T >state-0
+"""
+
+
+@pytest.mark.long
+def test_a_task_of_a_slurm_array_requeues_only_itself(cifar):
+    flags = [cifar, EXACT, "--epochs 50000 --seed %a --config end.toml"]
+    Path("end.toml").touch()
+    Path("submit.sh").write_text(IN_AN_ARRAY)
+    scripts, path = ROOT / "scripts/slurm", {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    submit = ["bash submit.sh", scripts / "train.sbatch", "run-%a", flags]
+    outcome = launch(scripts / "one-node.sh", "cluster", submit, env=path, timeout=600)
+    if outcome.code == 77:
+        pytest.skip(outcome.err)
+    logs = [file.read_text() for file in sorted(Path().glob("task-*.log"))]
+    assert outcome.code == 0, outcome.err + "".join(logs)
+    assert Path("state-0").read_text() == "RUNNING\n"
+    assert "resumed" not in logs[0]
+    assert "Requeuing job 1_1." in logs[1]
+    assert "resumed" in logs[1]
+    assert [load(f"run-{task}")["settings"]["seed"] for task in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "job", "folder"),
+    [
+        ({}, "7", "run-%a"),
+        ({"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}, "7_0", "run-0"),
+    ],
+)
+def test_slurm_is_asked_about_this_task_alone(monkeypatch, variables, job, folder):
+    """As in Slurm, the array's number stands for all of its tasks."""
+    commands = {
+        "srun": f"sleep 0.05; mkdir {folder}; "
+        f"""echo '"status": "interrupted"' >{folder}/summary.json; exit 75""",
+        "scontrol": 'echo "$@" >scontrol.log',
+        "squeue": f'if [ "$3" = {job} ]; then echo 5:00; else echo 9:00; echo 5:00; fi',
+    }
+    for name, script in commands.items():
+        Path(name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    for name, value in (variables | {"SLURM_JOB_ID": "7"}).items():
+        monkeypatch.setenv(name, value)
+    assert slurm_seconds_left() == 300
+    assert launch("bash", ROOT / "scripts/slurm/train.sbatch", "run-%a data").code == 75
+    assert Path("scontrol.log").read_text() == f"requeue {job}\n"

@@ -21,9 +21,18 @@ def parse_duration(text: str) -> float:
     return int(found[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
 
 
+def _slurm_job() -> str | None:
+    """One task of an array has the array's number, which to Slurm's commands means all tasks."""
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    if array and task:
+        return f"{array}_{task}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def slurm_seconds_left() -> float | None:
     """squeue knows of a changed limit, and of Slurm before 23.02, which sets no variable."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    job = _slurm_job()
+    if not job:
         return None
     with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
         command = ["squeue", "--noheader", "--jobs", job, "--format", "%L"]
