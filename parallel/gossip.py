@@ -83,6 +83,11 @@ class Gossip:
         """A rank that has ended a step knows that all have ended the one so many before it."""
         return self.topology.reach + 1 if self._group.size > 1 else 0
 
+    def sums_by_nccl(self, device: torch.device) -> bool:
+        """Whether this rank's cliques of more than two ranks sum weights on `device` by NCCL."""
+        groups = [group for group in self._clique_groups.values() if group.size > 2]
+        return all(group.sums_by_nccl(device) for group in groups)
+
     @torch.no_grad()
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
         """With no optimizer it only mixes: the peers need this rank even if it skips its step."""

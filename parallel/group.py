@@ -42,6 +42,16 @@ class Group(ABC):
     description = "one process"
     needs_ordered_starts = False
     """Whether all ranks must also begin their background collectives in the same order."""
+    host_library = "this process"
+    """What carries the tensors that NCCL does not."""
+
+    def sums_by_nccl(self, device: torch.device) -> bool:
+        """Whether gradients on `device` are summed by NCCL."""
+        return False
+
+    def swaps_by_nccl(self, device: torch.device) -> bool:
+        """Whether `start_swap` moves tensors on `device` by NCCL."""
+        return False
 
     @abstractmethod
     def sum_(self, tensor: Tensor) -> Tensor:

@@ -12,35 +12,41 @@ import torch
 from torch import Tensor
 
 from parallel.group import Group, Pending, Wait
+from parallel.horovod_variables import DYNAMIC_SETS, adopt_first_ranks_variables, tuned_variables
+from parallel.mpi_buffers import cuda_aware_mistake
 from parallel.mpi_group import MpiGroup
 from parallel.notices import Notices, StoredNotices
 
 T = TypeVar("T")
 
-_TUNED_VARIABLES = {
-    # Open MPI otherwise spins in Horovod's thread, and takes half of a busy core.
-    "OMPI_MCA_mpi_yield_when_idle": "1",
-    # What Horovod fuses depends on timing, and rounding would follow. Our buckets are fixed.
-    "HOROVOD_FUSION_THRESHOLD": "0",
-}
-# On CPUs each wake-up of Horovod's thread interrupts the arithmetic. Longer cycles than this, in
-# milliseconds, delay the last bucket by more than they save.
-_CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "2"}
-# Its thread asks all ranks for work in every cycle, which takes some 4% of a slow link.
-_IDLE_CPU_VARIABLES = {"HOROVOD_CYCLE_TIME": "200"}
+MOST_BYTES_BESIDE_NCCL = 256 * 2**10
+"""A blocking collective up to this size goes through MPI, even where there is NCCL.
+
+Through Horovod it would wait for the next cycle, which takes longer than a small copy to the host.
+An NCCL communicator of our own is no way out: beside Horovod's thread, it could deadlock.
+"""
 _STORE_SECONDS = 5
-_DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
 
 
 class HorovodUnavailable(Exception):
     """Horovod, its torch extension or MPI cannot be loaded."""
 
 
-def start_horovod(sums_gradients: bool = True) -> Group:
-    """Join the ranks that the launcher started. Variables that the user has set win."""
+class UnsuitableMpi(HorovodUnavailable):
+    """MPI has started, but cannot do what the job needs. The text has the cause and the remedy."""
+
+
+def start_horovod(
+    sums_gradients: bool = True, sums_in_layers: bool = False, may_split: bool = True
+) -> Group:
+    """Join the ranks that the launcher started. Variables that the user has set win.
+
+    The arguments change only the speed. They say whether the job will sum gradients at all,
+    whether its layers will wait for sums as SyncBatchNorm's do, and whether it may `split` the
+    ranks. Without `may_split`, the parts of a split use MPI even where there is NCCL.
+    """
     on_gloo = os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
-    on_cpus = _CPU_VARIABLES if sums_gradients or on_gloo else _IDLE_CPU_VARIABLES
-    tuned = _TUNED_VARIABLES | ({} if torch.cuda.is_available() else on_cpus)
+    tuned = tuned_variables(torch.cuda.is_available(), on_gloo, sums_gradients, sums_in_layers)
     for name, value in tuned.items():
         os.environ.setdefault(name, value)
     try:
@@ -61,11 +67,33 @@ def start_horovod(sums_gradients: bool = True) -> Group:
     if communicator is None:
         hvd.init()
         return HorovodGroup(hvd)
-    # For NCCL among some of the ranks. It slows each cycle a little, so only where that can arise.
-    if torch.cuda.is_available() and hvd.nccl_built() and communicator.size > 3:
-        os.environ.setdefault(_DYNAMIC_SETS, "1")
+    # NCCL among some of the ranks needs process sets, which cost an allgather in every cycle. They
+    # cannot be allowed later: with our variables set, a second hvd.init crashes.
+    if may_split and torch.cuda.is_available() and hvd.nccl_built() and communicator.size > 3:
+        os.environ.setdefault(DYNAMIC_SETS, "1")
+    adopt_first_ranks_variables(communicator)
+    _refuse_unsuitable_mpi(communicator)
     hvd.init(comm=communicator)
+    # Before Adasum on a GPU tensor, Horovod forks the rank to ask whether there is a GPU. A fork
+    # from a backward hook, with MPI and CUDA running, can hang. The tensor has given the answer.
+    hvd.mpi_ops.gpu_available = lambda _framework: True
     return MpiHorovodGroup(hvd, communicator.Dup())
+
+
+def _refuse_unsuitable_mpi(communicator: Any) -> None:
+    """Raise on all ranks if the MPI of one will not do."""
+    from mpi4py import MPI
+
+    own = cuda_aware_mistake()
+    if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+        own = (
+            "MPI has started without MPI_THREAD_MULTIPLE, and both Horovod's thread and the "
+            "trainer's call it.\nUnset MPI4PY_RC_THREAD_LEVEL and MPI4PY_RC_THREADS, or use an MPI "
+            "that was built for threads. horovodrun --gloo and torchrun need no MPI."
+        )
+    for mistake in communicator.allgather(own):
+        if mistake:
+            raise UnsuitableMpi(mistake)
 
 
 def _pending(hvd: Any, handle: int) -> Pending[Tensor]:
@@ -76,11 +104,15 @@ class HorovodGroup(Group):
     """All ranks, with every collective through Horovod. It needs no MPI, so it suits Gloo."""
 
     description = "Horovod on Gloo"
+    host_library = "Gloo"
 
     def __init__(self, hvd: Any) -> None:
         self._hvd = hvd
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+
+    def sums_by_nccl(self, device: torch.device) -> bool:
+        return device.type == "cuda" and bool(self._hvd.nccl_built())
 
     def sum_(self, tensor: Tensor) -> Tensor:
         self.start_sum_(tensor, f"sum.{tensor.dtype}.{tensor.numel()}")()
@@ -154,16 +186,22 @@ class _ProcessSet(MpiGroup):
         self._hvd, self._process_set = hvd, process_set
 
     def _by_nccl(self, device: torch.device) -> bool:
-        return device.type == "cuda" and self._hvd.nccl_built()
+        return device.type == "cuda" and bool(self._hvd.nccl_built())
+
+    def sums_by_nccl(self, device: torch.device) -> bool:
+        return self._by_nccl(device)
+
+    def _blocks_on_nccl(self, like: Tensor, values: int) -> bool:
+        """Whether a blocking collective on so many `values` is worth the wait for a cycle."""
+        return self._by_nccl(like.device) and values * like.itemsize > MOST_BYTES_BESIDE_NCCL
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if not self._by_nccl(tensor.device):
+        if not self._blocks_on_nccl(tensor, tensor.numel()):
             return super().sum_(tensor)
         # Horovod has no bfloat16.
         sent = tensor.float() if tensor.dtype == torch.bfloat16 else tensor.detach()
         name, among = f"sum.{sent.dtype}.{sent.numel()}", self._process_set
-        if sent.numel():
-            self._hvd.allreduce_(sent, name=name, op=self._hvd.Sum, process_set=among)
+        self._hvd.allreduce_(sent, name=name, op=self._hvd.Sum, process_set=among)
         return tensor.copy_(sent) if sent.dtype != tensor.dtype else tensor
 
     def start_ordered_sum(self, tensor: Tensor, total: Tensor, name: str) -> Wait:
@@ -174,17 +212,21 @@ class _ProcessSet(MpiGroup):
 
     # Horovod's allgather is not always built on NCCL, and its reduce-scatter takes no counts.
     def allgather_rows(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        return (Group if self._by_nccl(rows.device) else MpiGroup).allgather_rows(
-            self, rows, counts
-        )
+        if self._blocks_on_nccl(rows, sum(counts) * rows.shape[1:].numel()):
+            return Group.allgather_rows(self, rows, counts)
+        return super().allgather_rows(rows, counts)
 
     def sum_scatter_rows(self, whole: Tensor, counts: Sequence[int]) -> Tensor:
-        way = Group if self._by_nccl(whole.device) else MpiGroup
-        return way.sum_scatter_rows(self, whole, counts)
+        if self._blocks_on_nccl(whole, whole.numel()):
+            return Group.sum_scatter_rows(self, whole, counts)
+        return super().sum_scatter_rows(whole, counts)
 
 
 class MpiHorovodGroup(_ProcessSet, HorovodGroup):
-    """All ranks under MPI. Blocking collectives go straight to MPI, and skip Horovod's cycle."""
+    """All ranks under MPI.
+
+    Blocking collectives go straight to MPI and skip Horovod's cycle, but for large ones on GPUs.
+    """
 
     description = "Horovod on MPI"
     start_sum_ = HorovodGroup.start_sum_
@@ -192,9 +234,10 @@ class MpiHorovodGroup(_ProcessSet, HorovodGroup):
     def __init__(self, hvd: Any, communicator: Any) -> None:
         super().__init__(hvd, communicator, hvd.global_process_set)
         self._process_sets: dict[tuple[int, ...], Any] = {}
+        self._has_equal_hosts = len(set(self.allgather_object(self.local_size))) == 1
 
     def _part(self, communicator: Any, colours: tuple[int, ...]) -> Group:
-        if os.environ.get(_DYNAMIC_SETS) != "1":
+        if os.environ.get(DYNAMIC_SETS) != "1":
             return MpiGroup(communicator)
         members = {c: tuple(r for r, own in enumerate(colours) if own == c) for c in colours}
         for ranks in members.values():  # All ranks add each set, members or not.
@@ -207,7 +250,7 @@ class MpiHorovodGroup(_ProcessSet, HorovodGroup):
 
     def adasum_obstacle(self, device: torch.device) -> str | None:
         on_nccl = self._by_nccl(device)
-        if on_nccl and not self._hvd.is_homogeneous():
+        if on_nccl and not self._has_equal_hosts:
             return "Adasum on GPUs needs the same number of ranks on every host"
         count = self.size // self.adasum_averaged_ranks(device)
         if count & (count - 1):

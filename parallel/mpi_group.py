@@ -1,16 +1,17 @@
 """A group on any MPI communicator. mpi4py is imported when the first one is made."""
 
 import contextlib
-import ctypes
 import functools
-import os
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from parallel.group import Group, Pending, SoloGroup, Wait
+from parallel.mpi_buffers import as_buffer, passes_gpu_memory, stays_on_gpu
 from parallel.mpi_progress import Transfer
 from parallel.notices import MpiNotices, Notices
 
@@ -19,32 +20,12 @@ T = TypeVar("T")
 # MPI has no half-precision types, and sums bfloat16 to garbage without a word.
 MPI_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 _SWAP_TAG = 0x5157
+_MOST_BYTES_IN_ONE_CALL = 2**30  # MPI counts in 32 bits.
 
 
-@functools.cache
 def mpi_takes_gpu_memory() -> bool:
-    from mpi4py import MPI
-
-    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1":  # Cray's.
-        return True
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return bool(query and query())
-
-
-@contextlib.contextmanager
-def _buffer(tensor: Tensor, read: bool = True, write: bool = True) -> Iterator[Any]:
-    """`tensor` as MPI can take it: in place, or else through pinned host memory."""
-    tensor = tensor.detach()
-    if not tensor.is_cuda:
-        yield tensor.numpy()
-    elif mpi_takes_gpu_memory() and tensor.numel():
-        torch.cuda.current_stream(tensor.device).synchronize()  # MPI knows no streams.
-        yield tensor
-    else:
-        on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        yield (on_host.copy_(tensor) if read else on_host).numpy()
-        if write:
-            tensor.copy_(on_host, non_blocking=True)
+    """Whether GPU tensors go to MPI as they are, which the user must ask for."""
+    return passes_gpu_memory()
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -52,13 +33,20 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _start(
-    sent: Tensor, received: Tensor, post: Callable[[Any, Any], list[Any]], is_queued: bool = False
+    sent: Tensor,
+    received: Tensor,
+    post: Callable[[Any, Any], list[Any]],
+    is_queued: bool = False,
+    through_host: bool = False,
 ) -> Wait:
     """`post` makes MPI's requests on the two buffers, which are held until the wait."""
     buffers = contextlib.ExitStack()
-    outgoing = buffers.enter_context(_buffer(sent, write=False))
-    incoming = buffers.enter_context(_buffer(received, read=False))
-    transfer = Transfer(functools.partial(post, outgoing, incoming), is_queued)
+    outgoing = buffers.enter_context(as_buffer(sent, write=False, through_host=through_host))
+    incoming = buffers.enter_context(as_buffer(received, read=False, through_host=through_host))
+    gpu = None
+    if stays_on_gpu(sent) and not through_host:
+        gpu = sent.device
+    transfer = Transfer(functools.partial(post, outgoing, incoming), is_queued, gpu)
 
     def wait() -> None:
         with buffers:
@@ -69,6 +57,7 @@ def _start(
 
 class MpiGroup(Group):
     description = "MPI"
+    host_library = "MPI"
 
     def __init__(self, communicator: Any) -> None:
         from mpi4py import MPI
@@ -84,7 +73,7 @@ class MpiGroup(Group):
 
     def sum_(self, tensor: Tensor) -> Tensor:
         wide = _widened(tensor)
-        with _buffer(wide) as buffer:
+        with as_buffer(wide) as buffer:
             self.communicator.Allreduce(self._in_place, buffer)
         return tensor if wide is tensor else tensor.copy_(wide)
 
@@ -97,8 +86,13 @@ class MpiGroup(Group):
             wide = torch.empty_like(total, dtype=torch.float32)
             wait = self.start_ordered_sum(tensor.float(), wide, name)
             return lambda: (wait(), total.copy_(wide))
-        # Not in place, for which Open MPI sends the whole tensor along a tree.
-        return _start(tensor, total, lambda own, out: [self.communicator.Iallreduce(own, out)])
+
+        def post(outgoing: Any, incoming: Any) -> list[Any]:
+            # Not in place, for which Open MPI sends the whole tensor along a tree.
+            return [self.communicator.Iallreduce(outgoing, incoming)]
+
+        # Even a CUDA-aware Open MPI takes no GPU memory in this call.
+        return _start(tensor, total, post, through_host=True)
 
     def start_swap(self, sent: Tensor, received: Tensor, peer: int) -> Wait:
         def post(outgoing: Any, incoming: Any) -> list[Any]:
@@ -113,7 +107,7 @@ class MpiGroup(Group):
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         on_host = tensor.detach().cpu()
-        for part in on_host.view(-1).view(torch.uint8).split(2**30):  # MPI counts in 32 bits.
+        for part in on_host.view(-1).view(torch.uint8).split(_MOST_BYTES_IN_ONE_CALL):
             self.communicator.Bcast(part.numpy())
         return tensor.copy_(on_host) if tensor.is_cuda else tensor
 
@@ -121,7 +115,7 @@ class MpiGroup(Group):
         own = _widened(rows)
         whole = own.new_empty(sum(counts), *rows.shape[1:])
         sizes = [count * rows.shape[1:].numel() for count in counts]
-        with _buffer(own, write=False) as sent, _buffer(whole, read=False) as received:
+        with as_buffer(own, write=False) as sent, as_buffer(whole, read=False) as received:
             self.communicator.Allgatherv(sent, (received, sizes))
         return whole.to(rows.dtype)
 
@@ -129,7 +123,7 @@ class MpiGroup(Group):
         wide = _widened(whole)
         own = wide.new_empty(counts[self.rank], *whole.shape[1:])
         sizes = [count * whole.shape[1:].numel() for count in counts]
-        with _buffer(wide, write=False) as sent, _buffer(own, read=False) as received:
+        with as_buffer(wide, write=False) as sent, as_buffer(own, read=False) as received:
             self.communicator.Reduce_scatter(sent, received, sizes)
         return own.to(whole.dtype)
 
@@ -138,7 +132,15 @@ class MpiGroup(Group):
         return cast(T, value if self.rank == 0 else received)  # Rank 0 would get a copy.
 
     def allgather_object(self, value: T) -> list[T]:
-        return self.communicator.allgather(value)
+        # pkl5's allgather sends a message from each rank to each, so it is kept for huge objects.
+        own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        sizes = np.empty(self.size, np.int64)
+        self.communicator.Allgather(np.array([len(own)], np.int64), sizes)
+        if sizes.sum() > _MOST_BYTES_IN_ONE_CALL:
+            return self.communicator.allgather(value)
+        whole = np.empty(sizes.sum(), np.uint8)
+        self.communicator.Allgatherv(np.frombuffer(own, np.uint8), (whole, sizes.tolist()))
+        return [pickle.loads(part.data) for part in np.split(whole, sizes.cumsum()[:-1])]
 
     def gather_object(self, value: T) -> list[T]:
         return self.communicator.gather(value) or []

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 _POKE_SECONDS = 0.002
 _POLL_SECONDS = 0.0001
 # MPI ends all transfers on a link together, so with more of them the first could not be used early.
@@ -20,11 +22,17 @@ _MOST_QUEUED_AT_ONCE = 2
 class Transfer:
     """`post` makes MPI's requests, which then advance in the background.
 
-    If it `is_queued`, that happens once earlier queued transfers have made room.
+    If it `is_queued`, that happens once earlier queued transfers have made room. `gpu` is the
+    device of its buffers, if they are not on the host.
     """
 
-    def __init__(self, post: Callable[[], list[Any]], is_queued: bool = False) -> None:
-        self._post, self.is_queued = post, is_queued
+    def __init__(
+        self,
+        post: Callable[[], list[Any]],
+        is_queued: bool = False,
+        gpu: torch.device | None = None,
+    ) -> None:
+        self._post, self.is_queued, self.gpu = post, is_queued, gpu
         self._requests = None if is_queued else post()
         self._has_ended = False
         _driver().add(self)
@@ -54,6 +62,7 @@ class _Driver:
         from mpi4py import MPI
 
         self._open: list[Transfer] = []
+        self._gpu: torch.device | None = None
         self._changed, self._is_closing = threading.Condition(), False
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._thread = threading.Thread(target=self._run, name="mpi-progress", daemon=True)
@@ -63,6 +72,8 @@ class _Driver:
     def add(self, transfer: Transfer) -> None:
         with self._changed:
             self._open.append(transfer)
+            if transfer.gpu is not None:
+                self._gpu = transfer.gpu
             self.advance()
             self._changed.notify()
 
@@ -78,9 +89,14 @@ class _Driver:
                     room -= transfer.is_queued
 
     def _run(self) -> None:
+        own_gpu = None
         while not self._is_closing:
             with self._changed:
                 self._changed.wait_for(lambda: self._open or self._is_closing)
+                if self._gpu != own_gpu:
+                    # A new thread is on GPU 0, and a CUDA-aware MPI works on the thread's GPU.
+                    own_gpu = self._gpu
+                    torch.cuda.set_device(own_gpu)
                 self.advance()
             time.sleep(_POKE_SECONDS)
 

@@ -51,6 +51,7 @@ class TorchGroup(Group):
     """All ranks of an initialised torch.distributed, or those of `process_group`."""
 
     needs_ordered_starts = True
+    host_library = "Gloo"
 
     def __init__(
         self, process_group: Any = None, local_rank: int | None = None, store: Any = None
@@ -70,6 +71,12 @@ class TorchGroup(Group):
     @staticmethod
     def _new_group(ranks: list[int] | None) -> Any:
         return dist.new_group(ranks, timeout=_COLLECTIVE_TIMEOUT)
+
+    def sums_by_nccl(self, device: torch.device) -> bool:
+        return self._has_nccl and device.type == "cuda"
+
+    def swaps_by_nccl(self, device: torch.device) -> bool:
+        return self.sums_by_nccl(device)
 
     def _sendable(self, tensor: Tensor) -> Tensor:
         return (tensor if self._has_nccl else tensor.cpu()).detach().contiguous()

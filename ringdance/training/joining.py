@@ -34,11 +34,22 @@ def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
             "for main.py.\nLeave them out: here the launcher connects the ranks."
         )
     _announce(launcher_rank(), launcher_size())
-    from parallel.horovod_group import HorovodUnavailable, start_horovod
+    from parallel.horovod_group import HorovodUnavailable, UnsuitableMpi, start_horovod
+    from ringdance.training.early_settings import guess_settings, may_split_ranks
 
+    guess = guess_settings(flags)
+    known = guess or flags
     try:
         with watchdog.connecting():
-            group = start_horovod(sums_gradients=flags.get("strategy") != "gossip")
+            group = start_horovod(
+                sums_gradients=known.get("strategy") != "gossip",
+                sums_in_layers=bool(known.get("sync_bn")),
+                may_split=may_split_ranks(guess),
+            )
+    except UnsuitableMpi as cause:
+        if launcher_rank() != 0:  # All ranks have this error, and MPI ends when rank 0 has said it.
+            raise SystemExit(UserError.exit_code) from cause
+        raise UserError(str(cause)) from cause
     except HorovodUnavailable as cause:
         raise RunError(
             f"Horovod or MPI cannot be loaded: {cause}.\n"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import parallel
-from parallel import ShardedLinear, SoloGroup, head_layout, head_step, horovod_group
+from parallel import ShardedLinear, SoloGroup, head_layout, head_step
 from tests.support.launch import ROOT, horovodrun, launch, mpirun, on_ranks
 
 CLASSES, FEATURES = 11, 7
@@ -149,16 +149,10 @@ def check_everything(group):
     half_precision_is_close(group)
     mistakes_raise_on_all_ranks(group)
 
-    # The way that tensors take under NCCL: Horovod's process sets.
-    horovod_group._ProcessSet._by_nccl = lambda *_: True
-    for dim in (0, 1):
-        follows_the_dense_layer(group, [2, 3, 0, 4], dim, 2, 200, "sgd", "pairs")
-    assert group.split(group.rank // 2)._process_set.ranks in ([0, 1], [2, 3])
-
 
 @pytest.mark.slow
 def test_on_four_ranks():
-    on_ranks(mpirun(4), check_everything, env={"HOROVOD_DYNAMIC_PROCESS_SETS": "1"}).succeeded()
+    on_ranks(mpirun(4), check_everything).succeeded()
 
 
 def test_on_one_rank(monkeypatch):
