@@ -28,10 +28,12 @@ def _allreduce(group: Group, device: torch.device) -> Iterator[Finding]:
     yield Finding("latency", f"{latency * 1000:.2f} ms for an allreduce of one number")
     seconds = allreduce_seconds(group, device, _LARGE_BYTES, 3)
     rate, size = _LARGE_BYTES / seconds / 1e6, _LARGE_BYTES // 2**20
-    yield Finding("bandwidth", f"{rate:,.0f} MB/s of gradients, in an allreduce of {size} MiB")
+    way = "by NCCL" if group.sums_by_nccl(device) else "through the host"
+    state = f"{rate:,.0f} MB/s of gradients, in an allreduce of {size} MiB {way}"
+    yield Finding("bandwidth", state)
 
 
-def cluster_findings(group: Group) -> Iterator[Finding]:
+def cluster_findings(group: Group, share_gpu: bool = False) -> Iterator[Finding]:
     """All ranks must take them all."""
     hosts = Counter(group.hosts())
     layout = some_of([f"{count} on {host}" for host, count in hosts.items()], 8)
@@ -41,7 +43,7 @@ def cluster_findings(group: Group) -> Iterator[Finding]:
         remedy = "Run `ringdance doctor` there alone to see them, and install the same on all."
         yield Finding("versions", f"differ from rank 0's on {some_of(others)}", remedy)
     try:
-        device = take_hardware("auto", group)
+        device = take_hardware("auto", group, share_gpu=share_gpu)
     except AgreedFailure as failure:
         yield Finding("rank devices", *str(failure).split("\n", 1))
         return

@@ -4,6 +4,7 @@ Under a launcher it also tests the ranks' hosts, devices and allreduce.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import math
@@ -29,9 +30,9 @@ _PROBE_TIMEOUT_SECONDS = 120
 
 # Each runs in a process of its own, since a broken library can crash the one that loads it.
 _TORCH_PROBE = """
-import torch, torchvision
-result = {"cuda": torch.version.cuda,
-          "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]}
+import torchvision
+from ringdance.commands.gpu_survey import survey_gpus
+result = survey_gpus()
 """
 _HOROVOD_PROBE = """
 import horovod.torch as hvd
@@ -39,6 +40,8 @@ if not hasattr(hvd, "init"):
     raise SystemExit("its extension for this torch is missing or does not load")
 result = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
 """
+# mpi4py takes the MPI that is loaded already, and in the trainer that is Horovod's.
+_HOROVOD_FIRST = "import horovod.torch"
 _MPI_PROBE = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -75,8 +78,13 @@ def devices(torch: dict[str, Any] | str, has_driver: bool) -> Finding:
     if isinstance(torch, str):
         remedy = "torch and torchvision must match. Delete .venv and run scripts/install.sh."
         return Finding("devices", f"torch or torchvision does not load: {torch}", remedy)
+    if torch.get("problem"):
+        return Finding("devices", *torch["problem"].split("\n", 1))
     if torch["gpus"]:
-        return Finding("devices", f"{', '.join(torch['gpus'])} (CUDA {torch['cuda']})")
+        versions = f"torch for CUDA {torch['cuda']}"
+        if torch.get("driver"):
+            versions += f", driver {torch['driver']}"
+        return Finding("devices", f"{', '.join(torch['gpus'])} ({versions})")
     if not has_driver:
         return Finding("devices", "CPU, no GPU")
     remedy = (
@@ -102,8 +110,9 @@ def horovod(built: dict[str, Any] | str, has_gpu: bool) -> Iterator[Finding]:
         yield Finding("NCCL", "not built in, and not needed without a GPU")
 
 
-def _mpi() -> Iterator[Finding]:
-    found, launcher = _probe(_MPI_PROBE), shutil.which("mpirun")
+def _mpi(horovod_loads: bool) -> Iterator[Finding]:
+    code = _HOROVOD_FIRST + _MPI_PROBE if horovod_loads else _MPI_PROBE
+    found, launcher = _probe(code), shutil.which("mpirun")
     remedy = f"{_INSTALL} On a cluster, load its MPI module first."
     if isinstance(found, str):
         yield Finding("MPI", f"does not load: {found}", remedy)
@@ -126,9 +135,10 @@ def shared_memory(free_bytes: int) -> Finding:
 
 def _findings() -> Iterator[Finding]:
     yield from _versions()
-    torch = _probe(_TORCH_PROBE)
-    yield from horovod(_probe(_HOROVOD_PROBE), isinstance(torch, dict) and bool(torch["gpus"]))
-    yield from _mpi()
+    torch, built = _probe(_TORCH_PROBE), _probe(_HOROVOD_PROBE)
+    has_gpu = isinstance(torch, dict) and bool(torch["gpus"] or torch["problem"])
+    yield from horovod(built, has_gpu)
+    yield from _mpi(horovod_loads=isinstance(built, dict))
     yield devices(torch, has_driver=shutil.which("nvidia-smi") is not None)
     yield cores(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.core_count(), cpu.cgroup_quota())
     if (free_bytes := cpu.free_shared_memory()) is not None:
@@ -146,12 +156,18 @@ def _show(findings: Iterable[Finding]) -> int:
     return 1 if problems else 0
 
 
-def _on_ranks(group: "Group") -> int:
+def _on_ranks(group: "Group", share_gpu: bool) -> int:
     from ringdance.commands.cluster import cluster_findings
 
     of_host = list(_findings()) if group.rank == 0 else []  # Before the ranks are pinned.
-    findings = [*of_host, *cluster_findings(group)]
+    findings = [*of_host, *cluster_findings(group, share_gpu)]
     return group.broadcast_object(_show(findings) if group.rank == 0 else None)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--share-gpu", action="store_true", help="under a launcher, let several ranks use one GPU"
+    )
 
 
 def run(_options: argparse.Namespace) -> int:
@@ -162,4 +178,5 @@ def run(_options: argparse.Namespace) -> int:
     from ringdance.training.job import supervised
     from ringdance.training.joining import join_as_launched
 
-    return supervised(join_as_launched, _on_ranks, _PROBE_TIMEOUT_SECONDS)
+    work = functools.partial(_on_ranks, share_gpu=getattr(_options, "share_gpu", False))
+    return supervised(join_as_launched, work, _PROBE_TIMEOUT_SECONDS)

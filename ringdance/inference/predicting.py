@@ -11,7 +11,7 @@ from ringdance.inference.pictures import Pictures, input_batches
 from ringdance.inference.trained import Trained, load_trained
 from ringdance.kernels.layers import use_kernels
 from ringdance.training import cpu
-from ringdance.training.device import choose_device
+from ringdance.training.device import device_for_tool
 from ringdance.training.feeding import default_workers
 from ringdance.training.precision import at_least_float32, autocast, wants_kernels
 from ringdance.training.settings import Invocation
@@ -53,7 +53,7 @@ def find_device(wanted: str) -> torch.device:
     kind, _, number = wanted.partition(":")
     if wanted not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
         raise UserError(f"There is no device {wanted}.\nUse auto, cpu, cuda or cuda:N.")
-    return choose_device(wanted, 0, 1, torch.cuda.device_count() if wanted != "cpu" else 0)
+    return device_for_tool(wanted)
 
 
 def label(

@@ -8,6 +8,11 @@ import torch
 from parallel import Group
 from ringdance.training import cpu
 from ringdance.training.failures import together
+from ringdance.training.gpu_problems import (
+    broken_gpu_problem,
+    unseen_gpus_problem,
+    usable_gpu_count,
+)
 from ringdance.training.gpu_sharing import pose_as_separate_hosts
 from utils import UserError, warn
 
@@ -19,8 +24,10 @@ def take_hardware(
     with together(group):
         device = _pin_device(wanted, group, own_gpu, share_gpu)
     identities = group.allgather_object(_identity(device))
+    has_nccl = group.allgather_object(group.sums_by_nccl(device))
     with together(group):
         refuse_shared_gpus(identities, share_gpu)
+        _refuse_partial_nccl(has_nccl)
     # Ranks that have a GPU each keep NCCL's faster ways, even with --share-gpu.
     if identities[0] != "cpu" and len(set(identities)) < group.size:
         pose_as_separate_hosts(group)
@@ -65,12 +72,46 @@ def choose_device(
 
 def _pin_device(wanted: str, group: Group, own_gpu: int | None, share_gpu: bool) -> torch.device:
     wanted, sharers = (wanted, group.local_size) if own_gpu is None else (f"cuda:{own_gpu}", 1)
-    gpu_count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    device = choose_device(wanted, group.local_rank, sharers, gpu_count, share_gpu)
+    device = _working_device(wanted, group.local_rank, sharers, share_gpu)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     return device
+
+
+class _UnusableGpu(UserError):
+    """The host has a GPU, and torch cannot use it."""
+
+
+def _refuse_if(problem: str | None) -> None:
+    if problem:
+        raise _UnusableGpu(f"{problem} To use the CPUs, give --device cpu.")
+
+
+def refuse_unseen_gpus() -> None:
+    """Raise if torch sees none of the host's GPUs, so that no job takes the CPUs by accident."""
+    _refuse_if(unseen_gpus_problem())
+
+
+def _working_device(wanted: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
+    """If it is a GPU, it is now the current one, and has run a kernel."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    refuse_unseen_gpus()
+    device = choose_device(wanted, local_rank, local_size, usable_gpu_count(), share_gpu)
+    if device.type == "cuda":
+        _refuse_if(broken_gpu_problem(device))
+    return device
+
+
+def device_for_tool(wanted: str) -> torch.device:
+    """The device for a short job such as predicting. Under auto, it falls back to the CPU."""
+    try:
+        return _working_device(wanted, local_rank=0, local_size=1, share_gpu=False)
+    except _UnusableGpu as error:
+        if wanted != "auto":
+            raise
+        warn(f"this runs on the CPU. {error}")
+        return torch.device("cpu")
 
 
 def _identity(device: torch.device) -> str:
@@ -93,6 +134,15 @@ def refuse_shared_gpus(identities: list[str], share_gpu: bool = False) -> None:
                 "Start one rank for each GPU, or use --device cpu. To try the job on fewer GPUs "
                 "than ranks, add --share-gpu."
             )
+
+
+def _refuse_partial_nccl(has_nccl: list[bool]) -> None:
+    """Such ranks would wait for each other in different libraries."""
+    if any(has_nccl) and not all(has_nccl):
+        raise UserError(
+            f"Rank {has_nccl.index(True)} has NCCL, and rank {has_nccl.index(False)} has not.\n"
+            "Run `ringdance doctor` on both hosts, and install the same builds on all."
+        )
 
 
 def warn_of_small_shared_memory() -> None:

@@ -12,7 +12,7 @@ from ringdance.training.failures import INTERRUPTED_EARLY, report_unconnected, r
 from ringdance.training.foreign_flags import Launch
 from ringdance.training.joining import join_torch
 from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.lifetime.signals import catching_signals, stop_signals
+from ringdance.training.lifetime.signals import catching_signals, keeping_signals, stop_signals
 from ringdance.training.lifetime.watchdog import Watchdog
 from ringdance.training.rendezvous import find_rendezvous
 from ringdance.training.settings import Layer, Stopping, pick
@@ -31,7 +31,8 @@ def supervised(
     PULSE.stall_seconds = stall_seconds
     with catching_signals() as new_signals, Watchdog(new_signals, Lineage(is_spawned)) as watchdog:
         try:
-            group = join(watchdog)
+            with keeping_signals():
+                group = join(watchdog)
         except RunError as error:
             failure = error
         except KeyboardInterrupt:
@@ -72,7 +73,7 @@ def train_on_each_gpu(flags: Layer, count: int | None = None) -> int:
     import torch.multiprocessing
 
     if count is None:
-        count = 0 if flags.get("device") == "cpu" else torch.cuda.device_count()
+        count = _ranks_of_this_node(flags)
     if count < 2:
         return train_on_torch(flags)
     find_rendezvous(flags.get("launch", Launch()), count)  # To refuse a mistake once.
@@ -94,6 +95,18 @@ def train_on_each_gpu(flags: Layer, count: int | None = None) -> int:
             say(f"error: Local {ended}.\n--resume goes on from the last save.", sys.stderr)
         return max(1, ended.exit_code)
     return 0
+
+
+def _ranks_of_this_node(flags: Layer) -> int:
+    from ringdance.training.device import refuse_unseen_gpus
+    from ringdance.training.early_settings import typed_settings
+    from ringdance.training.gpu_problems import usable_gpu_count
+
+    if typed_settings(flags).get("device") == "cpu":
+        return 0
+    # Here already: this node would start too few ranks, and the others would wait for the rest.
+    refuse_unseen_gpus()
+    return usable_gpu_count()
 
 
 def _spawned(place: int, flags: Layer, per_node: int) -> None:

@@ -30,6 +30,16 @@ def test_a_horovod_without_its_extension_gets_the_remedy(tmp_path):
     assert "Traceback" not in outcome.out + outcome.err
 
 
+def test_the_mpi_is_asked_for_as_the_trainer_loads_it(monkeypatch):
+    """With two MPIs installed, mpi4py alone may find another than the one Horovod has loaded."""
+    asked = []
+    monkeypatch.setattr(doctor, "_probe", lambda code: asked.append(code) or {"library": "one"})
+    for horovod_loads in (True, False):
+        list(doctor._mpi(horovod_loads))
+    assert asked[0].index("import horovod.torch") < asked[0].index("import mpi4py")
+    assert "horovod" not in asked[1]
+
+
 def test_each_problem_has_its_remedy():
     assert "--shm-size" in doctor.shared_memory(64 * 2**20).remedy
     assert not doctor.shared_memory(8 * 2**30).remedy

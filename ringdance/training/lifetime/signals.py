@@ -1,6 +1,7 @@
 """Signals ask the run to stop. The ranks then agree on a step, and save."""
 
 import contextlib
+import os
 import signal
 import socket
 import threading
@@ -13,12 +14,32 @@ from ringdance.training.lifetime.pulse import PULSE
 _ECHO_SECONDS = 2.0
 
 
-def stop_signals() -> list[signal.Signals]:
+def _known_signals() -> list[signal.Signals]:
     names = ["SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"]
-    found = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, SIGHUP is ignored and stays so."""
     return [
-        s for s in found if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN
-    ]  # nohup
+        s for s in _known_signals() if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN
+    ]
+
+
+@contextlib.contextmanager
+def keeping_signals() -> Iterator[None]:
+    """For a block that loads MPI, whose libraries may set signal handlers of their own.
+
+    UCX takes SIGHUP as its switch for debugging, and a hang-up would then neither save nor stop.
+    """
+    # This also covers a UCX that comes later, with a plugin of NCCL's.
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
+    yield
+    if threading.current_thread() is threading.main_thread():
+        for number in _known_signals():
+            handler = signal.getsignal(number)  # Python's own record, which no library changes.
+            if handler is not None:
+                signal.signal(number, handler)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,29 @@
+"""What `ringdance doctor` learns of the GPUs, in a process of its own."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ringdance.training.gpu_problems import (
+    broken_gpu_problem,
+    unseen_gpus_problem,
+    usable_gpu_count,
+)
+from ringdance.training.nvml import MismatchedDriver, find_driver
+
+
+def survey_gpus() -> dict[str, Any]:
+    """The GPUs that work, the versions of torch's CUDA and of the driver, and the first problem."""
+    names, problem = [], unseen_gpus_problem()
+    for index in range(usable_gpu_count()):
+        own_problem = broken_gpu_problem(torch.device("cuda", index))
+        if own_problem is None:
+            names.append(torch.cuda.get_device_name(index))
+        problem = problem or own_problem
+    survey = {"cuda": torch.version.cuda, "gpus": names, "problem": problem}
+    with contextlib.suppress(MismatchedDriver):
+        driver = find_driver()
+        if driver:
+            survey["driver"] = f"{driver.version} for CUDA {driver.cuda}"
+    return survey
