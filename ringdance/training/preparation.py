@@ -26,6 +26,7 @@ from ringdance.training.same_job import refuse_differing_ranks
 from ringdance.training.settings import Invocation, Layer, Settings, Stopping, pick
 from ringdance.training.start import Start, decide_start
 from ringdance.training.strategy import Strategy
+from ringdance.training.transport import warn_of_slow_transport
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def prepared(flags: Layer, group: Group) -> Iterator[Job]:
         cleanup.callback(batches.close)
         keep_freed_memory()
         strategy = _strategy(start, batches, call, group, device)
+        if not call.evaluate:
+            warn_of_slow_transport(start.resolved.settings, strategy.exchange, group, device)
         yield Job(call, stopping, placement, start, batches, strategy, group, cleanup)
 
 

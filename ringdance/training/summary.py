@@ -21,6 +21,7 @@ from ringdance.training.report import Tally
 from ringdance.training.settings import Settings
 from ringdance.training.start import Start
 from ringdance.training.strategy import Strategy
+from ringdance.training.transport import transport_line
 
 FORMAT_VERSION = 1
 
@@ -62,6 +63,11 @@ def opening_lines(
         ),
         *([("head", _head_line(head))] if head else []),
         ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),
+    ]
+    if group.size > 1 and not evaluate:
+        line = transport_line(settings, strategy.exchange, group, strategy.device)
+        rows.append(("transport", line))
+    rows += [
         *([] if evaluate else _training_rows(start, batches.plan)),
         *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
     ]

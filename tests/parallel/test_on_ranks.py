@@ -11,6 +11,7 @@ from parallel.group import broadcast_tensors, mean_over_ranks
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.runs import assert_close
 from tests.training.sharing_checks import check_gpu_sharing
+from tests.training.transport_checks import check_transport
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +114,7 @@ def check_three_ranks(group, cifar):
     check_unused_parameters_and_float16(group)
     assert "Adasum" in group.adasum_obstacle(torch.device("cpu"))
     check_gpu_sharing(group, cifar)
+    check_transport(group, cifar)
 
 
 @pytest.mark.parametrize("launcher", [mpirun(3), horovodrun(3, "--gloo")], ids=["mpi", "gloo"])

@@ -28,6 +28,7 @@ from tests.support.launch import (
 )
 from tests.support.runs import assert_same_run, assert_same_weights, load, summary, train
 from tests.training.sharing_checks import check_gpu_sharing
+from tests.training.transport_checks import check_transport
 
 EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 3 --log-every 2"
 
@@ -46,6 +47,7 @@ def test_one_run_passes_through_every_launcher(call, cifar):
         shown = launch(launcher, cifar, EXACT, "--auto-resume --out run", flags).succeeded().out
         assert summary("run")["world_size"] == ranks
         assert shown.count(f"connecting {ranks} ranks") == 1
+        assert shown.count("transport gradients travel through the host") == 1
     assert "at step 23, saved on 4 ranks" in shown
     assert_same_run("run", "one")
 
@@ -86,6 +88,7 @@ def everything_on_torch(group, cifar):
     with pytest.raises(AgreedFailure, match="there are 4 ranks"):
         train(group, cifar, "--data-parallel")
     check_gpu_sharing(group, cifar)
+    check_transport(group, cifar)
 
 
 @pytest.mark.slow
