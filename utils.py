@@ -49,9 +49,17 @@ def warn(text: str) -> None:
     say(f"warning: {text}", sys.stderr)
 
 
+def launcher_has_terminal() -> bool:
+    """A rank writes to pipes. The horovodrun that ringdance builds says where they end."""
+    return os.environ.get("HOROVODRUN_ON_TERMINAL") == "1"
+
+
 def progress_bar(**options: Any) -> "tqdm":
     from tqdm import tqdm  # Not at the top, so that `ringdance doctor` can report it missing.
 
+    if launcher_has_terminal():
+        # The launcher keeps no order between the two streams, and the lines go to this one.
+        options.setdefault("file", sys.stdout)
     # Launchers and containers give terminals of no size, on which tqdm would draw nothing.
     return tqdm(ncols=max(60, min(120, shutil.get_terminal_size().columns)), nrows=24, **options)
 

@@ -4,6 +4,7 @@ Each row takes minutes and up to 10 GB. One that fails does not end the others.
 """
 
 import argparse
+import fcntl
 import functools
 import os
 import re
@@ -64,10 +65,13 @@ def programs(*packages: str) -> Path:
     """The folder of these packages' programs. They are fetched once."""
     prefix = cache_home() / "matrix" / re.sub(r"[^\w.]+", "-", " ".join(packages))
     is_whole = prefix / "installed"
-    if not is_whole.exists():
-        shutil.rmtree(prefix, ignore_errors=True)
-        conda_forge.create_environment(prefix, packages)
-        is_whole.touch()
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with (prefix.parent / "lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests that run side by side ask for the same packages.
+        if not is_whole.exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+            conda_forge.create_environment(prefix, packages)
+            is_whole.touch()
     return prefix / "bin"
 
 

@@ -53,5 +53,8 @@ Check that its folder can be written, or name another: RINGDANCE_VENV=/path/to/f
 run_module() {
   local python=$1
   shift
-  PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" "$python" -P -m "$@"
+  # Not through PYTHONPATH, which pip and Horovod's build would inherit.
+  "$python" -P -c 'import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")' "$root" "$@"
 }

@@ -3,15 +3,18 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from utils import say
 
 _OF_OPEN_MPI = {"mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"}
 _PROGRAMS = _OF_OPEN_MPI | {"hydra_pmi_proxy", "horovodrun", "torchrun"}
 _FORWARDING_SECONDS = 1  # For the daemon to pass this rank's last words on.
 _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
-# horovodrun turns into this shell, which passes no signal on to its mpirun.
+# Horovod's own horovodrun turns into this shell, which passes no signal on to its mpirun.
 _HOROVODRUNS_SHELL = "/bin/sh -c mpirun --allow-run-as-root --tag-output"
 
 
@@ -64,6 +67,15 @@ class Lineage:
         return any(
             _parent(child) != p for child, p in zip(self._line, self._line[1:], strict=False)
         )
+
+    def say_last_words(self, text: str) -> None:
+        """Open MPI 5 passes no output on once it is stopping, so write to its own stream."""
+        for process, command in _ANCESTORS[: len(self._line) - 1]:
+            if command and _program(command[0]) == "prterun":
+                with contextlib.suppress(OSError), open(f"/proc/{process}/fd/2", "a") as stream:
+                    say(text, stream)
+                    return
+        say(text, sys.stderr)
 
     def kill_mpi_daemon(self) -> None:
         """mpirun and its daemons wait for ever for a host that is cut off. Their ranks end too."""

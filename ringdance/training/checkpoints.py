@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -141,4 +142,10 @@ def _write(folder: RunFolder, content: Checkpoint, keys_of_best: Iterable[str]) 
                 best["head_files"] = files
             write_checkpoint(folder.best, best)
         write_checkpoint(folder.last, content, folder.previous)
+        note_last_save(folder.last, content["progress"]["step"])
         remove_unused_folders(folder.path)
+
+
+def note_last_save(file: Path, step: int) -> None:
+    """For the watchdog, which says what is kept as soon as a signal comes."""
+    PULSE.last_save = f"step {step} in {file}"

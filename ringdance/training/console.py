@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 from ringdance.training.history import Record
 from ringdance.training.progress import Progress
-from utils import progress_bar, say, warn
+from utils import launcher_has_terminal, progress_bar, say, warn
 
 _HIGH_WAIT_FRACTION = 0.2
 
@@ -14,7 +14,7 @@ _HIGH_WAIT_FRACTION = 0.2
 def wants_bar(choice: str) -> bool:
     # Under mpirun, stdout is a terminal even when the job's output is a file; stderr is not.
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
-    return choice == "bar" or (choice == "auto" and on_terminal)
+    return choice == "bar" or (choice == "auto" and (on_terminal or launcher_has_terminal()))
 
 
 def _training(record: Record) -> str:
@@ -36,7 +36,7 @@ class Console:
                 desc=f"epoch {progress.epoch + 1}/{self._epochs}",
                 total=progress.steps_per_epoch,
                 initial=progress.step_in_epoch - 1,
-                bar_format="{desc} {bar} {n}/{total} [{remaining}{postfix}]",
+                bar_format="{desc} {bar} {n}/{total} [{remaining} left{postfix}]",
                 leave=False,
             )
         self._bar.update()

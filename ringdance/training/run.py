@@ -6,7 +6,7 @@ from dataclasses import replace
 from parallel import Group
 from ringdance.training import loop
 from ringdance.training.broken_images import BrokenImages
-from ringdance.training.checkpoints import Checkpoints
+from ringdance.training.checkpoints import Checkpoints, note_last_save
 from ringdance.training.config_files import format_config
 from ringdance.training.console import Console, wants_bar
 from ringdance.training.dry_run import estimate_lines
@@ -100,6 +100,8 @@ def _train(job: Job) -> str:
     if is_new:
         with alarms.saving():
             checkpoints.save(first)
+    elif job.placement and job.placement.source:
+        note_last_save(job.placement.source, first.step)
     wandb = None
     with together(group):
         if job.placement and folder:

@@ -16,6 +16,7 @@ class Pulse:
     """`beats` counts signs of progress. In a patient phase, a live rank may take any time.
 
     `stop_cause` is why this rank wants the run to stop, and `can_stop` whether the loop will ask.
+    `last_save` names the newest whole checkpoint, on the rank that writes them.
     """
 
     phase: str = STARTING
@@ -25,6 +26,7 @@ class Pulse:
     stop_cause: str | None = None
     can_stop: bool = False
     began: float = field(default_factory=time.monotonic)
+    last_save: str | None = None
 
     def reset(self) -> None:
         vars(self).update(vars(Pulse()))

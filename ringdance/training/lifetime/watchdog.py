@@ -30,6 +30,7 @@ CONNECTING_REMEDY = (
     "btl_tcp_if_include eth0, or GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME under torchrun."
 )
 _TICK_SECONDS = 0.25
+_LOOKS_FOR_SIGNALS_PER_TICK = 5  # Open MPI 5 kills a rank a quarter of a second after SIGTERM.
 _NOTICE_SECONDS = 0.5
 _RANKS_PER_NOTICE_SECOND = 256  # Rank 0 reads them all.
 _ORPHAN_SECONDS = 9  # To stop and save, once the launcher has gone.
@@ -53,7 +54,7 @@ class Watchdog:
         # It stands still while the process does, so a suspended job is not a stalled one.
         self._clock = 0.0
         self._deadlines: dict[str, float] = {}
-        self._got_sigterm = False
+        self._got_sigterm = self._has_said_what_is_kept = False
 
     def __enter__(self) -> Self:
         self._watcher.start()
@@ -116,20 +117,37 @@ class Watchdog:
 
     def _watch(self) -> None:
         before = time.monotonic()
-        while not self._ending.wait(_TICK_SECONDS):
+        while not self._ending.wait(_TICK_SECONDS / _LOOKS_FOR_SIGNALS_PER_TICK):
+            self._note_signals()
             now = time.monotonic()
+            if now - before < _TICK_SECONDS:
+                continue
             self._clock += min(now - before, 4 * _TICK_SECONDS)
             before = now
-            self._note_signals_and_launcher()
+            self._note_launcher()
             if verdict := self._judge():
                 self._end(verdict)
 
-    def _note_signals_and_launcher(self) -> None:
+    def _note_signals(self) -> None:
         for name in self._new_signals():
             self._got_sigterm |= name == "SIGTERM"
             if name != "SIGUSR1" and not PULSE.can_stop:
                 message = f"Ended by {name}, before any step.\nNothing is lost: start it again."
                 self._deadlines.setdefault(message, self._clock + _DEAF_SECONDS)
+            elif name != "SIGUSR1":
+                self._say_what_is_kept(name)
+
+    def _say_what_is_kept(self, signal_name: str) -> None:
+        """At once, since mpirun may kill this rank before its step ends."""
+        if self._has_said_what_is_kept or self._leaving.is_set() or not PULSE.last_save:
+            return
+        self._has_said_what_is_kept = True
+        self._lineage.say_last_words(
+            f"\n{signal_name}: saving after this step. If the job is killed before that ends, "
+            f"--resume goes on from {PULSE.last_save}."
+        )
+
+    def _note_launcher(self) -> None:
         if self._lineage.is_broken():
             PULSE.stop_cause = PULSE.stop_cause or "the end of the launcher"
             message = (

@@ -1,0 +1,93 @@
+"""Bundles that cannot serve are refused. scripts/build_matrix.py installs from a real one."""
+
+import json
+import platform
+import sysconfig
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from ringdance.install import bundle, packages
+from ringdance.install.commands import InstallError
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
+
+
+def write_bundle(**changes):
+    manifest = {"format_version": 1, "extras": ["onnx"], "tools": ["make"]}
+    manifest |= {"python": sysconfig.get_python_version(), "machine": platform.machine()}
+    Path("ringdance-bundle.json").write_text(json.dumps(manifest | changes))
+    Path("horovod-0.28.1.tar.gz").write_bytes(bytes(range(256)) * 400)
+    with tarfile.open("bundle.tar.gz", "w:gz") as archive:
+        archive.add("ringdance-bundle.json")
+        archive.add("horovod-0.28.1.tar.gz")
+    return Path("bundle.tar.gz")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"python": "3.9"}, f"(?s)for Python 3.9.*--python {sysconfig.get_python_version()}"),
+        ({"machine": "riscv64"}, "on riscv64"),
+    ],
+)
+def test_a_bundle_for_another_host_is_refused(changes, cause):
+    with pytest.raises(InstallError, match=cause), bundle.opened(write_bundle(**changes)):
+        pass
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 20, 400])
+def test_a_bundle_that_was_cut_short_is_refused(kept_bytes):
+    file = write_bundle()
+    file.write_bytes(file.read_bytes()[:kept_bytes])
+    with pytest.raises(InstallError, match="copy the whole file"), bundle.opened(file):
+        pass
+
+
+def test_a_tool_that_host_and_bundle_both_lack_is_named(only_programs):
+    only_programs(**{"c++": "", "mpicxx": "", "mpirun": ""})
+    with bundle.opened(write_bundle()) as opened:
+        assert opened.extras == ["onnx"]
+        with pytest.raises(InstallError, match="--tools make,cmake"):
+            opened.install_programs(needs_nvcc=False)
+
+
+def test_a_bundle_holds_what_training_needs_but_torch():
+    wanted = " ".join(bundle.wanted_wheels([], ["SciPy", "huggingface-hub", "setuptools"]))
+    for name in ("pip", "setuptools", "mpi4py", "pydantic", "tensorboard"):
+        assert name in wanted
+    for name in ("torch", "scipy", "huggingface", "dali", "wandb", "pytest", "#"):
+        assert name not in wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--leave-out scipi", "would not hold 'scipi'"),
+        ("--tools nvcc", "nvcc=VERSION"),
+        ("--extras onxx", "no extra 'onxx'"),
+        ("--python 3.12.3", "such as 3.12"),
+        ("", "exists"),
+    ],
+)
+def test_mistakes_are_refused_before_any_download(flags, cause, capsys, monkeypatch):
+    monkeypatch.setattr(packages, "ensure_pip", lambda: None)
+    Path("old.tar.gz").write_text("kept")
+    assert bundle.main(["new.tar.gz" if flags else "old.tar.gz", *flags.split()]) == 1
+    assert cause in capsys.readouterr().err
+    assert Path("old.tar.gz").read_text() == "kept" and not Path("new.tar.gz").exists()
+
+
+def test_only_the_extras_that_are_asked_for_and_missing_are_installed(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(packages, "_INSTALLED", tmp_path / "installed.json")
+    monkeypatch.setattr(packages, "is_borrowing", lambda: True)
+    monkeypatch.setattr(packages, "_pip_install", lambda words, *_: calls.append(words[-1]))
+    for extras in ("none", "none", "onnx,timm", "none", "timm"):
+        packages.install_packages("torch", packages.parse_extras(extras))
+    assert [call.partition("[")[2] for call in calls] == ["horovod]", "horovod,onnx,timm]"]

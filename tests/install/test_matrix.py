@@ -1,0 +1,23 @@
+"""Other compilers, MPIs and Pythons, from conda-forge. The first call fetches them."""
+
+import os
+import runpy
+
+import pytest
+
+from tests.support.launch import PYTHON, launch
+from tests.support.matrix import MATRIX
+
+pytestmark = [pytest.mark.slow, pytest.mark.installs]
+
+
+def test_newer_compilers_take_the_source_and_other_launchers_start():
+    assert launch(PYTHON, MATRIX, "--quick", timeout=900).succeeded().out.count(" ok\n") == 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("row", runpy.run_path(MATRIX)["ROWS"])
+def test_a_real_build_trains_on_two_ranks(row):
+    if row.startswith("debian") and os.geteuid():
+        pytest.skip("debootstrap needs root")
+    assert launch(PYTHON, MATRIX, row, timeout=3600).succeeded().out.endswith(" ok\n")
