@@ -104,9 +104,12 @@ def wanted_wheels(extras: Sequence[str], leave_out: Sequence[str]) -> list[str]:
                 f"The bundle would not hold {name!r} by itself.\n"
                 f"--leave-out takes some of {','.join(known)}."
             )
+    return ["pip", *(line for line in requirements if _name_of(line) not in _unwanted(leave_out))]
+
+
+def _unwanted(leave_out: Sequence[str]) -> set[str]:
     # The installer's own needs stay: pip builds ringdance in an environment that has nothing.
-    unwanted = set(map(_name_of, [*_ON_THE_HOST, *leave_out])) - {"setuptools", "wheel"}
-    return ["pip", *(line for line in requirements if _name_of(line) not in unwanted)]
+    return set(map(_name_of, [*_ON_THE_HOST, *leave_out])) - {"setuptools", "wheel"}
 
 
 def _download_wheels(requirements: Sequence[str], python: str, folder: Path) -> None:
@@ -146,6 +149,9 @@ def make_bundle(
         folder = Path(scratch)
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         _download_wheels(requirements, python, folder / "wheels")
+        for wheel in list((folder / "wheels").iterdir()):  # Another package may have brought it.
+            if _name_of(wheel.name.partition("-")[0]) in _unwanted(leave_out):
+                wheel.unlink()
         shutil.copy(horovod_wheel.fetch_source(), folder)
         if tools:
             conda_forge.download(tools, folder / "conda", f"2.{_GLIBC_MINOR}")
