@@ -3,6 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from models.errors import ModelError
+from models.timm_models import is_norm_with_activation
 
 
 def ghost_groups(images: int, ghost_size: int) -> list[int]:
@@ -49,19 +53,60 @@ class GhostBatchNorm2d(nn.BatchNorm2d):
         return pixels.permute(0, 3, 1, 2), means.view(groups, -1), variances.view(groups, -1)
 
 
+class GhostBatchNormAct2d(GhostBatchNorm2d):
+    """In place of timm's BatchNormAct2d, whose dropout and activation follow the norm."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.act(self.drop(super().forward(inputs)))
+
+
+def _has_usual_state(norm: _BatchNorm) -> bool:
+    parts = (norm.weight, norm.bias, norm.running_mean, norm.momentum)
+    return norm.track_running_stats and all(part is not None for part in parts)
+
+
 def is_usual_norm(layer: nn.Module) -> bool:
     """A BatchNorm2d with a scale, a shift, and running statistics that follow by momentum."""
-    if not isinstance(layer, nn.BatchNorm2d):
+    if not isinstance(layer, nn.BatchNorm2d) or "forward" in vars(layer):
         return False
-    parts = (layer.weight, layer.bias, layer.running_mean, layer.momentum)
-    is_plain = type(layer) in (nn.BatchNorm2d, GhostBatchNorm2d)
-    return is_plain and all(part is not None for part in parts)
+    return type(layer) in (nn.BatchNorm2d, GhostBatchNorm2d) and _has_usual_state(layer)
+
+
+def _ghost_class(norm: _BatchNorm, name: str) -> type[GhostBatchNorm2d]:
+    """The class that computes `norm` in groups. `name` is for the error."""
+    forward = getattr(norm.forward, "__func__", None)
+    if not isinstance(norm, nn.BatchNorm2d):
+        obstacle = "whose rows need not be images"
+    elif not _has_usual_state(norm):
+        obstacle = "without a weight, a bias, running statistics or a momentum"
+    elif forward is _BatchNorm.forward:
+        return GhostBatchNorm2d
+    elif is_norm_with_activation(norm):
+        return GhostBatchNormAct2d
+    elif isinstance(norm, GhostBatchNorm2d):
+        return type(norm)
+    else:
+        obstacle = "with a forward method of its own"
+    raise ModelError(
+        f"Ghost BatchNorm cannot replace {name or 'the layer'}, a {type(norm).__name__} "
+        f"{obstacle}.\nGive --ghost-batch-size 0, or choose another network."
+    )
 
 
 def use_ghost_norms(model: nn.Module, ghost_size: int) -> int:
-    """Changes each BatchNorm2d of `model` in place. Returns how many there are."""
-    plain = [layer for layer in model.modules() if is_usual_norm(layer)]
-    for layer in plain:
-        layer.__class__ = GhostBatchNorm2d
-        vars(layer)["ghost_size"] = ghost_size
-    return len(plain)
+    """Changes each BatchNorm of `model` in place. Returns how many there are.
+
+    If one cannot be converted, it raises ModelError and leaves `model` as it was.
+    """
+    norms = [
+        (layer, _ghost_class(layer, name))
+        for name, layer in model.named_modules()
+        if isinstance(layer, _BatchNorm)
+    ]
+    for norm, ghost_class in norms:
+        norm.__class__ = ghost_class
+        vars(norm)["ghost_size"] = ghost_size
+    return len(norms)

@@ -58,6 +58,15 @@ def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Modu
     return timm.create_model(name, num_classes=num_classes, **options)
 
 
+def is_norm_with_activation(layer: nn.Module) -> bool:
+    """Whether `layer` computes as timm's BatchNormAct2d: the norm, then `drop`, then `act`."""
+    forward = getattr(layer.forward, "__func__", None)
+    if forward is None:
+        return False
+    name = f"{forward.__module__}.{forward.__qualname__}"
+    return name == "timm.layers.norm_act.BatchNormAct2d.forward"
+
+
 def our_name(name: str) -> str | None:
     """The name to build timm's network by. The zoo's is preferred, since it needs no extra."""
     name = name.rpartition("/")[2].partition(".")[0]  # As in hf-hub:timm/resnet18.a1_in1k.
@@ -71,10 +80,13 @@ def preprocessing(config: Mapping[str, Any]) -> dict[str, Any] | None:
     if not all(config.get(key) for key in ("input_size", "mean", "std")):
         return None
     size = int(config["input_size"][-1])
-    return {
+    steps = {
         "image_size": size,
         "resize": math.floor(size / (config.get("crop_pct") or 0.875)),
         "interpolation": config.get("interpolation") or "bicubic",
         "mean": [float(value) for value in config["mean"]],
         "std": [float(value) for value in config["std"]],
     }
+    if config.get("crop_mode") not in (None, "center"):
+        steps["crop_mode"] = config["crop_mode"]
+    return steps

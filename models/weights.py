@@ -15,7 +15,7 @@ class Weights:
 
     `source` is for messages. `arch` is a name for `architecture`. `classes` is None for
     ImageNet-1k too. `preprocessing` has image_size, resize (the shorter side before the centre
-    crop), interpolation, mean and std.
+    crop), interpolation, mean and std. It has timm's crop_mode if that is no centre crop.
     """
 
     source: str
