@@ -1,6 +1,11 @@
-"""Putting the kernels into any network. Its state dict stays as it is."""
+"""Putting the kernels into any network. Its state dict stays as it is.
+
+Each layer keeps its own function. Two layers are fused only by the container that calls one right
+after the other, so a layer may also be shared, or be called by itself.
+"""
 
 import itertools
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,31 +17,77 @@ from ringdance.kernels.library import load, suits
 # Tiles up to this size round about as the direct method does, so scores do not depend on them.
 _LARGEST_SCORING_TILE = 4
 _WIDE_WEIGHTS = 10**6
+_TORCHVISION_BLOCKS = (
+    "torchvision.models.resnet.BasicBlock",
+    "torchvision.models.resnet.Bottleneck",
+)
 
 
 class WinogradConv2d(nn.Conv2d):
     pools = False
+    """Whether the layer itself ends in a 2 x 2 max-pool."""
+    planned_images: int | None = None
+    """Picks the tile as for a batch of this size, so that a small trial uses a run's kernels."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return self.convolve(inputs, self.pools)
+
+    def convolve(self, inputs: Tensor, pools: bool) -> Tensor:
+        """The convolution, and with `pools` a 2 x 2 max-pool after it."""
         if suits(inputs) and suits(self.weight) and inputs.shape[1] == self.in_channels:
             largest = winograd.LARGEST_TILE if self.training else _LARGEST_SCORING_TILE
-            tile = winograd.best_tile(winograd.shape_of(inputs, self.weight, self.pools), largest)
+            shape = winograd.shape_of(inputs, self.weight, pools)
+            shape = shape._replace(images=self.planned_images or shape.images)
+            tile = winograd.best_tile(shape, largest)
             if tile and load("winograd", tile):
-                outputs = winograd.convolve(inputs, self.weight, tile, self.pools)
-                return outputs if self.bias is None else outputs + self.bias[:, None, None]
+                outputs = winograd.convolve(inputs, self.weight, tile, pools)
+                if self.bias is not None:
+                    outputs = outputs + self.bias[:, None, None]
+                return _in_torchs_layout(outputs, inputs, self.weight)
         outputs = super().forward(inputs)
-        return F.max_pool2d(outputs, 2) if self.pools else outputs
+        return F.max_pool2d(outputs, 2) if pools else outputs
 
 
 class FusedNorm2d(GhostBatchNorm2d):
     activation: nn.Module
+    """An activation that belongs to the layer itself. `use_kernels` leaves it the identity."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return self.normalise(inputs, self.activation)
+
+    def normalise(self, inputs: Tensor, activation: nn.Module) -> Tensor:
+        """The norm, followed by an `activation` that the kernel has."""
         if self.training and suits(inputs):
             groups = ghost_groups(len(inputs), self.ghost_size)
             if min(groups) * inputs[0, 0].numel() > 1 and load("norm"):
-                return norm.normalise(inputs, self, groups, self.activation)
-        return self.activation(super().forward(inputs))
+                return _in_torchs_layout(norm.normalise(inputs, self, groups, activation), inputs)
+        return activation(super().forward(inputs))
+
+
+class FusedSequential(nn.Sequential):
+    def forward(self, inputs: Any) -> Any:
+        return _run_fused(list(self), inputs)
+
+
+class FusedResidualBlock(nn.Module):
+    """In place of torchvision's BasicBlock or Bottleneck, with the same layers."""
+
+    conv1: nn.Module
+    bn1: nn.Module
+    conv2: nn.Module
+    bn2: nn.Module
+    conv3: nn.Module
+    bn3: nn.Module
+    relu: nn.Module
+    downsample: nn.Module | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        branch = [self.conv1, self.bn1, self.relu, self.conv2, self.bn2]
+        if hasattr(self, "conv3"):
+            branch += [self.relu, self.conv3, self.bn3]
+        outputs = _run_fused(branch, inputs)
+        outputs += inputs if self.downsample is None else self.downsample(inputs)
+        return self.relu(outputs)
 
 
 def use_kernels(model: nn.Module) -> None:
@@ -47,11 +98,13 @@ def use_kernels(model: nn.Module) -> None:
         elif is_usual_norm(layer) and vars(layer)["num_features"] % 8 == 0:
             layer.__class__ = FusedNorm2d
             layer.activation = nn.Identity()
-    for chain in list(model.modules()):
-        if type(chain) is nn.Sequential:
-            _fuse_neighbours(chain)
-        elif type(chain).__module__ == "torchvision.models.resnet" and hasattr(chain, "downsample"):
-            _fuse_block(chain)
+    for container in model.modules():
+        kind = type(container)
+        if type(container) is nn.Sequential:
+            if any(_can_fuse(*pair) for pair in itertools.pairwise(container)):
+                container.__class__ = FusedSequential
+        elif f"{kind.__module__}.{kind.__name__}" in _TORCHVISION_BLOCKS:
+            container.__class__ = FusedResidualBlock
 
 
 def suits_winograd(model: nn.Module) -> bool:
@@ -71,22 +124,47 @@ def _is_plain_pool(layer: nn.Module) -> bool:
     return type(layer) is nn.MaxPool2d and (
         (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
         == (2, 2, 0, 1, False)
+        and not layer.return_indices
     )
 
 
-def _fuse_block(block: nn.Module) -> None:
-    """torchvision's residual blocks call one ReLU after each norm, the last time on the sum."""
-    *inner, _ = (layer for name, layer in block.named_children() if name.startswith("bn"))
-    if type(block.relu) is nn.ReLU and all(isinstance(layer, FusedNorm2d) for layer in inner):
-        for layer in inner:
-            layer.activation = block.relu
-        block.relu = nn.Identity()
-        block.register_forward_hook(lambda block, inputs, outputs: outputs.relu_())
+def _can_fuse(first: nn.Module, second: nn.Module) -> bool:
+    if isinstance(first, WinogradConv2d):
+        has_kernel = not first.pools and _is_plain_pool(second)
+    elif isinstance(first, FusedNorm2d):
+        has_kernel = type(first.activation) is nn.Identity and norm.can_fuse(second)
+    else:
+        return False
+    return has_kernel and not _is_watched(first) and not _is_watched(second)
 
 
-def _fuse_neighbours(chain: nn.Sequential) -> None:
-    for place, (first, second) in enumerate(itertools.pairwise(list(chain)), 1):
-        if isinstance(first, WinogradConv2d) and _is_plain_pool(second):
-            first.pools, chain[place] = True, nn.Identity()
-        elif isinstance(first, FusedNorm2d) and norm.can_fuse(second):
-            first.activation, chain[place] = second, nn.Identity()
+def _is_watched(layer: nn.Module) -> bool:
+    """Whether it has hooks or a replaced `forward`, which a fused call would skip."""
+    forward_hooks = layer._forward_pre_hooks or layer._forward_hooks
+    backward_hooks = layer._backward_pre_hooks or layer._backward_hooks
+    return bool(forward_hooks or backward_hooks) or "forward" in vars(layer)
+
+
+def _run_fused(layers: list[nn.Module], values: Any) -> Any:
+    """Calls `layers` in turn, and two at once where one kernel computes both."""
+    waiting = layers[::-1]
+    while waiting:
+        layer = waiting.pop()
+        if not waiting or not _can_fuse(layer, waiting[-1]):
+            values = layer(values)
+        elif isinstance(layer, WinogradConv2d):
+            waiting.pop()
+            values = layer.convolve(values, pools=True)
+        else:
+            assert isinstance(layer, FusedNorm2d)
+            values = layer.normalise(values, activation=waiting.pop())
+    return values
+
+
+def _in_torchs_layout(outputs: Tensor, *operands: Tensor) -> Tensor:
+    """Keeps channels-last `outputs` only where torch would, since a `view` may follow."""
+    for operand in operands:
+        _, channel_stride, _, column_stride = operand.stride()
+        if channel_stride <= column_stride and not operand.is_contiguous():
+            return outputs
+    return outputs.contiguous()

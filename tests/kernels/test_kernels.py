@@ -12,7 +12,7 @@ from torch import nn
 import models
 from models.ghost_norm import use_ghost_norms
 from ringdance.kernels import library, winograd
-from ringdance.kernels.layers import FusedNorm2d, WinogradConv2d, use_kernels
+from ringdance.kernels.layers import FusedNorm2d, FusedSequential, WinogradConv2d, use_kernels
 from tests.support.runs import assert_same_weights, summary
 
 
@@ -70,7 +70,7 @@ def norm_errors(activation, ghost_size):
     use_ghost_norms(plain, ghost_size)
     fused = copy.deepcopy(plain)
     use_kernels(fused)
-    assert isinstance(fused[0], FusedNorm2d) and isinstance(fused[1], nn.Identity)
+    assert isinstance(fused[0], FusedNorm2d) and isinstance(fused, FusedSequential)
     inputs, weights = torch.randn(11, 24, 7, 9) + 20, torch.randn(11, 24, 7, 9)
     results = []
     for model, given in ((fused, inputs.clone()), (plain.double(), inputs.double())):
