@@ -1,11 +1,14 @@
 """torch.compile for the training passes. Validation and saving see the plain model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from models.whitening import PatchWhitening
 from parallel import Group
+from ringdance.training.compile_check import compiled_difference
 from ringdance.training.failures import together
 from ringdance.training.settings import Invocation, Settings
 from utils import UserError, warn
@@ -34,14 +37,73 @@ def compile_training(
         return False
     # A layer that the compiler cannot take then runs as it is, in place of ending the job.
     torch._dynamo.config.suppress_errors = True
-    plain = model.forward
-    compiled = torch.compile(plain, backend=BACKEND, dynamic=False)
-
-    def forward(inputs: Tensor) -> Any:
-        return (compiled if model.training else plain)(inputs)
-
-    model.forward = forward
+    backend: str | Callable[..., Any] = BACKEND
+    # Gossip sends no gradients, and DistributedDataParallel has the graph split by itself.
+    if group.size > 1 and settings.strategy != "gossip" and call.engine != "ddp":
+        backend = _splitting_backend(int(settings.bucket_mb * 2**20))
+    model.forward = _CheckedForward(model, backend, group.rank)
     return True
+
+
+def _splitting_backend(bucket_bytes: int) -> Callable[..., Any]:
+    """Compiles a graph in parts that each hold about one bucket of parameters.
+
+    A compiled graph hands over all its gradients when its backward ends. In parts, each bucket's
+    allreduce can begin while the earlier layers still run. The splitter is the one that torch
+    uses under DistributedDataParallel.
+    """
+    compile_part = torch._dynamo.lookup_backend(BACKEND)
+
+    def compile_in_parts(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Any:
+        from torch._dynamo.backends.distributed import DDPOptimizer
+
+        splitter = DDPOptimizer(bucket_bytes, compile_part, first_bucket_cap=bucket_bytes)
+        return splitter.compile_fn(graph, example_inputs)
+
+    return compile_in_parts
+
+
+class _CheckedForward:
+    """Runs training passes compiled, after comparing each new graph with the plain model.
+
+    After one disagreement this rank runs the plain model. The ranks need not agree on that, since
+    both forms give the same gradients to the same buckets.
+    """
+
+    def __init__(self, model: nn.Module, backend: str | Callable[..., Any], rank: int) -> None:
+        self._model, self._rank = model, rank
+        self._plain = model.forward
+        self._compiled = torch.compile(self._plain, backend=backend, dynamic=False)
+        self._whitening = [m for m in model.modules() if isinstance(m, PatchWhitening)]
+        self._checked_cases: set[tuple[object, ...]] = set()
+        self._has_failed = False
+
+    def __call__(self, inputs: Tensor) -> Any:
+        if self._model.training and torch.is_grad_enabled() and not self._has_failed:
+            # The compiler makes a new graph for each of these cases.
+            case = (inputs.shape, *(layer.learns_bias for layer in self._whitening))
+            if case not in self._checked_cases:
+                self._checked_cases.add(case)
+                self._check(inputs)
+            if not self._has_failed:
+                return self._compiled(inputs)
+        return self._plain(inputs)
+
+    def _check(self, inputs: Tensor) -> None:
+        try:
+            difference = compiled_difference(self._model, self._plain, self._compiled, inputs)
+        except torch.OutOfMemoryError:
+            warn(
+                f"on rank {self._rank}, the compiled model is not checked against the plain one, "
+                "which does not fit in memory. Lower -b to have it checked."
+            )
+            return
+        if difference:
+            self._has_failed = True
+            warn(
+                f"on rank {self._rank}, the compiled model does not agree with the plain one: "
+                f"{difference}. The rank goes on uncompiled, and so slower."
+            )
 
 
 def _obstacle(device: torch.device) -> str | None:

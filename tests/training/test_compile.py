@@ -1,15 +1,29 @@
 """--compile under each strategy, against the plain model and an unbroken run."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
+import models
+from parallel import GradientReducer
 from ringdance.training import compiling
+from ringdance.training.compile_check import compiled_difference
 from ringdance.training.resolve import Ranks, combine_typed, resolve_new
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, PYTHON, launch, on_ranks, torchrun
-from tests.support.runs import assert_bit_equal, assert_close, assert_same_weights, load, train
+from tests.support.runs import (
+    assert_bit_equal,
+    assert_close,
+    assert_same_weights,
+    load,
+    train,
+    watching_steps,
+)
 
 FLAGS = "-a lenet --precision fp64 --global-batch-size 8 --epochs 2 --lr 0.05 --ema-decay 0.5"
 WAYS = {
@@ -21,6 +35,14 @@ WAYS = {
     "sharded": "--enable-model-parallel",
     "ddp": "--engine ddp",
 }
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    """A run leaves its graphs behind, and the compiler set to suppress its errors."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(suppress_errors=False):
+        yield
 
 
 def train_each_way(group, data):
@@ -38,11 +60,101 @@ def train_each_way(group, data):
 
 def test_a_compiled_run_resumes_and_equals_the_plain_one(lenet, monkeypatch):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")  # All but the minutes of C++.
-    monkeypatch.setattr("torch._dynamo.config.suppress_errors", False)
     lenet("--precision fp64 --out plain")
     lenet("--precision fp64 --compile --out compiled --stop-after-steps 3")
     assert ", compiled" in lenet("--resume compiled").out
     assert_same_weights("plain", "compiled")
+
+
+def check_buckets_leave_during_backward(group):
+    """On two ranks. tests/training/test_conversions.py launches it."""
+    events, start = [], GradientReducer._start
+
+    def watch_first_layer(strategy, batch):
+        events.clear()
+        if strategy.steps_taken == 1:
+            weight = next(strategy.model.parameters())
+            weight.register_hook(lambda _: events.append("first layer"))
+
+    def note_convolutions(graph, inputs):
+        """A compiled graph delivers its gradients late, so its own operations are watched."""
+
+        def run(*arguments):
+            if "convolution_backward" in graph.code:
+                events.append("compiled backward")
+            return graph(*arguments)
+
+        return make_boxed_func(run)
+
+    def note_bucket(reducer, tensor, name):
+        events.append(name)
+        return start(reducer, tensor, name)
+
+    flags = "--dataset synthetic -a lenet --precision fp64 -b 4 --bucket-mb 0.05"
+    with pytest.MonkeyPatch.context() as patch, watching_steps(watch_first_layer):
+        patch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=note_convolutions))
+        patch.setattr(GradientReducer, "_start", note_bucket)
+        for way, last_work in (("no-compile", "first layer"), ("compile", "compiled backward")):
+            train(group, flags, f"--{way} --stop-after-steps 2 --out {way}")
+            assert events.index("bucket.0") < events.index(last_work), events
+    group.barrier()
+    assert_same_weights("compile", "no-compile")
+
+
+def test_one_rank_keeps_the_whole_graph(lenet, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(compiling, "BACKEND", lambda graph, _: graphs.append(graph.code) or graph)
+    lenet("--compile --bucket-mb 0.01 --stop-after-steps 1 --out run")
+    _probe, network = graphs
+    assert "conv2d" in network and "linear" in network
+
+
+@pytest.mark.parametrize("fault", ["outputs", "gradients", "fails"])
+def test_a_wrongly_compiled_model_gives_way_to_the_plain_one(lenet, monkeypatch, fault):
+    def faulty(graph, _):
+        def run(*arguments):
+            (outputs,) = graph(*arguments)
+            if not outputs.requires_grad:  # The probe for a compiler.
+                return (outputs,)
+            if fault == "outputs":
+                return (outputs + 1,)
+            if fault == "gradients":
+                outputs.register_hook(lambda grad: grad / 2)
+            else:
+                outputs.register_hook(lambda grad: grad.view(-1, 7))
+            return (outputs,)
+
+        return run
+
+    monkeypatch.setattr(compiling, "BACKEND", faulty)
+    warnings = lenet("--precision fp64 --compile --stop-after-steps 3 --out compiled").err
+    assert warnings.count("goes on uncompiled") == 1 and fault in warnings
+    lenet("--precision fp64 --stop-after-steps 3 --out plain")
+    assert_bit_equal("compiled", "plain")
+
+
+def test_the_check_of_a_compiled_pass_bears_dropout_and_changes_nothing():
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Dropout(), nn.Linear(32, 5)]
+    model, images = nn.Sequential(*layers), torch.randn(16, 3, 4, 4)
+    nn.init.zeros_(model[-1].weight)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert compiled_difference(model, model, model, images) is None
+        assert_close(model.state_dict(), state, 0)
+        assert torch.equal(torch.get_rng_state(), random_state)
+        assert all(parameter.grad is None for parameter in model.parameters())
+        assert not (model(images) - model[-1].bias.bfloat16()).any()
+
+
+def test_a_zero_initialised_branch_hides_no_fault_of_the_compiler():
+    block = models.create_model("resnet18", 10, zero_init_residual=True).layer1[0]
+
+    def without_the_inner_relu(inputs):
+        return (inputs + block.bn2(block.conv2(block.bn1(block.conv1(inputs))))).relu()
+
+    images = torch.randn(4, 64, 4, 4)
+    assert torch.equal(block(images), without_the_inner_relu(images))
+    assert "outputs differ" in compiled_difference(block, block, without_the_inner_relu, images)
 
 
 @pytest.mark.slow
@@ -57,8 +169,7 @@ def test_every_strategy_compiles_and_resumes(tmp_path):
 
 
 @pytest.mark.long
-def test_the_real_compiler_takes_ghost_norms_and_resumes_bit_equal(call, cifar, monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.suppress_errors", False)
+def test_the_real_compiler_takes_ghost_norms_and_resumes_bit_equal(call, cifar):
     flags = [
         cifar,
         "--recipe cifar-bag-of-tricks -a quicknet --image-size 16 -b 64 --precision fp32",
