@@ -18,13 +18,25 @@ _EXAMPLE = "hf:timm/resnet50.a1_in1k"
 _HARMLESS_ARGUMENTS = ("drop", "num_classes", "img_size", "in_chans")
 
 
+class _NotCached(ModelError):
+    """The hub is out of reach, and the cache does not know whether the file exists."""
+
+
 def download(source: str) -> Path:
     """The cached weights of hf:REPO[@REVISION], with the config.json beside them if it has one."""
     if config := _fetch(source, CONFIG_NAME):
         read_config(config, source)  # Refuses another library's repository before the long part.
+    not_cached = []
     for name in WEIGHT_NAMES:
-        if path := _fetch(source, name):
+        try:
+            path = _fetch(source, name)
+        except _NotCached as error:  # The cache may still hold the weights under the next name.
+            not_cached.append(error)
+            continue
+        if path:
             return path
+    if not_cached:
+        raise not_cached[0]
     raise ModelError(
         f"{source} has neither {' nor '.join(WEIGHT_NAMES)}.\n"
         "Download its weights yourself, and give --weights the file."
@@ -47,8 +59,9 @@ def _fetch(source: str, name: str) -> Path | None:
         cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision or None)
         if cached is not None:  # The cache also records which files a repository lacks.
             return None
-        raise ModelError(
-            f"{source} is not in the cache, and the hub cannot be reached or does not serve it.\n"
+        raise _NotCached(
+            f"{name} of {source} is not in the cache, and the hub cannot be reached or does not "
+            "serve it.\n"
             "Check the name, the network and HF_HUB_OFFLINE, or give --weights a downloaded copy."
         ) from error
     except errors.EntryNotFoundError:

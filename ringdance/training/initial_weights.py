@@ -66,6 +66,11 @@ def read_initial_weights(settings: Settings, typed: Layer) -> InitialWeights | N
         if weights.arch and weights.arch.removeprefix("timm:") != arch.removeprefix("timm:"):
             warn(f"{weights.source} was saved from {weights.arch}, and -a names {arch}.")
         published = weights.preprocessing or {}
+        if "crop_mode" in published:
+            warn(
+                f"{weights.source} was scored with timm's crop mode {published['crop_mode']!r}, "
+                "and ringdance cuts out the centre. Scores may differ from the published ones."
+            )
         size = typed.get("image_size") or published.get("image_size") or settings.image_size
         stem = weights.stem if settings.stem == "auto" else settings.stem
         stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))

@@ -81,6 +81,24 @@ def test_revisions_are_fetched_and_then_work_offline(local_hub, monkeypatch):
         models.read_weights("hf:our/empty")
 
 
+def test_a_copied_snapshot_with_only_the_older_file_name_works_offline(tmp_path, monkeypatch):
+    """Its cache has no record that model.safetensors is missing, since nobody asked for it."""
+    repo, commit = tmp_path / "models--our--net", "a" * 40
+    snapshot = repo / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    (snapshot / "config.json").write_bytes(CONFIG)
+    download = partial(huggingface_hub.hf_hub_download, local_files_only=True)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(models.ModelError, match=r"model\.safetensors of .* not in the cache"):
+        models.read_weights("hf:our/net")
+    (snapshot / "pytorch_model.bin").write_bytes(tensor_file(3))
+    weights = models.read_weights("hf:our/net")
+    assert (weights.state["w"].item(), weights.arch) == (3, "resnet18")
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -78,6 +78,17 @@ def test_published_preprocessing_beats_the_recipe_and_typed_settings_beat_it(cal
     assert preprocessing("--image-size 40 --mean 0,0,0") == (40, 50, "bicubic", [0, 0, 0])
 
 
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+def test_a_published_crop_mode_that_is_not_followed_is_named(call, cifar, mode):
+    Path("repo").mkdir()
+    save_file(models.create_model("lenet", 10).state_dict(), "repo/model.safetensors")
+    published = {"input_size": [3, 32, 32], "mean": [0.5] * 3, "std": [0.2] * 3, "crop_mode": mode}
+    config = {"architecture": "lenet", "pretrained_cfg": published}
+    Path("repo/config.json").write_text(json.dumps(config))
+    warnings = call(cifar, "-a lenet --weights repo -e").succeeded().err
+    assert warnings.count(f"crop mode '{mode}'") == (mode != "center")
+
+
 def test_finetune_starts_from_torchvisions_weights(call, photos, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     (cache := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
