@@ -11,6 +11,7 @@ from ringdance.inference.pictures import Pictures, input_batches
 from ringdance.inference.trained import Trained, load_trained
 from ringdance.kernels.layers import use_kernels
 from ringdance.training import cpu
+from ringdance.training.conversions import kernel_difference, warn_of_plain_layers
 from ringdance.training.device import device_for_tool
 from ringdance.training.feeding import default_workers
 from ringdance.training.precision import at_least_float32, autocast, wants_kernels
@@ -68,10 +69,15 @@ def label(
     if top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
     trained.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if wants_kernels(trained.settings.model_copy(update={"compile": False}), Invocation(), device):
-        use_kernels(trained.model)
     fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
     batch_size = batch_size or fitting
+    if wants_kernels(trained.settings.model_copy(update={"compile": False}), Invocation(), device):
+        size, images = trained.preprocessing.image_size, min(batch_size, len(pictures))
+        difference = kernel_difference(trained.model, size, images, training=False)
+        if difference:
+            warn_of_plain_layers(trained.settings.arch, difference)
+        else:
+            use_kernels(trained.model)
     if workers is None:
         workers = min(default_workers(cpu.usable_cpus(), device), len(pictures) // batch_size)
     return _labelled(

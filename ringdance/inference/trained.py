@@ -9,6 +9,7 @@ from torch import nn
 import models
 from ringdance.data.augment import Preprocessing
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.training.earlier_norms import report_lost_activations
 from ringdance.training.head_files import StoredHead
 from ringdance.training.initial_weights import model_errors
 from ringdance.training.precision import weight_type
@@ -65,6 +66,7 @@ def load_trained(source: Path) -> Trained:
             f"The weights in {file} do not fit {settings.arch}: {error}.\n"
             "Name an unchanged checkpoint."
         ) from error
+    report_lost_activations(model, checkpoint, will_train=False)
     origin = f"{file} at step {checkpoint['progress']['step']}"
     return Trained(model, classes, steps, settings, checkpoint.get("decoded_size"), origin)
 

@@ -16,6 +16,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
 from ringdance.training.background_write import BackgroundWrite
 from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
+from ringdance.training.earlier_norms import count_converted_norms
 from ringdance.training.failures import together
 from ringdance.training.head_files import remove_unused_folders
 from ringdance.training.head_state import HeadState
@@ -108,6 +109,7 @@ class Checkpoints:
             "progress": progress.state_dict(),
             "data_digest": data.digest,
             "run_id": self.start.run_id,
+            "converted_norms": count_converted_norms(model),
             "decoded_size": data.image_size if isinstance(data, ImageData) else None,
         }
 

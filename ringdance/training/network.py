@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import models
-from models.ghost_norm import ghost_groups, use_ghost_norms
-from parallel import Group, convert_sync_batch_norm, distribute_state_dict
+from models.ghost_norm import ghost_groups
+from parallel import Group, ShardedLogits, distribute_state_dict
 from parallel.group import broadcast_tensors
 from ringdance.data.batches import Batches
 from ringdance.training.checkpoint_file import Checkpoint
+from ringdance.training.conversions import convert_norms
+from ringdance.training.earlier_norms import keep_earlier_ghost_norms, report_lost_activations
 from ringdance.training.failures import together
 from ringdance.training.head_state import HeadState
 from ringdance.training.initial_weights import model_errors
@@ -61,12 +63,12 @@ def build_network(
         broadcast_tensors(group, (t for t in tensors if all(t is not p for p in own_to_each_rank)))
     with together(group):
         _check_inputs(model, settings, batches, will_train, group)
-        if settings.ghost_batch_size and not use_ghost_norms(model, settings.ghost_batch_size):
-            raise UserError(
-                f"--ghost-batch-size needs BatchNorm2d layers, and {settings.arch} has none.\n"
-                "Give --ghost-batch-size 0."
-            )
-    return convert_sync_batch_norm(model, group) if settings.sync_bn else model
+        if start.checkpoint and group.rank == 0:
+            report_lost_activations(model, start.checkpoint, will_train)
+        # In evaluation, every kind of BatchNorm uses its running statistics alone.
+        if will_train and not keep_earlier_ghost_norms(model, start.checkpoint, settings, group):
+            convert_norms(model, settings, group)
+    return model
 
 
 def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Module:
@@ -108,15 +110,18 @@ def _check_inputs(
     sizes = {growth.start, growth.final} - {settings.image_size} if growth and will_train else ()
     for tried in (image, *(image.new_zeros(1, 3, size, size) for size in sizes)):
         try:
-            _check_input(model, tried, settings.arch, lone_samples)
+            output = _check_input(model, tried, settings.arch, lone_samples)
         except (TypeError, AttributeError) as error:  # It goes on computing with the logits.
             if not settings.enable_model_parallel:
                 raise
             raise cannot_shard(settings.arch) from error
+        # The shards take the classifier's place only if their logits are the network's output.
+        if settings.enable_model_parallel and not isinstance(output, ShardedLogits):
+            raise cannot_shard(settings.arch)
 
 
 @torch.no_grad()
-def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool) -> None:
+def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool) -> object:
     """Try one image now, so that a size that cannot work is refused before anything is written."""
     size = image.shape[-1]
 
@@ -130,7 +135,7 @@ def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool)
     norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
     hooks = [norm.register_forward_pre_hook(check_norm) for norm in norms]
     try:
-        model.eval()(image)
+        return model.eval()(image)
     except (RuntimeError, AssertionError) as error:
         if isinstance(error, RuntimeError) and not re.search("size|shape", str(error)):
             raise

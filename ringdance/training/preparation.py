@@ -10,8 +10,8 @@ import torch
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.kernels import library
-from ringdance.kernels.layers import use_kernels
 from ringdance.training.compiling import compile_training
+from ringdance.training.conversions import convert_to_kernels
 from ringdance.training.cpu import keep_freed_memory
 from ringdance.training.device import take_hardware
 from ringdance.training.failures import from_first_rank, together
@@ -90,7 +90,7 @@ def _strategy(
     model = build_network(start, batches, group, device, will_train=not call.evaluate)
     if wants_kernels(settings, call, device) and not call.dry_run:
         library.while_building = lambda: PULSE.doing("compiling", patient=True)
-        use_kernels(model)
+        convert_to_kernels(model, settings, call, group, max(batches.plan.pass_sizes))
     strategy = Strategy(model, settings, group, start.progress.steps_per_epoch, call)
     strategy.is_compiled = compile_training(model, settings, call, group, device)
     return strategy
