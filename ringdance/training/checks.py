@@ -23,8 +23,9 @@ def check_settings(
     # Before synthetic data makes a name for each of the classes.
     with model_errors():
         refuse_oversized_head(settings, group, device, will_train=not call.evaluate)
-    on_gpu = device.type == "cuda"
-    if settings.precision == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
+    is_bf16_on_gpu = settings.precision == "bf16" and device.type == "cuda"
+    # GPUs before Ampere only emulate bfloat16. That is too slow to train, but can score a run.
+    if is_bf16_on_gpu and not torch.cuda.is_bf16_supported(including_emulation=call.evaluate):
         raise UserError("This GPU has no bfloat16.\nUse --precision fp16.")
     if call.evaluate:
         return

@@ -12,6 +12,7 @@ from parallel.torch_group import TorchGroup
 from ringdance.training.exchanges.allreduce import Allreduce
 from ringdance.training.exchanges.base import Exchange, Setup
 from ringdance.training.optimizers import Optimizer
+from ringdance.training.precision import autocast
 
 
 class DdpExchange(Exchange):
@@ -52,6 +53,22 @@ class DdpExchange(Exchange):
             return self._wrapped(inputs)
 
 
+class _WithAutocast(nn.Module):
+    """Enters autocast in the thread that runs `model`.
+
+    nn.DataParallel tells its threads that autocast is on, but not its type, so they would compute
+    in float16 where the run has bfloat16 and no loss scale.
+    """
+
+    def __init__(self, model: nn.Module, precision: str) -> None:
+        super().__init__()
+        self.model, self.precision = model, precision
+
+    def forward(self, inputs: Tensor) -> Any:
+        with autocast(self.precision, inputs.device):
+            return self.model(inputs)
+
+
 class DataParallelExchange(Allreduce):
     """One process that cuts each pass across all the GPUs it sees."""
 
@@ -62,7 +79,8 @@ class DataParallelExchange(Allreduce):
         # It would move a model that is meant for the CPU.
         stays = device.type == "cpu" and others
         order = [device.index or 0, *others]
-        self._wrapped = self._model if stays else nn.DataParallel(self._model, order)
+        model = _WithAutocast(self._model, setup.settings.precision)
+        self._wrapped = model if stays else nn.DataParallel(model, order)
 
     def forward(self, inputs: Tensor) -> Any:
         return self._wrapped(inputs)
