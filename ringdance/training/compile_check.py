@@ -16,6 +16,8 @@ Forward = Callable[[Tensor], Any]
 # The compiled pass may differ by this share of a result's size, plus this multiple of the noise.
 _TOLERANCE, _NOISE_FACTOR = 0.02, 4
 _TF32_EPS = 2.0**-10
+# A long sum in float32 gathers many rounding errors, which can flip a ReLU or a maximum.
+_SMALLEST_EPS = 1e-5
 
 
 def compiled_difference(
@@ -69,9 +71,9 @@ def _without_zero_weights(model: nn.Module) -> Iterator[None]:
 
 
 def _rounded_otherwise(inputs: Tensor) -> Tensor:
-    """`inputs`, changed by about one rounding error of the type that the pass computes in."""
+    """`inputs`, changed by about the rounding error of a layer in the pass's precision."""
     device_type = inputs.device.type
-    eps = torch.finfo(inputs.dtype).eps
+    eps = _SMALLEST_EPS
     if torch.is_autocast_enabled(device_type):
         eps = torch.finfo(torch.get_autocast_dtype(device_type)).eps
     elif inputs.is_cuda and inputs.dtype == torch.float32:
