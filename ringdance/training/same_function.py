@@ -119,7 +119,7 @@ def _run_watched(
     """Calls `watch` with each layer's name and output. What it returns replaces that output."""
     names = {layer: name for name, layer in model.named_modules()}
 
-    def hook(layer: nn.Module, _: object, output: object) -> Tensor | None:
+    def hook(layer: nn.Module, _: object, output: object) -> Any:
         if layer in names and isinstance(output, Tensor):
             return watch(names[layer], output)
         return None

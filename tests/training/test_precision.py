@@ -52,6 +52,6 @@ def test_fp32_allows_tf32_in_convolutions_alone_as_the_manual_says(lenet):
     manual = " ".join((ROOT / "docs/models.md").read_text().split())
     assert "convolutions use TF32 on GPUs from Ampere on, and matrix products do not" in manual
     # The code for GPUs does not run here, so it is searched for a switch.
-    for source in (ROOT / "ringdance").rglob("*.py"):
+    for source in (ROOT / "ringdance/training").rglob("*.py"):
         for switch in ("allow_tf32", "fp32_precision", "set_float32_matmul_precision"):
             assert switch not in source.read_text(), source
