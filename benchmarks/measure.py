@@ -59,9 +59,13 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
+def cpu_name() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else platform.machine()
+
+
 def describe_machine(*names: str) -> str:
     names = names or ("torch", "horovod")
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = [f"{p} {importlib.metadata.version(p).split('+')[0]}" for p in names]
-    cpu = f"{name[1] if name else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs"
+    cpu = f"{cpu_name()}, {len(os.sched_getaffinity(0))} CPUs"
     return f"{cpu}; Python {platform.python_version()}, {', '.join(packages)}"

@@ -11,22 +11,19 @@ import time
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-import torchvision
 from torch.utils.data import DataLoader
 
 from benchmarks.measure import ROOT, describe_machine, measure, spread
+from benchmarks.peers import TunedTrainer
 from benchmarks.photographs import image_folder, lay_out
-from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.training.cpu import usable_cpus
 
 _WARM_EPOCHS = 1
 
 
 def _peer(data: Path, arch: str, options: argparse.Namespace) -> None:
-    """Prints each epoch's rate. It has all the usual tuning, and does not wait for the device."""
+    """Prints each epoch's rate."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.backends.cudnn.benchmark = True
     images = image_folder(data, as_bytes=True)
     loader = DataLoader(
         images,
@@ -37,23 +34,12 @@ def _peer(data: Path, arch: str, options: argparse.Namespace) -> None:
         drop_last=True,
         persistent_workers=True,
     )
-    model = torchvision.models.get_model(arch, num_classes=len(list((data / "train").iterdir())))
-    model.to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
-    mean, std = (255 * torch.tensor([IMAGENET_MEAN, IMAGENET_STD], device=device))[..., None, None]
+    trainer = TunedTrainer(arch, len(list((data / "train").iterdir())), device)
     rates = []
     for _ in range(options.epochs):
         began = time.perf_counter()
         for inputs, labels in loader:
-            inputs = inputs.to(device, non_blocking=True).contiguous(
-                memory_format=torch.channels_last
-            )
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                logits = model(inputs.float().sub_(mean).div_(std))
-                loss = F.cross_entropy(logits, labels.to(device, non_blocking=True))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            loss = trainer.step(inputs, labels)
         loss.item()
         rates.append(len(loader) * options.batch_size / (time.perf_counter() - began))
     print(json.dumps(rates))
