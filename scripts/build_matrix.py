@@ -106,9 +106,9 @@ def gcc13_nccl_offline(row: Row) -> None:
     row.use("gxx=13", "binutils")
     if not shutil.which("nvcc"):
         row.use(*conda_forge.packages_of(["nvcc=13.0"]))
-    check = [SCRIPTS / "gpu-check.sh", "--bundle", bundle, "--device", "cpu", "--out", "check"]
     only_loopback = ["unshare", "--map-root-user", "--net", "sh", "-c"]
-    row.run(*only_loopback, 'ip link set lo up && exec "$@"', "sh", *check)
+    only_loopback += ['ip link set lo up && exec "$@"', "sh"]
+    row.run(*only_loopback, SCRIPTS / "gpu-check.sh", f"--bundle={bundle}", "--device=cpu")
 
 
 def _system_without_mpi(folder: Path) -> Path:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 
-# How gcc, clang, nvcc, the linker, cmake and pip begin an error. The bare word is not enough: it
-# is also in -Werror, in strerror, and in the names of Horovod's own files.
+# How gcc, clang, nvcc, the linker, cmake, pip and mamba begin an error. The bare word is not
+# enough: it is also in -Werror, in strerror, and in the names of Horovod's own files.
 _ERROR_LINE = re.compile(
     r"[\d)]: (fatal |catastrophic )?error\b|: (fatal )?error: |^\s*(CMake Error|nvcc fatal|ERROR: )"
+    r"|^(error|critical) +libmamba"
     r"|undefined reference to|multiple definition of|\bld: cannot find|^\s*\w+Error: "
 )
 _LINES_OF_AN_ERROR = 8

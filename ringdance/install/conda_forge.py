@@ -37,8 +37,9 @@ TOOLS = {
 _CHANNEL = ["--override-channels", "--channel", "conda-forge"]
 _WRAPPER_MARK = "# Written by ringdance's installer."
 _OFFLINE_REMEDY = (
-    "Check the network and any proxy. For a host without a network, make a bundle with "
-    "scripts/bundle.sh, and name what the host lacks in its --tools."
+    "Check the network. For a proxy with its own certificate, name its file in "
+    "SSL_CERT_FILE. For a host without a network, make a bundle with scripts/bundle.sh, and name "
+    "what the host lacks in its --tools."
 )
 # rattler is the conda project's library for Python. It only fetches micromamba, which is small
 # enough for a bundle, and which obeys the user's .condarc.
@@ -99,6 +100,8 @@ def _run_micromamba(
     # Its packages are kept in our cache, apart from any conda of the user's.
     environment = os.environ | {"MAMBA_ROOT_PREFIX": str(cache_home() / "conda")}
     environment |= variables or {}
+    if "SSL_CERT_FILE" in environment:  # micromamba does not read the usual variable.
+        environment.setdefault("MAMBA_SSL_VERIFY", environment["SSL_CERT_FILE"])
     run_or_explain(command, "conda-forge's packages cannot be had", _OFFLINE_REMEDY, environment)
 
 
