@@ -27,8 +27,8 @@ def _under(launcher: str, *checks: Check) -> list[Check]:
     return [check._replace(launcher=launcher) for check in checks]
 
 
-def _like_cpu(name: str, flags: str) -> Check:
-    return _check(name, "weights:on_small_images", flags)
+def _like_cpu(name: str, flags: str, only_on_device: str = "") -> Check:
+    return _check(name, "weights:on_small_images", flags, only_on_device)
 
 
 def _learns(name: str, flags: str) -> Check:
@@ -79,7 +79,9 @@ PARTS: dict[str, list[Check]] = {
         _check("Adasum", "weights:with_adasum"),
         _learns("fp16 on the wire", "--precision fp16 --fp16-allreduce"),
     ),
-    "torchrun": _under(TORCHRUN, _NCCL, *_ON_TWO_RANKS, _like_cpu("DDP engine", "--engine ddp")),
+    "torchrun": _under(
+        TORCHRUN, _NCCL, *_ON_TWO_RANKS, _like_cpu("DDP engine", "", only_on_device="--engine ddp")
+    ),
     "compile": [
         _check("1 rank", "learning:learns_compiled", seconds=240),
         *_under(HOROVODRUN, _check("2 ranks", "learning:learns_compiled", seconds=240)),

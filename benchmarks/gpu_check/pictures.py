@@ -29,7 +29,7 @@ def write_coloured_classes(folder: Path) -> None:
 
 
 def write_imagenet_sized(folder: Path, count: int) -> None:
-    """Writes JPEGs of 500 x 375 pixels. Their grain makes them as large as ImageNet's, 110 kB."""
+    """Writes JPEGs of 500 x 375 pixels. Their grain brings them near ImageNet's size, to 97 kB."""
     random = np.random.default_rng(0)
     folder.mkdir(parents=True)
     for number in range(count):

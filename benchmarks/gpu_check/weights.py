@@ -82,8 +82,8 @@ def _finding(trial: Trial, difference: float, reference: str = "the CPU's") -> F
     return Finding(difference <= TOLERANCE, detail, values)
 
 
-def on_small_images(trial: Trial, flags: str) -> Finding:
-    return _finding(trial, _compare(trial, f"{_small_images(trial)} {flags}"))
+def on_small_images(trial: Trial, flags: str, only_on_device: str = "") -> Finding:
+    return _finding(trial, _compare(trial, f"{_small_images(trial)} {flags}", [only_on_device]))
 
 
 def with_adasum(trial: Trial) -> Finding:
