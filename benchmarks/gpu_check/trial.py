@@ -15,7 +15,7 @@ from benchmarks.gpu_check.pictures import write_coloured_classes
 from parallel import Group
 from ringdance.data import uploads
 from ringdance.training import gate
-from ringdance.training.failures import AgreedFailure, from_first_rank
+from ringdance.training.failures import AgreedFailure
 from ringdance.training.flags import parse_flags
 from ringdance.training.run import run
 from ringdance.training.settings import Layer
@@ -62,7 +62,9 @@ class Trial:
     def photographs(self) -> str:
         """Returns the trainer's argument for 96 training and 15 validation JPEGs of 3 classes."""
         folder = self.shared / "photographs"
-        from_first_rank(self.group, lambda: folder.exists() or write_coloured_classes(folder))
+        if self.group.rank == 0 and not folder.exists():
+            write_coloured_classes(folder)
+        self.group.barrier()
         return shlex.quote(str(folder))
 
     @contextlib.contextmanager
