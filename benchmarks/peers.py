@@ -41,7 +41,7 @@ class TunedTrainer:
         layout: torch.memory_format = torch.channels_last,
     ) -> None:
         torch.backends.cudnn.benchmark = True
-        self._device, self._layout = device, layout
+        self._device = device
         self.model = torchvision.models.get_model(arch, num_classes=classes)
         self.model.to(device, memory_format=layout)
         self.optimizer: Any = torch.optim.SGD(
@@ -53,7 +53,7 @@ class TunedTrainer:
     def step(self, images: Tensor, labels: Tensor) -> Tensor:
         """`images` are bytes (N x 3 x S x S). Returns the loss."""
         device = self._device
-        images = images.to(device, non_blocking=True).contiguous(memory_format=self._layout)
+        images = images.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             logits = self.model(images.float().sub_(self._mean).div_(self._std))
             loss = F.cross_entropy(logits, labels.to(device, non_blocking=True))

@@ -65,9 +65,15 @@ def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
     settings, stored = content["settings"], content.get("preprocessing")
     classes = list(content["classes"]) if content.get("classes") else None
     preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS} if stored else None
-    return Weights(
-        source, state, settings.get("arch"), settings.get("stem"), classes, preprocessing
-    )
+    network = settings.get("arch"), settings.get("stem")
+    return Weights(source, state, *network, classes, preprocessing, has_earlier_sync_norms(content))
+
+
+def has_earlier_sync_norms(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether the first release's --sync-bn trained it. Later ones store `converted_norms`."""
+    is_trained = checkpoint.get("progress", {}).get("step", 0) > 0
+    is_synced = bool(checkpoint["settings"].get("sync_bn"))
+    return is_trained and is_synced and "converted_norms" not in checkpoint
 
 
 def _network(content: Mapping[str, Any], flags: Mapping[str, Any]) -> str | None:

@@ -16,6 +16,7 @@ class Weights:
     `source` is for messages. `arch` is a name for `architecture`. `classes` is None for
     ImageNet-1k too. `preprocessing` has image_size, resize (the shorter side before the centre
     crop), interpolation, mean and std. It has timm's crop_mode if that is no centre crop.
+    `has_earlier_sync_norms` marks a run whose --sync-bn dropped the activations in timm's norms.
     """
 
     source: str
@@ -24,6 +25,7 @@ class Weights:
     stem: str | None = None
     classes: list[str] | None = None
     preprocessing: dict[str, Any] | None = None
+    has_earlier_sync_norms: bool = False
 
 
 def unwrapped(key: str) -> str:

@@ -25,7 +25,7 @@ SCRIPTS = Path(__file__).resolve().parent
 LARGEST_BUNDLE_BYTES = 60 * 2**20
 # What a GPU host's image usually has beside torch.
 _ON_A_GPU_HOST = ("huggingface_hub", "numpy", "pillow", "scipy", "tensorboard")
-_MPI_PROGRAM = re.compile(r"mpi|orte|ompi|opal|prte|oshrun|hydra")
+_MPI_OR_SSH = re.compile(r"mpi|orte|ompi|opal|prte|oshrun|hydra|ssh$|rsh$")
 
 
 class Row:
@@ -92,7 +92,7 @@ def gcc12_for_cuda12(row: Row) -> None:
 
 
 def gcc13_nccl_offline(row: Row) -> None:
-    """A GPU host without a network or MPI. It rehearses the GPU check, from a small bundle."""
+    """A GPU host without a network, MPI or ssh. It rehearses the GPU check, from a small bundle."""
     row.variables["PYTHON"] = _gpu_hosts_python(row)
     bundle, left_out = row.folder / "bundle.tar.gz", ",".join(_ON_A_GPU_HOST)
     row.run(SCRIPTS / "bundle.sh", bundle, "--tools=mpi,make", f"--leave-out={left_out}")
@@ -116,7 +116,7 @@ def _system_without_mpi(folder: Path) -> Path:
     for place in ("/usr/local/bin", "/usr/bin", "/usr/sbin"):
         for program in Path(place).iterdir():
             link = folder / program.name
-            if not _MPI_PROGRAM.match(program.name) and not link.is_symlink():
+            if not _MPI_OR_SSH.match(program.name) and not link.is_symlink():
                 link.symlink_to(program)
     return folder
 

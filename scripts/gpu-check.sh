@@ -4,7 +4,7 @@
 #   scripts/gpu-check.sh [--bundle FILE] [--out FOLDER] [--device cuda|cpu] [PART ...]
 #
 # With no PART it runs all. `install` is always done first, which takes seconds the second time;
-# name it alone to do no more. Each part ends within 9 minutes. The results of all calls go into
+# name it alone to do no more. Each other part adds at most 9 minutes. All calls' results go into
 # FOLDER/gpu-check.json (default: ./gpu-check). --device cpu is a rehearsal without a GPU.
 # docs/gpus.md lists the parts.
 set -euo pipefail
@@ -26,7 +26,8 @@ while [ $# -gt 0 ]; do
   shift
 done
 [[ $device =~ ^(cuda|cpu)$ ]] || fail "--device cannot be $device. Give cuda, or cpu to rehearse."
-[ "$device" = cpu ] || install+=(--device gpu)
+# An earlier build for several kinds of GPU stays as it is.
+[ "$device" = cpu ] || [ -s "$venv/ringdance-cuda-architectures" ] || install+=(--device gpu)
 mkdir -p "$out"
 out=$(realpath "$out")
 

@@ -11,11 +11,15 @@ case "$(uname -s) $(uname -m)" in
 Elsewhere, install without Horovod and use main.py: pip install ." ;;
 esac
 
-if ! "$venv/bin/python" -c '' 2>/dev/null; then
-  case " $* " in
-    *" --no-system-packages "* | *" --bundle"* | *" --help "* | *" -h "*) ;;
-    *) install_system_python ;;
-  esac
-  make_environment "$venv"
-fi
-run_module "$venv/bin/python" ringdance.install --host-python "$(find_python || true)" "$@"
+case " $* " in
+  *" --help "* | *" -h "*)
+    python=$(require_python) || exit 1
+    run_module "$python" ringdance.install --help
+    exit
+    ;;
+  *" --no-system-packages "* | *" --bundle"*) ;;
+  *) "$venv/bin/python" -c 'import pip' 2>/dev/null || install_system_python ;;
+esac
+"$venv/bin/python" -c '' 2>/dev/null || make_environment "$venv"
+host_python=$(find_python || echo "${PYTHON:-python3}")
+run_module "$venv/bin/python" ringdance.install --host-python "$host_python" "$@"

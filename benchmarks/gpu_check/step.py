@@ -124,7 +124,8 @@ def never_synchronises(trial: Trial) -> Finding:
             trial.train(f"{flags} {length} --out run-{number}")
     turns = sum(watched_steps)
     detail = trial.choose(
-        on_gpu=f"torch did not wait for the GPU in {turns} turns of the loop.",
+        on_gpu=f"torch did not wait for the GPU in {turns} turns of the loop. "
+        "Horovod's own wait for the sums cannot be seen here.",
         in_rehearsal=f"{turns} turns of the loop ran. A CPU has no waits to detect.",
     )
     return Finding(

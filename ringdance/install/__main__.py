@@ -1,7 +1,6 @@
 """Fill a checkout's environment: torch, ringdance, and Horovod, which is checked on two ranks."""
 
 import argparse
-import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -44,23 +43,26 @@ def _parser() -> argparse.ArgumentParser:
 
 def _install(typed: argparse.Namespace) -> str:
     installer.use_own_programs()
-    architectures = installer.settle_architectures(typed.device)
-    if typed.host_python is None:  # Not through scripts/install.sh: the packages are the user's.
-        return installer.install_horovod(architectures, typed.rebuild, not typed.no_system_packages)
-    with bundle.opened(typed.bundle) if typed.bundle else contextlib.nullcontext() as offline:
-        if offline or typed.existing_torch:
-            packages.borrow_packages(typed.host_python)
-        extras = offline.extras if offline else []
-        if typed.extras or not (offline or packages.is_borrowing()):
-            extras = packages.parse_extras(typed.extras or "all")
-        wheels = offline.wheels if offline else None
-        packages.ensure_pip(next(wheels.glob("pip-*.whl")) if wheels else None)
-        if offline:
+    architectures = installer.wanted_architectures(typed.device)
+    if typed.bundle or typed.existing_torch:
+        packages.borrow_packages(typed.host_python)
+    torch = packages.wanted_torch(architectures, typed.cuda, choose_again=typed.device == "auto")
+    if typed.bundle:
+        with bundle.opened(typed.bundle) as offline:
+            extras = packages.parse_extras(typed.extras) if typed.extras else offline.extras
+            packages.ensure_pip(next(offline.wheels.glob("pip-*.whl")))
             offline.install_programs(needs_nvcc=bool(architectures))
-        torch = packages.settle_torch(architectures, typed.cuda, typed.device == "auto")
-        is_new = packages.install_packages(torch, extras, wheels)
+            is_new = packages.install_packages(torch.requirements, extras, offline.wheels)
+    else:
+        extras = packages.parse_extras(
+            typed.extras or ("none" if packages.is_borrowing() else "all")
+        )
+        packages.ensure_pip()
+        is_new = packages.install_packages(torch.requirements, extras)
     use_system_packages = not (typed.no_system_packages or typed.bundle)
     checked = installer.install_horovod(architectures, typed.rebuild, use_system_packages)
+    installer.remember_architectures(typed.device, architectures)
+    torch.remember()
     if is_new:  # A run would otherwise build them within its first step.
         subprocess.run([sys.executable, "-m", "ringdance.kernels"], cwd=packages.CHECKOUT)
     return checked
@@ -68,6 +70,8 @@ def _install(typed: argparse.Namespace) -> str:
 
 def main() -> int:
     typed = _parser().parse_args()
+    if typed.host_python is None:  # Not through scripts/install.sh: the packages are the user's.
+        return installer.run(typed)
     return installer.reporting(lambda: _install(typed))
 
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from ringdance.install import conda_forge, horovod_wheel, packages, toolchain
 from ringdance.install.commands import PIP, InstallError, run_or_explain
 from ringdance.install.installer import reporting
+from ringdance.install.packages import name_of
 from utils import atomic_write
 
 FORMAT_VERSION = 1
@@ -89,27 +90,21 @@ def opened(file: Path) -> Iterator[Bundle]:
         yield Bundle(Path(folder), manifest["extras"], manifest["tools"])
 
 
-def _name_of(requirement: str) -> str:
-    """As pip compares names."""
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
-
-
 def wanted_wheels(extras: Sequence[str], leave_out: Sequence[str]) -> list[str]:
-    declared = packages.declared_requirements()
-    requirements = [line for extra in ("", "horovod", *extras) for line in declared[extra]]
-    known = sorted(set(map(_name_of, requirements)))
+    requirements = packages.requirements_for(extras)
+    known = sorted(set(map(name_of, requirements)))
     for name in leave_out:
-        if _name_of(name) not in known:
+        if name_of(name) not in known:
             raise InstallError(
                 f"The bundle would not hold {name!r} by itself.\n"
                 f"--leave-out takes some of {','.join(known)}."
             )
-    return ["pip", *(line for line in requirements if _name_of(line) not in _unwanted(leave_out))]
+    return ["pip", *(line for line in requirements if name_of(line) not in _unwanted(leave_out))]
 
 
 def _unwanted(leave_out: Sequence[str]) -> set[str]:
     # The installer's own needs stay: pip builds ringdance in an environment that has nothing.
-    return set(map(_name_of, [*_ON_THE_HOST, *leave_out])) - {"setuptools", "wheel"}
+    return set(map(name_of, [*_ON_THE_HOST, *leave_out])) - {"setuptools", "wheel"}
 
 
 def _download_wheels(requirements: Sequence[str], python: str, folder: Path) -> None:
@@ -119,11 +114,10 @@ def _download_wheels(requirements: Sequence[str], python: str, folder: Path) -> 
     command += [f"--platform={tag}_{platform.machine()}" for tag in tags]
     command += ["--dest", str(folder)]
     failure, remedy = "The packages cannot be fetched", "Check the network and --python."
-    # timm would bring torch along. All else that it needs, ringdance needs too.
-    timm = [line for line in requirements if _name_of(line) == "timm"]
-    run_or_explain([*command, *(r for r in requirements if r not in timm)], failure, remedy)
-    if timm:
-        run_or_explain([*command, "--no-deps", *timm], failure, remedy)
+    alone = [line for line in requirements if name_of(line) in packages.BRING_TORCH]
+    run_or_explain([*command, *(r for r in requirements if r not in alone)], failure, remedy)
+    if alone:
+        run_or_explain([*command, "--no-deps", *alone], failure, remedy)
 
 
 def make_bundle(
@@ -150,7 +144,7 @@ def make_bundle(
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         _download_wheels(requirements, python, folder / "wheels")
         for wheel in list((folder / "wheels").iterdir()):  # Another package may have brought it.
-            if _name_of(wheel.name.partition("-")[0]) in _unwanted(leave_out):
+            if name_of(wheel.name.partition("-")[0]) in _unwanted(leave_out):
                 wheel.unlink()
         shutil.copy(horovod_wheel.fetch_source(), folder)
         if tools:

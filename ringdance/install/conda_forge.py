@@ -148,10 +148,19 @@ def expose(tools: Iterable[str]) -> None:
         for program in TOOLS[name].programs:
             write_wrapper(program, [str(tools_folder() / "bin" / program)])
     if "mpi" in names:
-        # mpi4py looks for MPI only in the system's folders, unless Horovod has loaded it before.
-        library = str(tools_folder() / "lib" / "libmpi.so.40")
-        line = f"import os; os.environ.setdefault('MPI4PY_LIBMPI', {library!r})\n"
-        Path(sysconfig.get_path("purelib"), "ringdance-mpi.pth").write_text(line)
+        _set_up_mpi()
+
+
+def _set_up_mpi() -> None:
+    # mpi4py looks for MPI only in the system's folders, unless Horovod has loaded it before.
+    library = str(tools_folder() / "lib" / "libmpi.so.40")
+    line = f"import os; os.environ.setdefault('MPI4PY_LIBMPI', {library!r})\n"
+    Path(sysconfig.get_path("purelib"), "ringdance-mpi.pth").write_text(line)
+    # Open MPI 4 refuses even a job on one host if it finds none of its ways to reach others.
+    settings = tools_folder() / "etc" / "openmpi-mca-params.conf"
+    text = settings.read_text()
+    settings.unlink()  # It may be a hard link into the cache of packages.
+    settings.write_text(f"{text}\nplm_rsh_agent = ssh : rsh : /bin/false\n")
 
 
 def write_wrapper(name: str, command: Sequence[str]) -> None:

@@ -141,9 +141,14 @@ def toolkit_variables(nvcc: Path | None = None) -> dict[str, str]:
     nvcc = nvcc or next(iter(host_nvccs()), Path("nvcc"))
     answer = ask([nvcc, "--dryrun", "-c", "probe.cu"]).stderr
     top = re.search(r"^#\$ TOP=(.+)$", answer, re.MULTILINE)
-    if top and Path(top[1], "include/cuda_runtime.h").exists():
-        return dict.fromkeys(("HOROVOD_CUDA_HOME", "CUDA_HOME"), str(Path(top[1]).resolve()))
-    return {}
+    if not top or not Path(top[1], "include/cuda_runtime.h").exists():
+        return {}
+    # conda's toolkit has only a link to nvcc beside its headers, and nvcc fails if so called.
+    real_nvcc = Path(top[1], "bin", "nvcc").resolve()
+    return {
+        "HOROVOD_CUDA_HOME": str(real_nvcc.parents[1]),
+        "CUDA_HOME": str(Path(top[1]).resolve()),
+    }
 
 
 def link_torch_nccl(scratch: Path) -> str:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from ringdance.install.commands import InstallError, ask
 
-USE_THE_CPU = "To train on CPUs all the same, install with --device cpu."
+USE_THE_CPU = (
+    "To train on CPUs all the same, first run scripts/install.sh --device cpu (without a checkout: "
+    "ringdance install-horovod --device cpu)."
+)
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 from dataclasses import dataclass
@@ -83,6 +84,8 @@ def cache_folder(target: Target) -> Path:
 
 
 def is_installed(target: Target) -> bool:
+    if not Path(sysconfig.get_path("scripts"), "horovodrun").exists():
+        return False  # A borrowed environment's Horovod brings no command along.
     try:
         return importlib.metadata.version("horovod") == f"{VERSION}+{target.key}"
     except importlib.metadata.PackageNotFoundError:
@@ -158,7 +161,11 @@ def _build_variables(target: Target, scratch: Path) -> dict[str, str]:
 def _gpu_variables(target: Target, scratch: Path) -> dict[str, str]:
     architectures = parse_architectures(target.cuda_architectures)
     nvcc = cuda.ensure_nvcc(cuda.inspect_torch().cuda, architectures)
-    return toolkit_variables(nvcc) | {
+    toolkit = toolkit_variables(nvcc)
+    # cmake would look for the headers only beside the real nvcc, where conda's are not.
+    prefixes = filter(None, [toolkit.get("CUDA_HOME"), os.environ.get("CMAKE_PREFIX_PATH")])
+    return toolkit | {
+        "CMAKE_PREFIX_PATH": os.pathsep.join(prefixes),
         "CUDACXX": str(nvcc),
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",

@@ -86,15 +86,20 @@ def use_own_programs() -> None:
         os.environ["PATH"] = os.pathsep.join([scripts, path])
 
 
-def settle_architectures(device: str | None) -> str:
-    """As `choose_cuda_architectures`, and later calls keep the choice."""
-    memory = Path(sys.prefix, "ringdance-cuda-architectures")
-    architectures = horovod_wheel.choose_cuda_architectures(device, memory)
+def wanted_architectures(device: str | None) -> str:
+    return horovod_wheel.choose_cuda_architectures(device, _remembered_architectures())
+
+
+def remember_architectures(device: str | None, architectures: str) -> None:
+    """For later calls. Call it after a success, or a mistake would outlast its call."""
     if architectures or device == "cpu":
-        memory.write_text(architectures)
+        _remembered_architectures().write_text(architectures)
     elif device == "auto":
-        memory.unlink(missing_ok=True)
-    return architectures
+        _remembered_architectures().unlink(missing_ok=True)
+
+
+def _remembered_architectures() -> Path:
+    return Path(sys.prefix, "ringdance-cuda-architectures")
 
 
 def install_horovod(architectures: str, rebuild: bool, use_system_packages: bool) -> str:
@@ -147,7 +152,11 @@ def reporting(work: Callable[[], str]) -> int:
 def run(arguments: argparse.Namespace) -> int:
     def work() -> str:
         use_own_programs()
-        architectures = settle_architectures(arguments.device)
-        return install_horovod(architectures, arguments.rebuild, not arguments.no_system_packages)
+        architectures = wanted_architectures(arguments.device)
+        checked = install_horovod(
+            architectures, arguments.rebuild, not arguments.no_system_packages
+        )
+        remember_architectures(arguments.device, architectures)
+        return checked
 
     return reporting(work)

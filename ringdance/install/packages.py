@@ -4,23 +4,29 @@ import configparser
 import hashlib
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.install import conda_forge
 from ringdance.install.commands import PIP, InstallError, ask, first_error, run_or_explain
 from ringdance.install.gpus import find_gpus, parse_architectures
-from ringdance.install.torch_builds import choose_torch
+from ringdance.install.torch_builds import NEWEST_CUDA, choose_torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 ALL_EXTRAS = ("dali", "dev", "onnx", "parquet", "plots", "timm", "wandb")
+BRING_TORCH = ("torch", "torchvision", "timm")
+"""Beside an existing torch, these are taken alone. ringdance itself brings timm's other needs."""
 
 _BORROWED = Path(sysconfig.get_path("purelib"), "ringdance-borrowed.pth")
 _TYPED_TORCH = Path(sys.prefix, "ringdance-torch")
@@ -29,7 +35,8 @@ _INSTALLED = Path(sys.prefix, "ringdance-packages.json")
 _HOST_PROBE = """
 import importlib.util, json, sys, sysconfig
 lacking = [name for name in ("torch", "torchvision") if not importlib.util.find_spec(name)]
-print(json.dumps([sysconfig.get_python_version(), lacking, sys.path]))
+version, scripts = sysconfig.get_python_version(), sysconfig.get_path("scripts")
+print(json.dumps([version, lacking, sys.path, scripts]))
 """
 
 
@@ -39,6 +46,17 @@ def declared_requirements() -> dict[str, list[str]]:
     setup.read(CHECKOUT / "setup.cfg", encoding="utf-8")
     texts = {"": setup["options"]["install_requires"], **setup["options.extras_require"]}
     return {extra: text.strip().splitlines() for extra, text in texts.items()}
+
+
+def requirements_for(extras: Sequence[str]) -> list[str]:
+    """All that training with Horovod needs, and these `extras`."""
+    declared = declared_requirements()
+    return [line for extra in ("", "horovod", *extras) for line in declared[extra]]
+
+
+def name_of(requirement: str) -> str:
+    """As pip compares names."""
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
 def parse_extras(text: str) -> list[str]:
@@ -67,7 +85,7 @@ def borrow_packages(python: str) -> None:
     remedy = "Name the Python that has torch and torchvision: PYTHON=/path/to/python"
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     printed = run_or_explain(probe, f"{python} does not run", remedy, variables)
-    version, lacking, folders = json.loads(printed.splitlines()[-1])
+    version, lacking, folders, scripts = json.loads(printed.splitlines()[-1])
     if lacking:
         raise InstallError(f"{python} has no {' and no '.join(lacking)}.\n{remedy}")
     if version != sysconfig.get_python_version():
@@ -82,6 +100,9 @@ def borrow_packages(python: str) -> None:
         sys.path += new
         # The other environment's torchrun would start its own Python, which lacks ringdance.
         conda_forge.write_wrapper("torchrun", [sys.executable, "-m", "torch.distributed.run"])
+        cmake = shutil.which("cmake", path=scripts)
+        if cmake and not shutil.which("cmake"):
+            conda_forge.write_wrapper("cmake", [cmake])
 
 
 def ensure_pip(wheel: Path | None = None) -> None:
@@ -90,6 +111,8 @@ def ensure_pip(wheel: Path | None = None) -> None:
         return
     if wheel:
         command = [sys.executable, f"{wheel}/pip", "install", "--no-index", str(wheel)]
+    elif importlib.util.find_spec("ensurepip"):
+        command = [sys.executable, "-m", "ensurepip"]
     else:
         command = [os.path.realpath(sys.executable), "-m", "pip", "--python", sys.executable]
         command += ["install", "pip"]
@@ -100,24 +123,38 @@ def ensure_pip(wheel: Path | None = None) -> None:
     run_or_explain(command, "This Python has no pip", remedy)
 
 
-def settle_torch(architectures: str, cuda: int | None, choose_again: bool) -> str:
-    """pip's arguments for torch. A choice outlasts its call, since a login node has no GPU."""
+@dataclass(frozen=True)
+class TorchChoice:
+    """`requirements` are arguments for pip. `cuda` is the newest that the GPUs' driver runs."""
+
+    requirements: str
+    is_typed: bool = False
+    cuda: int | None = None
+
+    def remember(self) -> None:
+        """A choice outlasts its call, since the next may be on a login node, which has no GPU."""
+        if self.is_typed:
+            _TYPED_TORCH.write_text(self.requirements)
+        elif self.cuda:
+            _TYPED_TORCH.unlink(missing_ok=True)
+            _CHOSEN_CUDA.write_text(str(self.cuda))
+
+
+def wanted_torch(architectures: str, cuda: int | None, choose_again: bool) -> TorchChoice:
     if is_borrowing():
-        return " ".join(f"{n}=={importlib.metadata.version(n)}" for n in ("torch", "torchvision"))
+        pins = [f"{name}=={importlib.metadata.version(name)}" for name in ("torch", "torchvision")]
+        return TorchChoice(" ".join(pins))
     if os.environ.get("RINGDANCE_TORCH"):
-        return os.environ["RINGDANCE_TORCH"]
+        return TorchChoice(os.environ["RINGDANCE_TORCH"], is_typed=True)
     if _TYPED_TORCH.exists() and not cuda:
-        return _TYPED_TORCH.read_text().strip()
+        return TorchChoice(_TYPED_TORCH.read_text().strip(), is_typed=True)
     if _CHOSEN_CUDA.exists() and not (choose_again or cuda):
         cuda = int(_CHOSEN_CUDA.read_text())
     if architectures and not cuda:
         gpus = find_gpus()
-        cuda = gpus.newest_cuda if gpus.architectures else 13
-    torch = choose_torch(platform.machine(), parse_architectures(architectures), cuda or 13)
-    _TYPED_TORCH.unlink(missing_ok=True)
-    if cuda:
-        _CHOSEN_CUDA.write_text(str(cuda))
-    return torch
+        cuda = gpus.newest_cuda if gpus.architectures else None
+    cards = parse_architectures(architectures)
+    return TorchChoice(choose_torch(platform.machine(), cards, cuda or NEWEST_CUDA), cuda=cuda)
 
 
 def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = None) -> bool:
@@ -126,21 +163,30 @@ def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = No
     wanted = {"checkout": str(CHECKOUT), "settings": hashlib.sha256(settings).hexdigest()}
     wanted["torch"] = torch
     before = json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else {}
-    had_extras = before.get("extras", []) if wanted.items() <= before.items() else None
-    if had_extras is not None and set(extras) <= set(had_extras):
-        return False
-    _INSTALLED.unlink(missing_ok=True)
-    source = ["--no-index", "--find-links", str(wheels)] if wheels else []
-    if not is_borrowing():
-        _pip_install([*source, "--upgrade", "pip", "setuptools"])
+    if wanted.items() <= before.items():
+        if set(extras) <= set(before["extras"]):
+            return False
+    else:  # If only extras fail to come, as without a network, what is there still works.
+        _INSTALLED.unlink(missing_ok=True)
+        before = {"extras": []}
+    if is_borrowing():
+        _install_beside_torch(torch, extras, wheels)
+    else:
+        _pip_install(["--upgrade", "pip", "setuptools"])
         _install_torch(torch)
-    chosen = ",".join(["horovod", *map(_for_this_torch, extras)])
-    _pip_install([*source, *shlex.split(torch), "--editable", f"{CHECKOUT}[{chosen}]"], wheels)
-    if os.environ.get("RINGDANCE_TORCH") and not is_borrowing():
-        _TYPED_TORCH.write_text(torch)
-    _INSTALLED.write_text(json.dumps(wanted | {"extras": sorted({*extras, *(had_extras or [])})}))
+        chosen = ",".join(["horovod", *map(_for_this_torch, extras)])
+        _pip_install([*shlex.split(torch), "--editable", f"{CHECKOUT}[{chosen}]"])
+    _INSTALLED.write_text(json.dumps(wanted | {"extras": sorted({*extras, *before["extras"]})}))
     importlib.invalidate_caches()
     return True
+
+
+def _install_beside_torch(torch: str, extras: Sequence[str], wheels: Path | None) -> None:
+    """Keeps pip from torch's own pins, which a host's image may not meet to the letter."""
+    requirements = requirements_for([_for_this_torch(extra) for extra in extras])
+    with_torch = [line for line in requirements if name_of(line) in BRING_TORCH]
+    _pip_install([line for line in requirements if line not in with_torch], wheels)
+    _pip_install(["--no-deps", *torch.split(), *with_torch, "--editable", str(CHECKOUT)], wheels)
 
 
 def _install_torch(torch: str) -> None:
@@ -165,7 +211,8 @@ def _for_this_torch(extra: str) -> str:
 
 def _pip_install(arguments: Sequence[str], wheels: Path | None = None) -> None:
     """Its progress shows, since torch is some gigabytes."""
-    done = subprocess.run([*PIP, "install", *arguments], stderr=subprocess.PIPE, text=True)
+    source = ["--no-index", "--find-links", str(wheels)] if wheels else []
+    done = subprocess.run([*PIP, "install", *source, *arguments], stderr=subprocess.PIPE, text=True)
     if not done.returncode:
         return
     remedy = "Check the network and pip's index. Without a network, install with --bundle."

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ringdance.install.commands import InstallError
 from ringdance.install.gpus import USE_THE_CPU
 
+NEWEST_CUDA = 13
+
 
 @dataclass(frozen=True)
 class TorchBuild:
@@ -30,7 +32,7 @@ _FOR_GPUS = {"x86_64": (_CUDA_13, _CUDA_12_8, _CUDA_12_6), "aarch64": (_CUDA_13,
 _FOR_CPUS = {"x86_64": _CUDA_13.requirements, "aarch64": "torch==2.9.1 torchvision==0.24.1"}
 
 
-def choose_torch(machine: str, architectures: Sequence[int], newest_cuda: int = 13) -> str:
+def choose_torch(machine: str, architectures: Sequence[int], newest_cuda: int = NEWEST_CUDA) -> str:
     """pip's arguments for torch and torchvision. Without `architectures`, it is for CPUs."""
     if not architectures:
         return _FOR_CPUS[machine]

@@ -15,6 +15,7 @@ Forward = Callable[[Tensor], Any]
 
 # The compiled pass may differ by this share of a result's size, plus this multiple of the noise.
 _TOLERANCE, _NOISE_FACTOR = 0.02, 4
+_NORM_FACTOR = 3
 _TF32_EPS = 2.0**-10
 # A long sum in float32 gathers many rounding errors, which can flip a ReLU or a maximum.
 _SMALLEST_EPS = 1e-5
@@ -46,6 +47,13 @@ def compiled_difference(
         # An overflow in the plain pass leaves nothing to compare with.
         if math.isfinite(limit) and not error_size <= limit:
             return f"its {kind} differ by {error_size:.3g}, and their norm is {size:.3g}"
+        # In half precision the noise can exceed the result itself, but it leaves the norm alone.
+        found_size = _norm(found[kind])
+        if (
+            size <= limit < math.inf
+            and not size / _NORM_FACTOR <= found_size <= size * _NORM_FACTOR
+        ):
+            return f"its {kind} have the norm {found_size:.3g}, and not {size:.3g}"
     return None
 
 

@@ -7,6 +7,7 @@ over all but plain BatchNorm2d layers. Such a checkpoint lacks the key `converte
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from models.checkpoint_layouts import has_earlier_sync_norms
 from models.ghost_norm import is_usual_norm, use_ghost_norms
 from models.timm_models import is_norm_with_activation
 from parallel import Group, SyncBatchNorm
@@ -28,9 +29,12 @@ def report_lost_activations(model: nn.Module, checkpoint: Checkpoint, will_train
 
     `model` is not yet converted.
     """
-    settings, is_trained = checkpoint["settings"], checkpoint["progress"]["step"] > 0
-    if "converted_norms" in checkpoint or not settings.get("sync_bn") or not is_trained:
-        return
+    if has_earlier_sync_norms(checkpoint):
+        report_activations_in_norms(model, checkpoint["settings"]["arch"], refuse=will_train)
+
+
+def report_activations_in_norms(model: nn.Module, arch: str, refuse: bool) -> None:
+    """For weights of the earlier --sync-bn. It did no harm to a network without such layers."""
     lost = sum(
         is_norm_with_activation(layer) and not isinstance(layer.act, nn.Identity)
         for layer in model.modules()
@@ -39,11 +43,11 @@ def report_lost_activations(model: nn.Module, checkpoint: Checkpoint, will_train
         return
     cause = (
         f"run was trained by an earlier ringdance, whose --sync-bn left out {lost} activations of "
-        f"{settings['arch']}. Its weights do not fit the real network, and its logged scores do "
+        f"{arch}. Its weights do not fit the real network, and its logged scores do "
         "not hold for it."
     )
     # Going on would keep that run's best.pt and its score, which no sound epoch may beat.
-    if will_train:
+    if refuse:
         raise UserError(f"This {cause}\nStart a new run. --sync-bn now keeps the activations.")
     warn(f"this {cause} Train it again.")
 

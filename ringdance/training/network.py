@@ -13,7 +13,11 @@ from parallel.group import broadcast_tensors
 from ringdance.data.batches import Batches
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.conversions import convert_norms
-from ringdance.training.earlier_norms import keep_earlier_ghost_norms, report_lost_activations
+from ringdance.training.earlier_norms import (
+    keep_earlier_ghost_norms,
+    report_activations_in_norms,
+    report_lost_activations,
+)
 from ringdance.training.failures import together
 from ringdance.training.head_state import HeadState
 from ringdance.training.initial_weights import model_errors
@@ -65,6 +69,8 @@ def build_network(
         _check_inputs(model, settings, batches, will_train, group)
         if start.checkpoint and group.rank == 0:
             report_lost_activations(model, start.checkpoint, will_train)
+        if initial and initial.weights.has_earlier_sync_norms:
+            report_activations_in_norms(model, settings.arch, refuse=False)
         # In evaluation, every kind of BatchNorm uses its running statistics alone.
         if will_train and not keep_earlier_ghost_norms(model, start.checkpoint, settings, group):
             convert_norms(model, settings, group)

@@ -83,11 +83,25 @@ def test_mistakes_are_refused_before_any_download(flags, cause, capsys, monkeypa
     assert Path("old.tar.gz").read_text() == "kept" and not Path("new.tar.gz").exists()
 
 
-def test_only_the_extras_that_are_asked_for_and_missing_are_installed(monkeypatch, tmp_path):
+def test_only_missing_extras_are_installed_and_a_failure_loses_nothing(monkeypatch, tmp_path):
     calls = []
+
+    def pip(words, _wheels):
+        if "wandb>=0.22" in words:
+            raise InstallError("There is no network.")
+        calls.append({packages.name_of(word) for word in words} | {words[0]})
+
+    def install(extras):
+        return packages.install_packages("torch==2.11.0", packages.parse_extras(extras))
+
     monkeypatch.setattr(packages, "_INSTALLED", tmp_path / "installed.json")
     monkeypatch.setattr(packages, "is_borrowing", lambda: True)
-    monkeypatch.setattr(packages, "_pip_install", lambda words, *_: calls.append(words[-1]))
-    for extras in ("none", "none", "onnx,timm", "none", "timm"):
-        packages.install_packages("torch", packages.parse_extras(extras))
-    assert [call.partition("[")[2] for call in calls] == ["horovod]", "horovod,onnx,timm]"]
+    monkeypatch.setattr(packages, "_pip_install", pip)
+    assert [install(e) for e in ("none", "none", "onnx,timm", "timm")] == [True, False, True, False]
+    assert "mpi4py" in calls[0] and not {"onnx", "pytest", "wandb"} & calls[0]
+    assert "onnx" in calls[2] and "timm" in calls[3]
+    # pip never looks at what the host's torch requires.
+    assert all("--no-deps" in call for call in calls if call & {"torch", "torchvision", "timm"})
+    with pytest.raises(InstallError):
+        install("wandb")
+    assert not install("onnx")

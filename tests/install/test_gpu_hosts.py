@@ -1,7 +1,9 @@
 """What the installer decides on hosts with other drivers, cards and toolkits."""
 
+import os
 import platform
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -28,8 +30,11 @@ def torch_for(only_programs, monkeypatch, tmp_path):
     def torch_for(*cards, machine="x86_64", device=None, typed_cuda=None):
         only_programs(nvidia_smi=smi(*cards))
         monkeypatch.setattr(platform, "machine", lambda: machine)
-        architectures = installer.settle_architectures(device)
-        return packages.settle_torch(architectures, typed_cuda, device == "auto").split()[0]
+        architectures = installer.wanted_architectures(device)
+        torch = packages.wanted_torch(architectures, typed_cuda, device == "auto")
+        installer.remember_architectures(device, architectures)
+        torch.remember()
+        return torch.requirements.split()[0]
 
     return torch_for
 
@@ -58,6 +63,18 @@ def test_a_login_node_keeps_the_choice_until_it_is_asked_to_choose_again(torch_f
     assert torch_for("8.0, 580.65.06", device="auto") == "torch==2.14.1"
     monkeypatch.setenv("HOROVOD_BUILD_CUDA_CC_LIST", "90")
     assert torch_for(device="gpu", typed_cuda=12) == "torch==2.10.0"
+
+
+def test_a_failed_call_leaves_no_choice_behind(torch_for, monkeypatch):
+    def fail(*_):
+        raise InstallError("The build failed.")
+
+    monkeypatch.setenv("HOROVOD_BUILD_CUDA_CC_LIST", "70")
+    monkeypatch.setenv("PATH", os.environ["PATH"])  # The installer changes it.
+    monkeypatch.setattr(installer, "install_horovod", fail)
+    assert installer.run(Namespace(device="gpu", rebuild=False, no_system_packages=True)) == 1
+    monkeypatch.delenv("HOROVOD_BUILD_CUDA_CC_LIST")
+    assert torch_for() == "torch==2.14.1"
 
 
 def test_hosts_that_no_torch_serves_are_refused(torch_for):
@@ -141,3 +158,6 @@ def test_the_toolkit_is_found_behind_a_wrapper(only_programs, tmp_path):
     Path("cuda/include/cuda_runtime.h").touch()
     home = str(tmp_path / "cuda")
     assert horovod_wheel.toolkit_variables() == {"HOROVOD_CUDA_HOME": home, "CUDA_HOME": home}
+    Path("cuda/bin").mkdir()
+    Path("cuda/bin/nvcc").symlink_to(tmp_path / "bin/nvcc")  # As conda lays it out.
+    assert horovod_wheel.toolkit_variables()["HOROVOD_CUDA_HOME"] == str(tmp_path)

@@ -198,6 +198,7 @@ def test_a_run_that_lost_its_activations_says_so(call, tool, cifar, photos, timm
     for flags in ("", "--no-sync-bn"):
         call("--resume run", flags).refused("left out 9 activations", "Start a new run")
     assert "left out 9 activations" in call("--resume run -e").succeeded().err
+    assert "left out 9 activations" in call(cifar, "--weights run/last.pt -e").succeeded().err
     assert "left out 9 activations" in tool("predict run", photos / "val").succeeded().err
 
 
