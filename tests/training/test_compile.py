@@ -146,16 +146,18 @@ def test_the_check_of_a_compiled_pass_bears_dropout_and_changes_nothing():
         assert not (model(images) - model[-1].bias.bfloat16()).any()
 
 
-def test_lost_gradients_are_found_where_rounding_outweighs_them():
-    model, images = models.create_model("resnet18", 10), torch.randn(8, 3, 16, 16)
+def test_lost_gradients_are_found_where_the_noise_outweighs_them():
+    layers = [nn.Flatten(), nn.Linear(48, 64), nn.Dropout(0.7), nn.Linear(64, 5)]
+    model, images = nn.Sequential(*layers), torch.randn(64, 3, 4, 4)
 
     def without_gradients(inputs):
         outputs = model(inputs)
         return outputs.detach() + 0 * outputs
 
-    with torch.autocast("cpu", torch.bfloat16):
-        assert compiled_difference(model, model, model, images) is None
-        assert "gradients" in compiled_difference(model, model, without_gradients, images)
+    assert compiled_difference(model, model, model, images) is None
+    assert "gradients have the norm 0" in compiled_difference(
+        model, model, without_gradients, images
+    )
 
 
 def test_a_zero_initialised_branch_hides_no_fault_of_the_compiler():
