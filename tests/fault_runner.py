@@ -80,7 +80,7 @@ def draw_hits(chance, count, changing_ranks):
         ranks = (
             chance.choice([1, 2, 3] if "freeze" not in fault else [2, 3]) if changing_ranks else 2
         )
-        # horovodrun ignores a SIGINT that does not go to its process group.
+        # A launcher in a script's background ignores SIGINT.
         names = ["SIGTERM", "SIGUSR1", *([] if "launcher" in fault else ["SIGINT"])]
         yield Hit(fault, launcher, ranks, moment, chance.choice(names))
 

@@ -50,6 +50,8 @@ class Terminal:
         self.shown = ""
         self.process = subprocess.Popen(
             ["setsid", "--ctty", *Outcome.words(arguments)],
+            # A test run in a script's background ignores SIGINT, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             stdin=terminal,
             stdout=terminal,
             stderr=terminal,
