@@ -99,6 +99,8 @@ def await_the_moment(job, hit, chance):
         time.sleep(chance.uniform(0.5, 3))
         return
     until(lambda: "images/s" in job.texts()[0])
+    if hit.fault == "freeze a rank":
+        time.sleep(1.5)  # A rank whose last notice says that it is starting may be silent for 30 s.
     target = logged_step("run") + chance.randrange(12)
     until(lambda: logged_step("run") >= target)
     if hit.moment == "step":
