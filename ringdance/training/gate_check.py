@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from models.errors import first_line
 from ringdance.training.exchanges.base import gradient_norm, gradients_of, scale_gradients
 from ringdance.training.gate import Gate, Snapshot
 from ringdance.training.optimizers import Optimizer
@@ -55,7 +56,7 @@ class GateCheck:
             if fault is None and self.is_complete:
                 fault = self._fault_in_step()
         except RuntimeError as error:
-            fault = str(error).strip().partition("\n")[0].rstrip(".")
+            fault = first_line(error)
         self._restore()
         return fault
 
