@@ -4,8 +4,10 @@ import codecs
 import contextlib
 import difflib
 import errno
+import functools
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 Sliced = TypeVar("Sliced", bound=Any)
+
+# What a terminal obeys and does not show: control codes other than the line feed, and the marks
+# that reorder a line or end it. Joiners and special spaces belong to many scripts, and stay.
+_CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_CLOSE_ENOUGH = 0.75
+_SHORTEST_PART = 4
 
 
 class RunError(Exception):
@@ -30,8 +38,17 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Busy(OSError):
+    """Another job holds the lock on a file."""
+
+
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Print with a single write, because launchers tag and interleave each write."""
+    """Print a message. Control codes, which may come with any name, are shown as escapes."""
+    write_line(_CONTROL_CODES.sub(lambda code: printable(code[0]), text), stream)
+
+
+def write_line(text: str, stream: TextIO | None = None) -> None:
+    """Print text as it is, with a single write, because launchers tag and interleave each write."""
     stream = stream or sys.stdout
     if stream is None:
         return
@@ -65,10 +82,14 @@ def progress_bar(**options: Any) -> "tqdm":
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known word, with a leading space; or nothing."""
-    known = list(known)
-    nearest = difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """A sentence that suggests a close known word, with a leading space; or nothing."""
+    # Without the dashes, which would make any two short flags look alike.
+    by_letters = {each.lstrip("-"): each for each in known}
+    letters = word.lstrip("-")
+    nearest = difflib.get_close_matches(letters, by_letters, n=1, cutoff=_CLOSE_ENOUGH)
+    if not nearest and len(letters) >= _SHORTEST_PART:
+        nearest = [each for each in by_letters if letters in re.split("[-_]", each)]
+    return f" Did you mean {by_letters[nearest[0]]}?" if nearest else ""
 
 
 def printable(text: str) -> str:
@@ -95,7 +116,11 @@ def chunks(whole: Sliced, length: int) -> list[Sliced]:
 
 
 def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringdance"
+    """The folder for all that ringdance can make again. Raises OSError for a user with no home."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if home.startswith("~/"):  # As for a container's arbitrary user.
+        raise FileNotFoundError(errno.ENOENT, "this user has no home folder", home)
+    return Path(home) / "ringdance"
 
 
 def decode_text(content: bytes) -> str:
@@ -106,29 +131,31 @@ def decode_text(content: bytes) -> str:
 
 @contextlib.contextmanager
 def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, even across a kill or a power cut."""
+    """Write a file that appears whole or not at all, even across a kill or a power cut.
+
+    Raises `Busy` if another job is writing the same file.
+    """
     partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
+    with open_locked(partial) as file:
+        try:
+            if os.fstat(file.fileno()).st_size:  # A killed writer has left it.
+                file.truncate(0)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if keep_old_as and path.exists():
-            _link_or_move(path, keep_old_as)
-        partial.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise
-    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            if keep_old_as and path.exists():
+                _keep_as(path, keep_old_as)
+            partial.replace(path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if _is_at(file, partial):
+                    partial.unlink()
+            raise
+    sync_folder(path.parent)
 
 
-def _link_or_move(source: Path, target: Path) -> None:
+def _keep_as(source: Path, target: Path) -> None:
+    """Give `source` a second name. Where there are no hard links, it loses the first."""
     target.unlink(missing_ok=True)
     try:
         target.hardlink_to(source)
@@ -136,16 +163,54 @@ def _link_or_move(source: Path, target: Path) -> None:
         source.replace(target)
 
 
-def try_lock(file: BinaryIO) -> bool:
+def sync_folder(folder: Path) -> None:
+    """Make the folder's entries last through a power cut, on file systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def open_locked(path: Path, wait: bool = False) -> BinaryIO:
+    """Open or make a file for reading and writing, and lock it until it is closed.
+
+    The holder may rename or delete it. Raises `Busy` if another job holds it, unless told to wait.
+    """
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(open(path, "r+b", opener=_open_or_make))
+            if not try_lock(file, wait):
+                raise Busy(errno.EAGAIN, "another job is writing it", str(path))
+            # The last holder may have renamed it between the opening and the locking.
+            if _is_at(file, path):
+                on_failure.pop_all()
+                return file
+
+
+def _open_or_make(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def try_lock(file: BinaryIO, wait: bool = False) -> bool:
     """Lock `file` until it is closed or the process ends. False if another process holds it."""
-    if sys.platform == "win32":
-        return True
-    import fcntl
+    from filelock import lock_descriptor  # Not at the top: the installer runs without packages.
 
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock_descriptor(file.fileno(), blocking=wait)
     except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        warn(f"{file.name} cannot be locked ({error.strerror}). Keep other jobs out of its folder.")
+        _warn_of_no_locks(os.path.dirname(os.path.abspath(file.name)), error.strerror)
     return True
+
+
+@functools.cache
+def _warn_of_no_locks(folder: str, cause: str) -> None:
+    warn(f"Files in {folder} cannot be locked ({cause}). Keep other jobs out of that folder.")

@@ -7,6 +7,7 @@ scripts/install.sh --bundle FILE.
 import argparse
 import contextlib
 import json
+import os
 import platform
 import re
 import shutil
@@ -23,7 +24,6 @@ from ringdance.install import conda_forge, horovod_wheel, packages, toolchain
 from ringdance.install.commands import PIP, InstallError, run_or_explain
 from ringdance.install.installer import reporting
 from ringdance.install.packages import name_of
-from utils import atomic_write
 
 FORMAT_VERSION = 1
 _MANIFEST = "ringdance-bundle.json"
@@ -149,13 +149,24 @@ def make_bundle(
         shutil.copy(horovod_wheel.fetch_source(), folder)
         if tools:
             conda_forge.download(tools, folder / "conda", f"2.{_GLIBC_MINOR}")
-        with atomic_write(file) as stream, tarfile.open(fileobj=stream, mode="w:gz") as archive:
-            for part in sorted(folder.iterdir()):
-                archive.add(part, part.name)
+        _write_archive(folder, file)
     return (
         f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB). Copy it and this checkout to the "
         f"host, and there run: scripts/install.sh --bundle {file.name}"
     )
+
+
+def _write_archive(folder: Path, file: Path) -> None:
+    """Whole or not at all. `utils.atomic_write` needs a package, which may not be installed."""
+    with tempfile.TemporaryDirectory(prefix=".bundle-", dir=file.parent) as beside:
+        partial = Path(beside, file.name)
+        with partial.open("wb") as stream:
+            with tarfile.open(fileobj=stream, mode="w:gz") as archive:
+                for part in sorted(folder.iterdir()):
+                    archive.add(part, part.name)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
 
 
 def _words(text: str) -> list[str]:
