@@ -9,15 +9,16 @@ from parallel import sharded_linear
 from tests.support.launch import ROOT
 
 _LIBRARIES = {"utils", "models", "parallel"}
-_BELOW_TRAINING = {*_LIBRARIES, "ringdance", "data", "kernels"}
+_BELOW_TRAINING = {*_LIBRARIES, "ringdance", "disk", "data", "kernels"}
 MAY_IMPORT = {
     "utils": set(),
     "models": set(),
     "parallel": set(),
     "install": {"utils"},
+    "disk": {"utils"},
     "recipes": set(),
-    "kernels": {"utils", "models"},
-    "data": {"utils", "parallel"},
+    "kernels": {"utils", "disk", "models"},
+    "data": {"utils", "disk", "parallel"},
     "training": _BELOW_TRAINING,
     "inference": {*_BELOW_TRAINING, "training"},
     "reports": {*_BELOW_TRAINING, "training"},

@@ -1,0 +1,1 @@
+"""What every command needs of the file system: safe paths, bounded reads, whole results."""
