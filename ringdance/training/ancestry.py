@@ -1,4 +1,4 @@
-"""The launcher's processes above this one, on Linux. Their death is not always passed on."""
+"""The launcher's processes above this one. Their death is not always passed on."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import psutil
 
 from utils import say
 
@@ -19,15 +21,16 @@ _HOROVODRUNS_SHELL = "/bin/sh -c mpirun --allow-run-as-root --tag-output"
 
 
 def _parent(process: int) -> int:
-    """0 if the process has gone, or there is no /proc."""
-    with contextlib.suppress(OSError):
-        return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    """0 if the process has gone, or is hidden from this user."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(process).ppid()
     return 0
 
 
 def _command(process: int) -> list[str]:
-    with contextlib.suppress(OSError):
-        return os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).replace("\0", " ").split()
+    """Its words, also those within the one argument of `sh -c`."""
+    with contextlib.suppress(psutil.Error):
+        return " ".join(psutil.Process(process).cmdline()).split()
     return []
 
 

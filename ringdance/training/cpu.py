@@ -8,11 +8,13 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from ringdance.data.host_limits import CGROUPS, OWN_CGROUPS, cgroup_values
+from ringdance.data.host_limits import free_memory as free_memory
+
 SMALL_SHARED_MEMORY_BYTES = 2**30
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -37,34 +39,11 @@ def core_count() -> int:
     return len(physical_cores(set(range(os.cpu_count() or 1))))
 
 
-def _cgroup_values(
-    controller: str, version_1: Sequence[str], version_2: str, mount: Path, membership: Path
-) -> Iterator[list[int]]:
-    """The numbers in these files, for each of this process's cgroups that sets a limit."""
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        files, own = version_1 if controllers else (version_2,), Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-                texts = [(mount / controllers / folder / name).read_text() for name in files]
-                yield list(map(int, " ".join(texts).split()))
-
-
-def cgroup_quota(mount: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> float:
+def cgroup_quota(mount: Path = CGROUPS, membership: Path = OWN_CGROUPS) -> float:
     """The cores' worth of time that this process's cgroups allow: infinite without a limit."""
     files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    limits = _cgroup_values("cpu", files, "cpu.max", mount, membership)
+    limits = cgroup_values("cpu", files, "cpu.max", mount, membership)
     return min((allowed / period for allowed, period in limits if allowed > 0), default=math.inf)
-
-
-def free_memory(mount: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> float:
-    """The host's available bytes, or the cgroups' limit if that is lower."""
-    info = Path("/proc/meminfo")
-    available = re.search(r"MemAvailable: *(\d+)", info.read_text() if info.exists() else "")
-    limits = _cgroup_values("memory", ("memory.limit_in_bytes",), "memory.max", mount, membership)
-    return min([int(available[1]) * 1024 if available else math.inf, *(n for (n,) in limits)])
 
 
 def peak_resident_mib() -> float:
@@ -96,10 +75,14 @@ def private_cores(host_cores: Sequence[set[int]], local_rank: int) -> set[int] |
 
 def pin_to(cores: set[int]) -> None:
     """Keep all threads of this process, Horovod's included, off the other ranks' cores."""
+    import psutil  # Not at the top, so that `ringdance doctor` can report it missing.
+
+    if not hasattr(os, "sched_setaffinity"):
+        return
     cpus = {cpu for cpu in allowed_cpus() if _core_of(cpu) in cores}
-    for thread in Path("/proc/self/task").glob("*"):
+    for thread in psutil.Process().threads():
         with contextlib.suppress(OSError):  # The thread has ended since.
-            os.sched_setaffinity(int(thread.name), cpus)
+            os.sched_setaffinity(thread.id, cpus)
 
 
 def free_shared_memory() -> int | None:

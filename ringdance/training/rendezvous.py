@@ -3,16 +3,16 @@
 import contextlib
 import os
 import socket
-import struct
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import psutil
+
 from ringdance.training.foreign_flags import Launch
 from ringdance.training.launcher import launcher_rank, launcher_size
-from utils import UserError
+from utils import UserError, printable
 
 _FROM_VARIABLES = "env://"
-_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ def find_rendezvous(launch: Launch, per_node: int = 1, place: int = 0) -> Rendez
         )
     if not _is_sound(url):
         raise UserError(
-            f"--dist-url cannot be {url}.\nUse tcp://HOST:PORT, file:///PATH or {_FROM_VARIABLES}."
+            f"--dist-url cannot be {printable(url)}.\n"
+            f"Use tcp://HOST:PORT, file:///PATH or {_FROM_VARIABLES}."
         )
     local_rank = launch.local_rank if launch.local_rank != -1 else os.environ.get("LOCAL_RANK")
     local_rank = place if per_node > 1 else local_rank
@@ -76,15 +77,10 @@ def gloo_interface(first_host: str) -> str | None:
     with contextlib.suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
             return None
-    with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        import fcntl
-
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((first_host, 9))  # It only looks up the route.
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(
-                    probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode())
-                )
-                if socket.inet_ntoa(reply[20:24]) == probe.getsockname()[0]:
-                    return name
+        own_address = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == own_address for each in addresses):
+                return name
     return None
