@@ -34,6 +34,7 @@ from models.zero_init import zero_init_residuals
 STEMS = ("small", "large")
 
 _LARGEST_SMALL_IMAGE = 64
+_CLOSE_ENOUGH = 0.75  # For a suggestion. difflib's own 0.6 finds a name for most words.
 _TELLTALE_CLASSES = 1009  # A prime, so that no hidden layer has this width.
 
 
@@ -100,9 +101,10 @@ def architecture(name: str) -> Architecture:
 
 
 def _unknown(name: str, known: list[str], command: str) -> ModelError:
-    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=_CLOSE_ENOUGH)
     suggestion = f" Did you mean {nearest[0]}?" if nearest else ""
-    return ModelError(f"There is no network {name}.{suggestion}\n`{command}` lists the names.")
+    shown = repr(name)[1:-1]  # With escapes for line ends.
+    return ModelError(f"There is no network {shown}.{suggestion}\n`{command}` lists the names.")
 
 
 @cache

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from ringdance.training.flags import choices_of
-from ringdance.training.schema import traits
-from ringdance.training.settings import GROUPS, flags_of
+from ringdance.training.schema import range_of, traits
+from ringdance.training.settings import GROUPS, TIME_LIMIT_SECONDS, flags_of
 
 _OPENING = """\
 # Settings
@@ -22,7 +24,12 @@ label_smoothing = 0.1
 ```
 
 The defaults below hold where the recipe is silent. `ringdance recipes NAME` prints a recipe, and
-`--dry-run` all that a command resolves to. A setting marked * cannot change when a run resumes."""
+`--dry-run` all that a command resolves to. A setting marked * cannot change when a run resumes.
+
+A number outside its range is refused, and so are `nan` and `inf`. The range of a list holds for
+each of its items. Sizes within the range are still refused if they cannot fit in the free memory.
+Text has at most 4,096 characters, and must be UTF-8 without NUL. That includes the whole path to
+the data."""
 
 
 def _shown(default: Any) -> str:
@@ -37,6 +44,12 @@ def _shown(default: Any) -> str:
     )
 
 
+def _range(name: str, field: FieldInfo) -> str:
+    if name == "time_limit":
+        return f"{TIME_LIMIT_SECONDS} seconds"
+    return str(range_of(field) or "").removeprefix("from ")
+
+
 def page() -> str:
     lines = [_OPENING]
     for group in GROUPS:
@@ -45,8 +58,8 @@ def page() -> str:
             "",
             f"## {title[0].upper()}{title[1:]}",
             "",
-            "| Flag | Default | Meaning |",
-            "|---|---|---|",
+            "| Flag | Default | Range | Meaning |",
+            "|---|---|---|---|",
         ]
         for name, field in group.model_fields.items():
             flags = ", ".join(
@@ -56,7 +69,8 @@ def page() -> str:
             meaning = str(field.description).replace("<", "&lt;")
             mark = " *" if traits(field)["fixed"] else ""
             about = f"{choices}: {meaning}" if choices else meaning
-            lines.append(f"| {flags}{mark} | {_shown(field.default)} | {about} |")
+            cells = (f"{flags}{mark}", _shown(field.default), _range(name, field), about)
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

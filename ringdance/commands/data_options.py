@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ringdance.training import cpu
+from ringdance.training.ranges import MOST_COUNT, MOST_WORKERS, whole_number
 from utils import UserError, progress_bar, say
 
 if TYPE_CHECKING:
@@ -17,14 +18,9 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10
 
 
-def at_least(lowest: int, highest: int = sys.maxsize) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdecimal() or not lowest <= int(text) <= highest:
-            limit = "or more" if highest == sys.maxsize else f"to {highest}"
-            raise argparse.ArgumentTypeError(f"{text} is not a whole number of {lowest} {limit}")
-        return int(text)
-
-    return number
+def at_least(lowest: int, highest: int = MOST_COUNT) -> Callable[[str], int]:
+    """Make the argparse type of a flag that takes a whole number from `lowest` to `highest`."""
+    return whole_number(lowest, highest)
 
 
 def path(text: str) -> Path:
@@ -40,7 +36,11 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-pixels", type=at_least(1), metavar="N", help="a larger image counts as broken"
     )
     parser.add_argument(
-        "-j", "--workers", type=at_least(0), metavar="N", help="processes; default: one per core"
+        "-j",
+        "--workers",
+        type=at_least(0, MOST_WORKERS),
+        metavar="N",
+        help="processes; default: one per core",
     )
 
 

@@ -12,6 +12,7 @@ _MEAN, _STD = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
 _DEMO_SIZE = 32
 _DEMO_TRAIN_COUNT, _DEMO_VAL_COUNT = 2000, 500
 _NOISE_POOL = 256
+_CLASS_NAME_BYTES = 64  # A short string, and its place in a list.
 
 # Whether a point is inside, by its distances from the centre in radii. All survive a mirror.
 _SHAPES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -52,6 +53,12 @@ def _draw_shapes(count: int, seed: int) -> Split:
     )
     noise = uniform(5, 0, 40, _DEMO_SIZE, _DEMO_SIZE, 1).astype(np.uint8)
     return Split(torch.from_numpy(np.where(inside, ink, ground) + noise), torch.from_numpy(labels))
+
+
+def synthetic_bytes(train_count: int, class_count: int, image_size: int) -> int:
+    """The least memory that `synthetic_data` takes: its images, labels and class names."""
+    images = _NOISE_POOL * image_size * image_size * 3
+    return images + train_count * torch.int64.itemsize + class_count * _CLASS_NAME_BYTES
 
 
 def synthetic_data(train_count: int, class_count: int, image_size: int) -> ImageData:

@@ -18,7 +18,7 @@ from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.shared_batches import Request
 from ringdance.data.splits import Data
 from ringdance.data.uploads import Uploader
-from utils import UserError
+from utils import UserError, printable
 
 TRAINING, VALIDATION = "training", "validation"
 _MOST_STAND_INS = 200
@@ -149,7 +149,8 @@ def _views(
 
 
 def _nothing_readable(view: View, cause: str) -> UserError:
+    last = printable(f"{view.source}: {cause}")
     return UserError(
-        f"No image that was tried is sound. The last is {view.source}: {cause}.\n"
+        f"No image that was tried is sound. The last is {last}.\n"
         "Check that the data is still there, and run `ringdance data check DATA`."
     )

@@ -114,4 +114,8 @@ class BatchPlan:
     @property
     def pass_sizes(self) -> list[int]:
         """The sizes that occur on any rank, smallest first."""
-        return sorted({len(p) for rank in (0, self.ranks - 1) for p in self.positions(rank)})
+        whole = range(self.global_size)
+        # The first part of a cut is the longest, and the last the shortest.
+        shares = [even_part(whole, rank, self.ranks) for rank in (0, self.ranks - 1)]
+        ends = (0, self.passes - 1)
+        return sorted({len(even_part(share, end, self.passes)) for share in shares for end in ends})

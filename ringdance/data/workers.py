@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Generic, Self, TypeVar
 
+from ringdance.data.host_limits import require_memory
 from utils import RunError
 
 Task = TypeVar("Task")
@@ -36,6 +37,7 @@ from ringdance.data.workers import serve
 serve()
 """
 _SET_PARENT_DEATH_SIGNAL = 1
+_LEAST_WORKER_BYTES = 16 * 2**20  # An idle one with numpy and Pillow has some 30 MB of its own.
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "RAYON")}
 
 
@@ -55,18 +57,19 @@ class Workers(Generic[Task, Result]):
         self._job = None if count else make_job()
         self._pending: deque[Any] = deque()  # Processes that owe a result, or else tasks.
         self._submitted = 0
-        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        with _signals_held():
-            self.processes = [
-                subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    pass_fds=descriptors,
-                    env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
-                )
-                for _ in range(count)
-            ]
+        self.processes: list[subprocess.Popen[bytes]] = []
+        require_memory(count * _LEAST_WORKER_BYTES, f"{count:,} worker(s)", "Lower -j.")
+        try:
+            with _signals_held():
+                for _ in range(count):
+                    self.processes.append(_start_worker(descriptors))
+        except OSError as error:
+            self.close()
+            raise RunError(
+                f"Only {len(self.processes):,} of {count:,} worker(s) could be started: "
+                f"{error.strerror}.\n"
+                "Lower -j, or raise the limits on open files and processes (ulimit -n and -u)."
+            ) from error
         for process in self.processes:
             _send(process, make_job)
 
@@ -118,6 +121,17 @@ class Workers(Generic[Task, Result]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _start_worker(descriptors: Sequence[int]) -> "subprocess.Popen[bytes]":
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        pass_fds=descriptors,
+        env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
+    )
 
 
 @contextlib.contextmanager
@@ -173,7 +187,7 @@ def serve() -> None:
         try:
             job = job or make_job()
             reply = job(task), None
-        except (RunError, OSError) as error:
+        except (RunError, OSError, MemoryError) as error:
             reply = None, error
         except Exception:
             reply = None, RuntimeError(f"In a worker:\n{traceback.format_exc()}")

@@ -8,7 +8,7 @@ from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.loader import TRAINING, VALIDATION
 from ringdance.training.failures import AgreedFailure
 from ringdance.training.late_sums import LateSums
-from utils import UserError, warn
+from utils import UserError, printable, warn
 
 _CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}
 _MOST_NAMED = 100
@@ -64,5 +64,5 @@ class BrokenImages:
         known = self._known[split]
         if name not in known and self._group.rank == 0 and len(known) <= _MOST_NAMED:
             more = " `ringdance data check` names all others." if len(known) == _MOST_NAMED else ""
-            warn(f"{name} {_CONSEQUENCE[split]}: {cause}.{more}")
+            warn(printable(f"{name} {_CONSEQUENCE[split]}: {cause}.{more}"))
         known[name] = cause

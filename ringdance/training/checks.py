@@ -8,6 +8,7 @@ from ringdance.data.images import ImageData
 from ringdance.data.splits import Data
 from ringdance.training.combinations import check_combination
 from ringdance.training.initial_weights import model_errors
+from ringdance.training.memory_needs import refuse_oversized_synthetic_data
 from ringdance.training.run_data import source_of
 from ringdance.training.settings import Invocation, Settings, flag
 from ringdance.training.sharded_head import refuse_oversized_head
@@ -23,6 +24,8 @@ def check_settings(
     # Before synthetic data makes a name for each of the classes.
     with model_errors():
         refuse_oversized_head(settings, group, device, will_train=not call.evaluate)
+    if settings.dataset == "synthetic":
+        refuse_oversized_synthetic_data(settings, call, group)
     is_bf16_on_gpu = settings.precision == "bf16" and device.type == "cuda"
     # GPUs before Ampere only emulate bfloat16. That is too slow to train, but can score a run.
     if is_bf16_on_gpu and not torch.cuda.is_bf16_supported(including_emulation=call.evaluate):

@@ -2,9 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, field_validator
 
-from ringdance.training.schema import Fraction, SettingsGroup, Text, setting
+from ringdance.training.ranges import MOST_COUNT
+from ringdance.training.schema import (
+    Amount,
+    Count,
+    Factor,
+    Fraction,
+    PositiveCount,
+    SettingsGroup,
+    Text,
+    setting,
+)
 
 Side = Annotated[int, Field(ge=8, le=2048)]
 Deviation = Annotated[float, Field(gt=0, le=1)]
@@ -31,18 +41,18 @@ class DataSettings(SettingsGroup):
         "validate on this share of each training class; 0.1 if the data has no val",
         fixed=True,
     )
-    max_broken: NonNegativeInt | None = setting(
+    max_broken: Count | None = setting(
         None, "broken images allowed in each split; default: 1 in 100, and at least 5"
     )
-    max_pixels: PositiveInt = setting(100_000_000, "a larger image counts as broken")
+    max_pixels: PositiveCount = setting(100_000_000, "a larger image counts as broken")
     image_size: Side = setting(
         32, "the network's input in pixels; images of another size are resized", fixed=True
     )
-    num_classes: Annotated[int, Field(ge=2)] = setting(
+    num_classes: Annotated[int, Field(ge=2, le=MOST_COUNT)] = setting(
         10, "for synthetic data; other data has its own", fixed=True
     )
-    synthetic_samples: PositiveInt = setting(10_000, "an epoch of synthetic data", fixed=True)
-    crop_padding: NonNegativeInt = setting(0, "shift each training image by up to so many pixels")
+    synthetic_samples: PositiveCount = setting(10_000, "an epoch of synthetic data", fixed=True)
+    crop_padding: Count = setting(0, "shift each training image by up to so many pixels")
     padding_mode: Literal["zeros", "reflect"] = setting("zeros", "what a shift brings into view")
     flip: Literal["random", "alternating", "none"] = setting("none", "mirror training images")
 
@@ -74,15 +84,15 @@ class AugmentationSettings(SettingsGroup):
     )
     trivial_augment: bool = setting(False, "one random operation of TrivialAugment Wide per image")
     erase_prob: Fraction = setting(0.0, "the chance that a random box of an image is erased")
-    cutout: NonNegativeInt = setting(0, "erase a square of this side from every image; 0 is off")
-    mixup_alpha: NonNegativeFloat = setting(0.0, "blend pairs of images; 0 is off")
-    cutmix_alpha: NonNegativeFloat = setting(0.0, "paste a box of another image; 0 is off")
+    cutout: Count = setting(0, "erase a square of this side from every image; 0 is off")
+    mixup_alpha: Factor = setting(0.0, "blend pairs of images; 0 is off")
+    cutmix_alpha: Factor = setting(0.0, "paste a box of another image; 0 is off")
     repeats: Annotated[int, Field(ge=1, le=1024)] = setting(
         1, "show fewer images in an epoch, each so many times in a row", fixed=True
     )
     train_size: Side | None = setting(None, "of training images, if it is not --image-size")
     start_size: Side | None = setting(None, "training images begin at this size, and grow")
-    growth_epochs: tuple[NonNegativeFloat, NonNegativeFloat] | None = setting(
+    growth_epochs: tuple[Amount, Amount] | None = setting(
         None, "when they grow, as 65,76; default: in the first three quarters of the run"
     )
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.data.batches import Pass
 from ringdance.data.tta import views
+from ringdance.training.activities import VALIDATING, loading
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.precision import at_least_float32
 from ringdance.training.strategy import Strategy
@@ -67,8 +68,8 @@ def evaluate(
     strategy: Strategy, batches: Iterable[Pass], group: Group, tta: str = "none"
 ) -> Scores:
     sums = torch.zeros(4, dtype=torch.float64, device=strategy.device)
-    with PULSE.doing("validating"), strategy.evaluation_model() as model, strategy.autocast():
-        head, batches = strategy.head, PULSE.beating(batches)
+    with PULSE.doing(VALIDATING), strategy.evaluation_model() as model, strategy.autocast():
+        head, batches = strategy.head, PULSE.beating(loading(batches))
         for own in _in_step(batches, group) if head else batches:
             if own:
                 sums += _sums(_mean_output(model, own.inputs, tta), own.labels, head)

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from ringdance.training.activities import PREPARING, during
 from ringdance.training.known_errors import explained
 from ringdance.training.launcher import launcher_rank
 from utils import RunError, say
@@ -60,7 +61,8 @@ def report_unconnected(error: RunError) -> int:
 
 def _exit_code_of(group: "Group", work: Callable[[], object]) -> int:
     try:
-        result = work()
+        with during(PREPARING):  # All later work notes an activity of its own.
+            result = work()
     except AgreedFailure as agreed:
         if group.rank == 0:
             say(f"error: {agreed.error}", sys.stderr)

@@ -23,12 +23,14 @@ from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
 from ringdance.data.uploads import Uploader
 from ringdance.training import cpu
+from ringdance.training.activities import PREPARING_DATA, during
 from ringdance.training.failures import from_first_rank, together
+from ringdance.training.memory_needs import refuse_oversized_batches
 from ringdance.training.precision import weight_type
 from ringdance.training.run_data import source_of
 from ringdance.training.settings import Invocation, Settings
 from ringdance.training.start import Start
-from utils import UserError
+from utils import UserError, printable
 
 _MOST_DEFAULT_WORKERS = 32
 # Training on a CPU takes some thirty times as long as decoding.
@@ -36,6 +38,7 @@ _CPU_CORES_PER_WORKER = 8
 _FILES_COMPARED = 8
 
 
+@during(PREPARING_DATA)
 def share_data(data: Data | None, settings: Settings, call: Invocation, group: Group) -> Data:
     """Images in memory reach every rank. Of files, each rank gets the list and reads for itself."""
     copy = _preload(settings, call, group) if call.preload and not call.dry_run else None
@@ -70,8 +73,9 @@ def _compare_files(files: FileData, group: Group) -> None:
     with together(group):
         for path, own, expected in zip(paths, sizes, first_ranks, strict=True):
             if own != expected:
+                problem = "is missing" if own is None else "differs from that of rank 0"
                 raise UserError(
-                    f"{path} {'is missing' if own is None else 'differs from that of rank 0'}.\n"
+                    f"{printable(path)} {problem}.\n"
                     "Each rank reads the images itself: give all hosts the same data at this path."
                 )
 
@@ -82,12 +86,16 @@ def train_sizes(settings: Settings) -> SizeSchedule:
     return SizeSchedule(settings.start_size or final, final, *growth)
 
 
+@during(PREPARING_DATA)
 def make_batches(
     start: Start, data: Data, call: Invocation, group: Group, device: torch.device
 ) -> Batches:
     settings, steps = start.resolved.settings, start.preprocessing
     plan = BatchPlan(settings.global_batch_size, settings.batch_size, group.size)
     sizes, loader = train_sizes(settings), None
+    with together(group):
+        if not call.dry_run:  # That makes no batch, and may be a rehearsal on a smaller machine.
+            refuse_oversized_batches(settings, call, len(data.val), group, device)
     uploader = Uploader(device)
     rendering = Rendering(
         steps.resize or steps.image_size,

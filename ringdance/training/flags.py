@@ -11,7 +11,7 @@ from ringdance import __version__
 from ringdance.training.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.training.launcher import launcher_rank
 from ringdance.training.settings import GROUPS, Layer, check_layer, flags_of
-from utils import UserError, did_you_mean
+from utils import UserError, did_you_mean, printable
 
 _DESCRIPTION = """\
 Train an image classifier.
@@ -29,7 +29,7 @@ Precedence: recipe < stored run < --config files < flags.
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}.\nSee --help for the flags.")
+        raise UserError(f"{printable(message)}.\nSee --help for the flags.")
 
     def print_help(self, file: Any = None) -> None:
         if launcher_rank() == 0:
@@ -71,6 +71,14 @@ def _build_parser() -> _Parser:
     return parser
 
 
+def _suggestion(option: str, known: list[str]) -> str:
+    # A --no- form is close in its letters, and means the opposite.
+    if not option.startswith("--no"):
+        known = [each for each in known if not each.startswith("--no-")]
+    # Of several flags that hold the word, the shortest is the closest.
+    return did_you_mean(option, sorted(known, key=len)).strip()
+
+
 def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
     """The settings that were typed, under `config` the list of files, and any `launch`."""
     parser = _build_parser()
@@ -79,8 +87,8 @@ def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
     for word in arguments:
         option = word.partition("=")[0]
         if option.startswith("--") and option not in (*known, "--"):
-            remedy = did_you_mean(option, known).strip() or "See --help for the flags."
-            raise UserError(f"There is no flag {option}.\n{remedy}")
+            remedy = _suggestion(option, known) or "See --help for the flags."
+            raise UserError(f"There is no flag {printable(option)}.\n{remedy}")
     typed, launch = translate(vars(parser.parse_intermixed_args(arguments)))
     files = typed.pop("config", [])
     return {**check_layer(typed), "config": files} | (

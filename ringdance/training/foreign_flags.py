@@ -4,6 +4,7 @@ import argparse
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from ringdance.training.ranges import MOST_RANKS, quoted, whole_number
 from ringdance.training.settings import Layer, flag
 from utils import UserError
 
@@ -44,13 +45,14 @@ _ALIASES = (
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("joining ranks without torchrun (main.py)").add_argument
+    number = whole_number(-1, MOST_RANKS)  # Other trainers take -1 for "not given".
     add("--multiprocessing-distributed", action="store_true", help="start a rank for each GPU")
     add("--dist-url", metavar="URL", help="where they meet: tcp://HOST:PORT, file://PATH or env://")
     add("--dist-backend", choices=["nccl", "gloo"], help="default: nccl with GPUs, else gloo")
-    add("--world-size", type=int, metavar="N", help="the number of nodes")
-    add("--rank", type=int, metavar="N", help="this node's number")
-    add("--local-rank", "--local_rank", type=int, metavar="N", help="as launchers pass it")
-    add("--gpu", type=int, metavar="N", help="this process's GPU")
+    add("--world-size", type=number, metavar="N", help="the number of nodes")
+    add("--rank", type=number, metavar="N", help="this node's number")
+    add("--local-rank", "--local_rank", type=number, metavar="N", help="as launchers pass it")
+    add("--gpu", type=whole_number(0, MOST_RANKS), metavar="N", help="this process's GPU")
     add = parser.add_argument_group("other trainers' spellings").add_argument
     for flags, setting, value in _ALIASES:
         how: dict[str, Any] = {"action": "store_const", "const": value} if value else {}
@@ -67,21 +69,20 @@ def translate(typed: Layer) -> tuple[Layer, Launch]:
     if (level := typed.get("--opt-level")) is not None:
         if level not in _PRECISIONS:
             raise UserError(
-                f"--opt-level cannot be {level}: the weights always stay in fp32.\n"
+                f"--opt-level cannot be {quoted(level)}: the weights always stay in fp32.\n"
                 "Use O0, O1 or O2 (with the letter O), or --precision."
             )
         typed["--opt-level"] = _PRECISIONS[level]
     for (spelling, *_), setting, _ in _ALIASES:
         if spelling in typed and typed.setdefault(setting, value := typed.pop(spelling)) != value:
             raise UserError(
-                f"{spelling} means {flag(setting)} {value}, but {typed[setting]} is given too.\n"
+                f"{spelling} means {flag(setting)} {quoted(value)}, "
+                f"but {quoted(typed[setting])} is given too.\n"
                 "Keep one of the two."
             )
-    if launch.gpu is not None and (
-        launch.gpu < 0 or "device" in typed or launch.multiprocessing_distributed
-    ):
+    if launch.gpu is not None and ("device" in typed or launch.multiprocessing_distributed):
         raise UserError(
-            f"--gpu {launch.gpu} must be 0 or more, and the only choice of a device.\n"
+            f"--gpu {launch.gpu} must be the only choice of a device.\n"
             "Leave it out, or else --device, --no-cuda and --multiprocessing-distributed."
         )
     return typed, launch

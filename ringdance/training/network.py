@@ -11,6 +11,7 @@ from models.ghost_norm import ghost_groups
 from parallel import Group, ShardedLogits, distribute_state_dict
 from parallel.group import broadcast_tensors
 from ringdance.data.batches import Batches
+from ringdance.training.activities import BUILDING, during
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.conversions import convert_norms
 from ringdance.training.earlier_norms import (
@@ -34,6 +35,7 @@ from ringdance.training.start import Start
 from utils import UserError
 
 
+@during(BUILDING)
 def build_network(
     start: Start, batches: Batches, group: Group, device: torch.device, will_train: bool
 ) -> nn.Module:
@@ -109,7 +111,8 @@ def _check_inputs(
     model: nn.Module, settings: Settings, batches: Batches, will_train: bool, group: Group
 ) -> None:
     alone = not settings.sync_bn or group.size == 1
-    sizes_of_passes = batches.plan.pass_sizes
+    # Only a training run's batch is known to be no larger than its data.
+    sizes_of_passes = batches.plan.pass_sizes if will_train else [1]
     smallest = min(min(ghost_groups(size, settings.ghost_batch_size)) for size in sizes_of_passes)
     lone_samples = will_train and alone and smallest == 1
     image, growth = batches.first_inputs(1), batches.train_sizes

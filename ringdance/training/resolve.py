@@ -12,6 +12,7 @@ from ringdance.training.settings import (
     Layer,
     Options,
     Settings,
+    check_derived,
     flag,
     pick,
     traits,
@@ -71,7 +72,7 @@ def combine_typed(flags: Layer) -> Layer:
 def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resolved:
     recipe, notes = fitted_recipe(typed, hints or Hints())
     merged = recipe | typed
-    options = Options(**merged)
+    options = check_derived(Options, merged)
     global_size, largest_pass = _resolve_batch(recipe, typed, ranks.count)
     plan = BatchPlan(global_size, largest_pass, ranks.count)
     peak_lr, rule = _resolve_rate(options, typed, plan, ranks)
@@ -80,7 +81,7 @@ def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resol
     if options.warmup_from_reference and is_larger and "warmup_start_factor" not in typed:
         resolved["warmup_start_factor"] = options.reference_batch_size / global_size
     resolved |= _left_behind(options.model_dump(), typed)
-    settings = Settings.model_validate(pick(merged, Settings) | resolved)
+    settings = check_derived(Settings, pick(merged, Settings) | resolved)
     _refuse_idle_settings(settings, typed)
     return Resolved(settings, rule, pick(typed, Derivation), notes)
 
@@ -157,8 +158,9 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
         )
     elif "base_lr" in new_rules:
         plan = BatchPlan(global_size, wanted["batch_size"], ranks.count)
-        wanted["peak_lr"], rule = _resolve_rate(Options(**wanted | new_rules), typed, plan, ranks)
-    settings = Settings(**wanted)
+        options = check_derived(Options, wanted | new_rules)
+        wanted["peak_lr"], rule = _resolve_rate(options, typed, plan, ranks)
+    settings = check_derived(Settings, wanted)
     changed = {name: value for name, value in wanted.items() if value != before[name]}
     _refuse_idle_settings(settings, changed)
     notes = [f"{flag(name)} changes from {before[name]} to {new}" for name, new in changed.items()]

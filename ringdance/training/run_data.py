@@ -8,7 +8,7 @@ from ringdance.data.source import CIFAR, GENERATED, Source
 from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.settings import Invocation, Layer, Settings
-from utils import UserError, some_of
+from utils import UserError, printable, some_of
 
 DEFAULT_VAL_FRACTION = 0.1
 PATHS = ("data", "train_dir", "val_dir", "val_labels")
@@ -79,11 +79,11 @@ def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
     classes, train_count = checkpoint["classes"], checkpoint["progress"]["train_count"]
     remedy = "Name the data that the run began with, or start a new run, with --weights RUN."
     if data.classes != classes and (odd := _unmatched(data, classes, evaluate)):
-        raise UserError(
+        cause = (
             f"The data's {len(data.classes)} classes ({some_of(data.classes, 12)}) are not the "
-            f"run's {len(classes)} ({some_of(classes, 12)}): they differ in {some_of(odd)}.\n"
-            f"{remedy}"
+            f"run's {len(classes)} ({some_of(classes, 12)}): they differ in {some_of(odd)}."
         )
+        raise UserError(f"{printable(cause)}\n{remedy}")
     if not evaluate and len(data.train) != train_count:
         raise UserError(
             f"The data has {len(data.train)} training images, and the run had {train_count}.\n"

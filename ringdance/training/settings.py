@@ -3,19 +3,11 @@
 Each class is a group in `--help`, and each field a flag and a TOML key.
 """
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    BaseModel,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-)
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ringdance.training.data_settings import (
     AugmentationSettings,
@@ -23,16 +15,61 @@ from ringdance.training.data_settings import (
     PreprocessingSettings,
 )
 from ringdance.training.lifetime.time_limit import parse_duration
+from ringdance.training.ranges import (
+    MOST_AMOUNT,
+    MOST_COUNT,
+    MOST_FACTOR,
+    MOST_WORKERS,
+    Range,
+    quoted,
+)
 from ringdance.training.schema import (
+    Amount,
     BelowOne,
+    Count,
+    Factor,
     Fraction,
     Layer,
+    PositiveAmount,
+    PositiveCount,
+    PositiveFactor,
     SettingsGroup,
     Text,
+    range_of,
     setting,
     traits,
 )
-from utils import UserError, did_you_mean
+from utils import UserError, did_you_mean, printable
+
+AnyGroup = TypeVar("AnyGroup", bound=SettingsGroup)
+
+TIME_LIMIT_SECONDS = Range(0, MOST_AMOUNT, includes_lowest=False)
+
+# A checkpoint and a run's config.toml have all settings. A user's own file hardly has all of these.
+_IN_EVERY_STORED_RUN = {"recipe", "stem", "num_classes", "global_batch_size", "wandb_project"}
+_LONGEST_KEY_SHOWN = 120
+# Both tables are by the type of pydantic's error.
+_NUMBER_WANTED = {
+    "greater_than": "a number",
+    "greater_than_equal": "a number",
+    "less_than": "a number",
+    "less_than_equal": "a number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "int_from_float": "an integer",
+    "int_parsing": "an integer",
+    "int_parsing_size": "an integer",
+    "int_type": "an integer",
+}
+_PROBLEMS = {
+    "missing": "it has the wrong form",
+    "too_long": "it has the wrong form",
+    "tuple_type": "it has the wrong form",
+    "string_pattern_mismatch": "it has the wrong form",
+    "string_too_short": "it is empty",
+    "string_unicode": "it has bytes that are not UTF-8, and settings are stored as UTF-8",
+}
 
 
 class ModelSettings(SettingsGroup):
@@ -49,14 +86,14 @@ class ModelSettings(SettingsGroup):
     )
     pretrained: bool = setting(False, "start from torchvision's weights", fixed=True)
     zero_init_residual: bool = setting(False, "residual blocks begin as the identity", fixed=True)
-    classifier_std: NonNegativeFloat = setting(
+    classifier_std: Amount = setting(
         0.0, "draw the classifier from a Gaussian of this deviation; 0 is torch's way", fixed=True
     )
     precision: Literal["fp32", "bf16", "fp16", "fp64", "auto"] = setting(
         "fp32", "auto is bf16 where that is faster, else fp32"
     )
     sync_bn: bool = setting(False, "BatchNorm statistics over all ranks")
-    ghost_batch_size: NonNegativeInt = setting(
+    ghost_batch_size: Count = setting(
         0, "BatchNorm statistics over each so many images of a pass; 0 is the whole pass"
     )
     compile: bool = setting(False, "train through torch.compile")
@@ -73,12 +110,12 @@ class LengthSettings(SettingsGroup):
         "imagenet-adam, imagenet-gossip or finetune",
         fixed=True,
     )
-    epochs: PositiveInt = setting(1, "of the whole run")
-    batch_size: PositiveInt = setting(128, "per rank and per forward pass", "-b")
-    global_batch_size: PositiveInt = setting(
+    epochs: PositiveCount = setting(1, "of the whole run")
+    batch_size: PositiveCount = setting(128, "per rank and per forward pass", "-b")
+    global_batch_size: PositiveCount = setting(
         128, "per optimizer step, on any ranks; with -b, accumulation makes up the rest", fixed=True
     )
-    val_batch_size: PositiveInt = setting(100, "per forward pass in validation")
+    val_batch_size: PositiveCount = setting(100, "per forward pass in validation")
     desired_acc: Annotated[float, Field(ge=0, le=100)] = setting(
         0.0, "stop at this validation top-1, given as 0.75 or 75; 0 never stops"
     )
@@ -90,16 +127,16 @@ class LengthSettings(SettingsGroup):
 class ScheduleSettings(SettingsGroup):
     """learning rate"""
 
-    peak_lr: NonNegativeFloat = setting(0.1, "the peak rate as typed, never scaled", "--lr")
+    peak_lr: Factor = setting(0.1, "the peak rate as typed, never scaled", "--lr")
     schedule: Literal["cosine", "step", "linear"] = setting("cosine", "the course after warm-up")
-    warmup_epochs: NonNegativeFloat = setting(0.0, "the length of the linear rise to the peak")
+    warmup_epochs: Amount = setting(0.0, "the length of the linear rise to the peak")
     warmup_start_factor: Fraction = setting(0.01, "the first rate, as a share of the peak")
     final_lr_factor: Fraction = setting(0.0, "cosine, linear: the last rate, as a share")
-    lr_milestones: tuple[NonNegativeFloat, ...] = setting(
+    lr_milestones: tuple[Amount, ...] = setting(
         (), "step: the epochs, as 30,60,80; without them, at half and three quarters of the run"
     )
     lr_gamma: Fraction = setting(0.1, "step: the factor at each milestone")
-    lr_knots: tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...] = setting(
+    lr_knots: tuple[tuple[Amount, Amount], ...] = setting(
         (), "linear: epoch:share points, as 0:0.2,2:1,10:0; without them, one straight fall"
     )
 
@@ -125,37 +162,37 @@ class OptimizerSettings(SettingsGroup):
     )
     momentum: BelowOne = setting(0.9, "of SGD")
     nesterov: bool = setting(False, "Nesterov's momentum in SGD")
-    weight_decay: NonNegativeFloat = setting(0.0, "decoupled in AdamW, else L2", "--wd")
+    weight_decay: Factor = setting(0.0, "decoupled in AdamW, else L2", "--wd")
     decay_norms_and_biases: bool = setting(True, "whether weight decay reaches them too")
-    shift_lr_factor: PositiveFloat = setting(
+    shift_lr_factor: PositiveFactor = setting(
         1.0, "multiplies the rate of normalisation layers' shifts, and divides their decay"
     )
-    classifier_lr_factor: PositiveFloat = setting(1.0, "multiplies the classifier's rate")
-    whitening_bias_epochs: NonNegativeFloat | None = setting(
+    classifier_lr_factor: PositiveFactor = setting(1.0, "multiplies the classifier's rate")
+    whitening_bias_epochs: Amount | None = setting(
         None, "a whitening layer's bias learns as a shift, at a rate that has faded out by then"
     )
     adam_beta1: BelowOne = setting(0.9, "decay of the mean gradient")
     adam_beta2: BelowOne = setting(0.999, "decay of the mean squared gradient")
-    adam_eps: PositiveFloat = setting(1e-8, "added to the denominator")
-    adam_window: PositiveInt = setting(
+    adam_eps: PositiveFactor = setting(1e-8, "added to the denominator")
+    adam_window: PositiveCount = setting(
         4, "accumadam: the steps whose mean gradient feeds the moments", fixed=True
     )
     muon_momentum: BelowOne = setting(0.6, "of the convolutions under muon")
-    muon_sgd_lr_factor: PositiveFloat = setting(0.1, "SGD's rate under muon, as a share")
+    muon_sgd_lr_factor: PositiveFactor = setting(0.1, "SGD's rate under muon, as a share")
 
 
 class StepSettings(SettingsGroup):
     """loss and gradients"""
 
     label_smoothing: BelowOne = setting(0.0, "the share of each target spread over all classes")
-    clip_grad_norm: NonNegativeFloat = setting(0.0, "the global gradient's largest norm; 0 is off")
+    clip_grad_norm: Amount = setting(0.0, "the global gradient's largest norm; 0 is off")
     fp16_allreduce: bool = setting(False, "send gradients as float16")
     use_adasum: bool = setting(False, "combine gradients by Adasum instead of averaging")
-    gradient_predivide_factor: PositiveFloat = setting(
+    gradient_predivide_factor: PositiveFactor = setting(
         1.0, "divide gradients by this before they are summed, and multiply afterwards"
     )
-    bucket_mb: PositiveFloat = setting(8.0, "MiB of gradients that travel together")
-    log_every: PositiveInt = setting(20, "steps between lines and records")
+    bucket_mb: PositiveAmount = setting(8.0, "MiB of gradients that travel together")
+    log_every: PositiveCount = setting(20, "steps between lines and records")
 
 
 class StrategySettings(SettingsGroup):
@@ -171,11 +208,11 @@ class StrategySettings(SettingsGroup):
     gossip_order: Literal["mix-then-step", "step-then-mix"] = setting(
         "mix-then-step", "gossip: only mix-then-step exchanges during forward and backward"
     )
-    gossip_average_every: NonNegativeInt = setting(
+    gossip_average_every: Count = setting(
         0, "gossip: steps between exact averages over all ranks; 0 is never"
     )
-    powersgd_rank: PositiveInt = setting(4, "powersgd: the rank of the factors that travel")
-    powersgd_start_epoch: NonNegativeFloat | None = setting(
+    powersgd_rank: PositiveCount = setting(4, "powersgd: the rank of the factors that travel")
+    powersgd_start_epoch: Amount | None = setting(
         None, "powersgd: allreduce until then; default: the warm-up, or a tenth of the run if more"
     )
 
@@ -187,13 +224,13 @@ class ShardingSettings(SettingsGroup):
     model_parallel_dim: Annotated[int, Field(ge=-1, le=1)] = setting(
         -1, "1 or -1 cuts the classes, 0 the input features"
     )
-    model_parallel_size: PositiveInt | None = setting(
+    model_parallel_size: PositiveCount | None = setting(
         None, "the number of shards, which divides the ranks; default: all ranks"
     )
     head_sample_rate: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "train on the labelled classes and random others, this share in all; 1 is off"
     )
-    head_budget_mb: PositiveFloat = setting(
+    head_budget_mb: PositiveAmount = setting(
         256.0, "MiB of logits that a rank keeps; more are computed again, in chunks"
     )
 
@@ -203,7 +240,7 @@ class AverageSettings(SettingsGroup):
 
     ema_decay: BelowOne = setting(0.0, "the average's own share in each update; 0 is off")
     ema_span: Fraction = setting(0.0, "in place of a decay: the share of the run that it spans")
-    ema_every: PositiveInt = setting(1, "steps between updates")
+    ema_every: PositiveCount = setting(1, "steps between updates")
     lookahead: bool = setting(
         False, "training goes on from the average, and the decay grows with the run's share cubed"
     )
@@ -236,12 +273,12 @@ class Settings(
 class Derivation(SettingsGroup):
     """rules for batch and rate, used once when a run begins"""
 
-    batches_per_allreduce: PositiveInt = setting(1, "forward passes per step (accumulation)")
-    base_lr: NonNegativeFloat | None = setting(
+    batches_per_allreduce: PositiveCount = setting(1, "forward passes per step (accumulation)")
+    base_lr: Factor | None = setting(
         None, "Horovod's convention: the peak is this times ranks and accumulation"
     )
-    reference_lr: NonNegativeFloat = setting(0.1, "the recipe's rate at its reference batch")
-    reference_batch_size: PositiveInt = setting(128, "the global batch that this rate is for")
+    reference_lr: Factor = setting(0.1, "the recipe's rate at its reference batch")
+    reference_batch_size: PositiveCount = setting(128, "the global batch that this rate is for")
     lr_scaling: Literal["linear", "sqrt", "none"] = setting(
         "linear", "how that rate follows the global batch"
     )
@@ -261,7 +298,7 @@ class Invocation(SettingsGroup):
     overwrite: bool = setting(False, "replace the run in --out")
     evaluate: bool = setting(False, "validate the resumed model or --weights, and exit", "-e")
     dry_run: bool = setting(False, "show the settings, the steps and the memory, and write nothing")
-    stop_after_steps: NonNegativeInt | None = setting(
+    stop_after_steps: Count | None = setting(
         None, "save and exit once the run has taken so many steps in all"
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
@@ -277,7 +314,7 @@ class Invocation(SettingsGroup):
         "auto", "Winograd convolutions and fused norms in fp32; auto is on up to 8 threads"
     )
     data_parallel: bool = setting(False, "one process on all GPUs, through nn.DataParallel")
-    workers: NonNegativeInt | None = setting(
+    workers: Annotated[int, Field(ge=0, le=MOST_WORKERS)] | None = setting(
         None, "loader processes per rank; default: by the free cores", "-j"
     )
     loader: Literal["standard", "dali"] = setting("standard", "what decodes image files")
@@ -296,20 +333,22 @@ class Invocation(SettingsGroup):
 class Stopping(SettingsGroup):
     """timers (not stored with the run)"""
 
-    checkpoint_minutes: NonNegativeFloat = setting(10.0, "between saves within an epoch; 0 is off")
+    checkpoint_minutes: Amount = setting(10.0, "between saves within an epoch; 0 is off")
     time_limit: Text | None = setting(
         None, "save and exit before this time is up: 90s, 30m, 4h, or as Slurm's --time"
     )
-    stall_timeout: NonNegativeFloat = setting(
+    stall_timeout: Amount = setting(
         600.0, "seconds after which a stuck or frozen rank ends the job; 0 is off"
     )
 
     @field_validator("time_limit", mode="before")
     @classmethod
     def _is_a_duration(cls, value: Any) -> Any:
-        if value is not None and parse_duration(value := str(value)) <= 0:
-            raise ValueError("it must be above zero")
-        return value
+        if value is None:
+            return None
+        if not 0 < parse_duration(str(value)) <= TIME_LIMIT_SECONDS.highest:
+            raise ValueError(f"it must be {TIME_LIMIT_SECONDS} seconds")
+        return str(value)
 
 
 class Options(Stopping, Invocation, Derivation, Settings):
@@ -351,6 +390,8 @@ def pick(layer: Mapping[str, Any], group: type[BaseModel]) -> Layer:
 
 def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Layer:
     """`layer` with typed values. Errors name the key in `file`, or else the flag."""
+    if file and layer.keys() >= _IN_EVERY_STORED_RUN:
+        layer = _cut_to_bounds(layer)
     try:
         options = Options.model_validate(layer)
     except ValidationError as error:
@@ -363,16 +404,64 @@ def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Layer:
     return options.model_dump(exclude_unset=True)
 
 
+def check_derived(group: type[AnyGroup], layer: Mapping[str, Any]) -> AnyGroup:
+    """Make `group` from values that were computed from valid ones, and may be out of range."""
+    try:
+        return group.model_validate(layer)
+    except ValidationError as error:
+        cause = _cause(error.errors()[0], layer, None)
+    raise UserError(
+        f"{cause}\nThat value follows from the other settings. Give it yourself, or change them."
+    )
+
+
+def _cut_to_bounds(stored: Mapping[str, Any]) -> Layer:
+    """Lower a stored run's numbers to the three general bounds, which it may predate.
+
+    A number above them acts as the bound does: the event never comes, or the run diverges.
+    """
+    layer = dict(stored)
+    for name, value in pick(stored, Settings).items():
+        if _at_most(value, MOST_COUNT) == value:  # As nearly always, and finding a range is slow.
+            continue
+        allowed = range_of(Settings.model_fields[name])
+        if allowed and allowed.highest in (MOST_COUNT, MOST_FACTOR, MOST_AMOUNT):
+            layer[name] = _at_most(value, allowed.highest)
+    return layer
+
+
+def _at_most(value: Any, highest: float, depth: int = 2) -> Any:
+    """`depth` is that of the deepest list in the schema."""
+    if isinstance(value, list | tuple) and depth:
+        return type(value)(_at_most(item, highest, depth - 1) for item in value)
+    if isinstance(value, int | float) and highest < value < math.inf:
+        return highest
+    return value
+
+
 def _explain(error: Mapping[str, Any], layer: Mapping[str, Any], file: str | None) -> str:
-    name = str(error["loc"][0])
     if error["type"] == "extra_forbidden":
-        if isinstance(layer[name], dict):
-            return f"{file} has a table [{name}].\nSettings are flat: remove that line."
-        remedy = did_you_mean(name, Options.model_fields) or " The keys are the flags in --help."
-        return f"{file} has the unknown key {name}.\n{remedy.strip()}"
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    if error["type"] in ("string_pattern_mismatch", "missing", "too_long", "tuple_type"):
-        problem = "it has the wrong form"
+        key = str(error["loc"][0])
+        shown = printable(key[:_LONGEST_KEY_SHOWN])
+        if isinstance(layer[key], dict):
+            return f"{file} has a table [{shown}].\nSettings are flat: remove that line."
+        remedy = did_you_mean(key, Options.model_fields) or " The keys are the flags in --help."
+        return f"{file} has the unknown key {shown}.\n{remedy.strip()}"
+    name = str(error["loc"][0])
+    remedy = f"Correct it ({flag(name)}: {Options.model_fields[name].description})."
+    if error["type"] == "string_unicode":
+        remedy = "Rename the file or folder that has these bytes, which may be the working folder."
+    return f"{_cause(error, layer, file)}\n{remedy}"
+
+
+def _cause(error: Mapping[str, Any], layer: Mapping[str, Any], file: str | None) -> str:
+    name, kind = str(error["loc"][0]), error["type"]
+    allowed = range_of(Options.model_fields[name])
+    if kind in _NUMBER_WANTED:
+        subject = "each item" if len(error["loc"]) > 1 else "it"
+        problem = f"{subject} must be {_NUMBER_WANTED[kind]} {allowed}"
+    else:
+        said = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        problem = _PROBLEMS.get(kind, said)
     where = f"{name} in {file}" if file else flag(name)
-    meaning = Options.model_fields[name].description
-    return f"{where} cannot be {layer[name]!r}: {problem}.\nCorrect it ({flag(name)}: {meaning})."
+    return f"{where} cannot be {quoted(layer[name])}: {problem}."

@@ -13,6 +13,7 @@ from parallel import Group, ShardedLinear
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.data.prefetch import Prefetcher
+from ringdance.training.activities import BUILDING, COMPILING, UPDATING, during, loading
 from ringdance.training.averaging import Average
 from ringdance.training.exchanges import make_exchange
 from ringdance.training.exchanges.base import Setup, copy_all, gradient_norm
@@ -24,13 +25,12 @@ from ringdance.training.loss import loss_and_sums
 from ringdance.training.precision import LossScale, autocast
 from ringdance.training.settings import Invocation, Settings
 from ringdance.training.whitening_bias import WhiteningBias
-from utils import RunError, warn
+from utils import RunError, printable, warn
 
 # More than it takes the loss scale to fall from its largest value to one.
 MOST_SKIPS_IN_A_ROW = 30
 DIVERGENCE_REMEDY = (
-    "The last good checkpoint is untouched. Resume it with a lower --lr, a longer "
-    "--warmup-epochs, --clip-grad-norm, or --precision fp32."
+    "Try a lower --lr, a longer --warmup-epochs, --clip-grad-norm, or --precision fp32."
 )
 
 
@@ -49,6 +49,7 @@ class StepOutcome(NamedTuple):
 class Strategy:
     """Turns a batch into the next weights. What `--strategy` changes in that is its `exchange`."""
 
+    @during(BUILDING)
     def __init__(
         self,
         model: nn.Module,
@@ -90,7 +91,7 @@ class Strategy:
 
     def prefetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Gives the same batches. On a GPU, each step fetches the next while backward runs."""
-        prefetcher = Prefetcher(batches)
+        prefetcher = Prefetcher(loading(batches))
         if self.runs_behind_host:
             self._prefetcher = prefetcher
         try:
@@ -117,7 +118,7 @@ class Strategy:
         if not self.is_compiled or case in self._compiled_cases:
             return contextlib.nullcontext()
         self._compiled_cases.add(case)
-        return PULSE.doing("compiling", patient=True)
+        return PULSE.doing(COMPILING, patient=True)
 
     def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
         copy_all(self._buffers_before, self._buffers)
@@ -138,9 +139,10 @@ class Strategy:
             sums.zero_()
         else:
             factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
-            self.exchange.update(factor)
-            if self.head:
-                self.head.step(self.optimizer.main, factor)
+            with during(UPDATING):
+                self.exchange.update(factor)
+                if self.head:
+                    self.head.step(self.optimizer.main, factor)
         return StepOutcome(sums, self._count(Verdict(skipped, scale)))
 
     def _step_through(self, gate: Gate, batch: Batch, scale: float) -> StepOutcome:
@@ -154,7 +156,8 @@ class Strategy:
             self._count(gate.swap_verdict())
             self._gate = None
             return self._judge(sums, gradient_norm(self.exchange.parameters), scale)
-        skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
+        with during(UPDATING):
+            skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
         earlier = self._count(gate.swap_verdict(skipped, scale))
         return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
 
@@ -207,7 +210,7 @@ class Strategy:
         self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skipped else 0
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             cause = f"The gradient was NaN or infinite in {self._skips_in_a_row} steps in a row."
-            error = RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+            error = _divergence(cause)
             raise AgreedFailure(error) if self.exchange.skips_together else error
         return verdict.skipped
 
@@ -286,4 +289,19 @@ class Strategy:
 
 def diverged(step: int) -> RunError:
     cause = f"At step {step} the model gives NaN or infinity, so it is not saved."
-    return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+    if step == 0:
+        return RunError(
+            f"{cause}\nNo step was taken, so check what the model starts from: --weights, "
+            "--classifier-std, --std and --precision."
+        )
+    return _divergence(cause)
+
+
+def _divergence(cause: str) -> RunError:
+    """Only the rank that writes checkpoints knows whether there is one."""
+    if not PULSE.last_save:
+        return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
+    return RunError(
+        f"{cause}\n{DIVERGENCE_REMEDY} The last good checkpoint is untouched: --resume goes on "
+        f"from {printable(PULSE.last_save)}."
+    )

@@ -22,6 +22,7 @@ from ringdance.training.settings import Settings
 from ringdance.training.start import Start
 from ringdance.training.strategy import Strategy
 from ringdance.training.transport import transport_line
+from utils import printable
 
 FORMAT_VERSION = 1
 
@@ -71,7 +72,7 @@ def opening_lines(
         *([] if evaluate else _training_rows(start, batches.plan)),
         *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
     ]
-    return "\n".join(f"{label:<9} {text}" for label, text in rows)
+    return "\n".join(f"{label:<9} {printable(text)}" for label, text in rows)
 
 
 def _head_line(head: ShardedLinear) -> str:
@@ -184,4 +185,4 @@ def closing_line(
     where = (
         f"Go on with --resume {shlex.quote(str(folder))}" if is_stopped else f"Results: {folder}"
     )
-    return f"{', '.join(parts)}. {where}"
+    return printable(f"{', '.join(parts)}. {where}")

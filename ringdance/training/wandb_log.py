@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ringdance.data.workers import Workers
 from ringdance.training.settings import Settings
-from utils import RunError, warn
+from utils import RunError, printable, warn
 
 _CLOSING_SECONDS = 60
 
@@ -65,6 +65,7 @@ class WandbLog:
 
     def _give_up(self, cause: str) -> None:
         if not self._given_up:
+            cause = printable(cause)
             warn(f"The run goes on without wandb, and metrics.jsonl has all records: {cause}.")
         self._given_up = True
 

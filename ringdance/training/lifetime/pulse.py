@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from ringdance.training.activities import during
+
 T = TypeVar("T")
 
 CONNECTING, STARTING = "connecting", "starting"
@@ -36,7 +38,8 @@ class Pulse:
         before = self.phase, self.is_patient
         self.phase, self.is_patient, self.beats = phase, patient, self.beats + 1
         try:
-            yield
+            with during(phase):
+                yield
         finally:
             (self.phase, self.is_patient), self.beats = before, self.beats + 1
 

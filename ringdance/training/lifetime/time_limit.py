@@ -16,9 +16,10 @@ def parse_duration(text: str) -> float:
         return float(found[1]) * _UNITS[found[2]]
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
         raise ValueError("it must be as 90s, 30m, 1.5h or 2d, or in Slurm's form, as 1-12:00:00")
-    parts = list(map(int, found[2].split(":")))
+    parts = list(map(float, found[2].split(":")))
     units = (60, 1) if len(parts) == 2 and not found[1] else (3600, 60, 1)
-    return int(found[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
+    days = float(found[1] or 0)
+    return days * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
 
 
 def _slurm_job() -> str | None:

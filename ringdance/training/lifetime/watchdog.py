@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from ringdance.training.ancestry import Lineage
 from ringdance.training.lifetime.pulse import CONNECTING, PULSE
 from ringdance.training.lifetime.stalls import Notice, Stalls, Verdict, main_threads_place
-from utils import say
+from utils import printable, say
 
 if TYPE_CHECKING:
     from parallel import Group
     from parallel.notices import Notices
 
 LEAST_CONNECTING_SECONDS = 60
+_MOST_CONNECTING_SECONDS = 10**6  # Libraries keep timeouts as integers, which can overflow.
 CONNECTING_REMEDY = (
     "Check that all ranks were started, and that the hosts reach each other. Where they have "
     "several interfaces, name one: horovodrun --network-interface eth0, mpirun --mca "
@@ -67,7 +68,8 @@ class Watchdog:
 
     @property
     def connecting_seconds(self) -> float:
-        return max(PULSE.stall_seconds, LEAST_CONNECTING_SECONDS) if PULSE.stall_seconds else 10**6
+        wanted = PULSE.stall_seconds or _MOST_CONNECTING_SECONDS
+        return min(max(wanted, LEAST_CONNECTING_SECONDS), _MOST_CONNECTING_SECONDS)
 
     @contextlib.contextmanager
     def connecting(self) -> Iterator[None]:
@@ -144,7 +146,7 @@ class Watchdog:
         self._has_said_what_is_kept = True
         self._lineage.say_last_words(
             f"\n{signal_name}: saving after this step. If the job is killed before that ends, "
-            f"--resume goes on from {PULSE.last_save}."
+            f"--resume goes on from {printable(PULSE.last_save)}."
         )
 
     def _note_launcher(self) -> None:

@@ -1,0 +1,50 @@
+"""Refusing synthetic data and batches that are certain not to fit in the host's memory."""
+
+import math
+
+import torch
+
+from parallel import Group
+from ringdance.data.generated import synthetic_bytes
+from ringdance.data.host_limits import require_memory
+from ringdance.training.precision import weight_type
+from ringdance.training.settings import Invocation, Settings
+
+# For each sample: its place in the epoch's order, and the hashes that are sorted to give it.
+_ORDER_BYTES = 24
+
+
+def refuse_oversized_synthetic_data(settings: Settings, call: Invocation, group: Group) -> None:
+    """Raise `UserError` if this host's ranks cannot each hold a copy of the data."""
+    samples, classes, side = settings.synthetic_samples, settings.num_classes, settings.image_size
+    needed = synthetic_bytes(samples, classes, side)
+    if not (call.evaluate or call.dry_run):
+        needed += samples * _ORDER_BYTES
+    require_memory(
+        needed * group.local_size,
+        f"{samples:,} synthetic images of {side} pixels in {classes:,} classes",
+        "Lower --synthetic-samples, --num-classes or --image-size.",
+    )
+
+
+def refuse_oversized_batches(
+    settings: Settings, call: Invocation, val_count: int, group: Group, device: torch.device
+) -> None:
+    """Raise `UserError` if the images of one batch do not fit, before any layer has seen them."""
+    # Images are bytes on the host, and numbers on the device.
+    value_bytes = weight_type(settings.precision).itemsize if device.type == "cpu" else 1
+    count, side = min(settings.val_batch_size, val_count), settings.image_size
+    require_memory(
+        count * 3 * side * side * value_bytes,
+        f"A validation batch of {count:,} images of {side} pixels",
+        "Lower --val-batch-size or --image-size.",
+    )
+    if call.evaluate:
+        return
+    count = math.ceil(settings.global_batch_size * group.local_size / group.size)
+    side = settings.train_size or settings.image_size
+    require_memory(
+        count * 3 * side * side * value_bytes,
+        f"This host's {count:,} images of {side} pixels in each step",
+        "Lower --global-batch-size, which is loaded at once, or --image-size and --train-size.",
+    )
