@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import traceback
-from collections import Counter
 
 from ringdance.training import activities
 from utils import RunError, printable
@@ -22,7 +21,8 @@ _MEMORY_REMEDIES = {
     ),
     activities.READING_DATA: (
         "Check that DATA and --val-labels name the right files. If some images are huge, lower "
-        "--max-pixels. Otherwise give the job more memory."
+        "--max-pixels. Otherwise give the job more memory. For synthetic data, lower --image-size "
+        "or --synthetic-samples."
     ),
     activities.PREPARING_DATA: (
         "Lower --image-size, --global-batch-size or --val-batch-size, which set the buffers' size, "
@@ -137,12 +137,11 @@ def _unusable_file(error: OSError) -> RunError | None:
 
 
 def _too_deep(error: RecursionError) -> RunError:
-    """The message names the function that recursed, which tells a deep input from a bug."""
-    calls = Counter(
-        f" in {frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__)))
-    )
-    place = max(calls, key=calls.__getitem__, default="")
+    """The message names the innermost function, which helps to tell a deep input from a bug."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    place = ""
+    if frames:
+        place = f" in {frames[-1].f_globals.get('__name__')}.{frames[-1].f_code.co_name}"
     return RunError(
         f"A file or a folder is nested too deeply to be read (RecursionError{place}).\n"
         "Check that the command names the right files. If none of them is deeply nested, this is "

@@ -59,10 +59,10 @@ def _ranges_in(schema: dict[str, Any]) -> Iterator[Range]:
         yield from _ranges_in(schema["items"])
 
 
-def _check_text(name: str, text: str) -> None:
+def _check_text(text: str, field: FieldInfo) -> None:
     if "\0" in text:
         raise ValueError("it holds a NUL character")
-    if name not in _LISTS and len(text) > _MOST_TEXT_LENGTH:
+    if len(text) > _MOST_TEXT_LENGTH and range_of(field) is None:
         raise ValueError(f"it is longer than {_MOST_TEXT_LENGTH:,} characters")
 
 
@@ -76,7 +76,7 @@ class SettingsGroup(BaseModel):
         if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise ValueError("it is not a switch, so it cannot be true or false")
         if isinstance(value, str):
-            _check_text(name, value)
+            _check_text(value, cls.model_fields[name])
         if name in _PATHS and isinstance(value, str):
             return os.path.expanduser(value)  # No shell does it in TOML or after --flag=.
         if name in _LISTS and isinstance(value, str):
