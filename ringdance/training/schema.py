@@ -1,5 +1,6 @@
 """What the groups of settings are made of."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -48,8 +49,8 @@ def range_of(field: FieldInfo) -> Range | None:
 def _ranges_in(schema: dict[str, Any]) -> Iterator[Range]:
     if schema.get("type") in ("integer", "number"):
         yield Range(
-            lowest=schema.get("minimum", schema.get("exclusiveMinimum")),
-            highest=schema.get("maximum", schema.get("exclusiveMaximum")),
+            lowest=schema.get("minimum", schema.get("exclusiveMinimum", -math.inf)),
+            highest=schema.get("maximum", schema.get("exclusiveMaximum", math.inf)),
             includes_lowest="minimum" in schema,
             includes_highest="maximum" in schema,
         )

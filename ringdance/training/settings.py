@@ -390,6 +390,8 @@ def pick(layer: Mapping[str, Any], group: type[BaseModel]) -> Layer:
 
 def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Layer:
     """`layer` with typed values. Errors name the key in `file`, or else the flag."""
+    if file:
+        file = printable(file)
     if file and layer.keys() >= _IN_EVERY_STORED_RUN:
         layer = _cut_to_bounds(layer)
     try:
