@@ -1,6 +1,8 @@
 """Write image folders, ImageNet's tar files or Hugging Face parquet as indexed shards."""
 
 import argparse
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import (
@@ -11,11 +13,15 @@ from ringdance.commands.data_options import (
     source_of,
     worker_count,
 )
-from utils import UserError, say, warn
+from ringdance.commands.places import check_reachable, check_writable
+from utils import UserError, printable, say, warn
 
 if TYPE_CHECKING:
+    from ringdance.data.packs.packer import Packer
     from ringdance.data.packs.plans import Plan
     from ringdance.data.source import Source
+
+_OTHER_FOLDER = "Name another folder for the pack."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from ringdance.data.packs.pack_folder import PackFolder
     from ringdance.data.packs.packer import Packer
     from ringdance.data.packs.shards import Encoding
 
@@ -40,42 +47,72 @@ def run(options: argparse.Namespace) -> int:
         options.data, options.pack = None, options.data
     if bool(options.pack) == bool(options.out):
         raise UserError("The pack needs one folder.\nRun ringdance data pack DATA PACK.")
-    source, folder = source_of(options), options.pack or options.out
-    if source.path and source.path.resolve() == folder.resolve():
-        raise UserError(f"{folder} is the data itself.\nName a new folder for the pack.")
-    plan = _plan(source, options.shard_mb * 2**20)
+    source, target = source_of(options), options.pack or options.out
+    check_reachable(target, _OTHER_FOLDER)
+    if not target.exists():
+        check_writable(target, _OTHER_FOLDER)
+    plan = _plan(source, target, options.shard_mb * 2**20)
     for note in plan.notes:
-        say(f"note      {note}")
-    packer = Packer(plan, folder, Encoding(options.short_side, options.quality, source.decoding))
-    if packer.is_done() and not options.overwrite:
-        say(f"{folder} already holds these files. If their content has changed, add --overwrite.")
-        return 0
+        say(f"note      {printable(note)}")
+    packer = Packer(plan, target, Encoding(options.short_side, options.quality, source.decoding))
+    folder = PackFolder(target)
+    try:
+        if packer.is_done() and not options.overwrite:
+            folder.clear_up()
+            say(
+                f"{printable(str(target))} already holds these files. "
+                "If their content has changed, add --overwrite."
+            )
+        else:
+            _write(packer, plan, target, options)
+    finally:
+        leftovers = folder.describe_leftovers()
+        if leftovers:
+            say(f"note      {leftovers}", sys.stderr)
+    return 0
+
+
+def _write(packer: "Packer", plan: "Plan", target: Path, options: argparse.Namespace) -> None:
     train, val = (len(split.files) for split in plan.splits.values())
     with progress("packed", train + val) as advance:
         manifest = packer.write(
             worker_count(options), options.overwrite, options.max_broken, advance
         )
     for name, cause in packer.broken.items():
-        warn(f"{name} is broken, and training will pass over it: {cause}.")
+        warn(printable(f"{name} is broken, and training will pass over it: {cause}."))
+    if packer.kept_shards:
+        say(
+            f"note      {packer.kept_shards:,} shard(s) are from an earlier try. "
+            "If their images have changed since, pack once more with --overwrite."
+        )
     size = sum(entry.bytes for entry in manifest.files.values())
     say(
-        f"{folder}: {train:,} training and {val:,} validation images, {len(plan.classes):,} "
-        f"classes, {size / 1e6:,.1f} MB. Name it as DATA to train on it."
+        f"{printable(str(target))}: {train:,} training and {val:,} validation images, "
+        f"{len(plan.classes):,} classes, {size / 1e6:,.1f} MB. Name it as DATA to train on it."
     )
-    return 0
 
 
-def _plan(source: "Source", shard_bytes: int) -> "Plan":
+def _plan(source: "Source", target: Path, shard_bytes: int) -> "Plan":
+    """Find what is to be packed, and refuse a `target` that is not apart from it."""
+    from ringdance.data.packs.overlap import refuse_inputs, refuse_listed_inputs
     from ringdance.data.packs.parquet import find_parquet, plan_parquet
     from ringdance.data.packs.plans import plan_files
-    from ringdance.data.source import find_files
+    from ringdance.data.source import find_files, reading
 
-    if files := find_files(source):
-        return plan_files(files, shard_bytes)
-    if source.path and (parquet := find_parquet(source.path)):
-        return plan_parquet(parquet, shard_bytes)
+    with reading(source):
+        named = (source.pack, source.path, source.train_dir, source.val_dir, source.val_labels)
+        refuse_inputs(target, filter(None, named))
+        files = find_files(source)
+        if files:
+            for split in (files.train, files.val):
+                refuse_listed_inputs(target, split)
+            return plan_files(files, shard_bytes)
+        parquet = find_parquet(source.path) if source.path else []
+        if parquet:
+            refuse_inputs(target, parquet)
+            return plan_parquet(parquet, shard_bytes)
     problem = "holds nothing to pack" if source.path and source.path.exists() else "does not exist"
     raise UserError(
-        f"{source.path} {problem}.\n"
+        f"{printable(str(source.path))} {problem}.\n"
         "Name class folders, ImageNet's tar files or parquet files. CIFAR needs no pack."
     )

@@ -127,7 +127,7 @@ def test_packing_replaces_nothing_unasked(tool, pack, photos, own_photos, cifar)
     assert "already holds" in tool("data pack", photos, pack).succeeded().out
     tool("data pack --short-side 50", photos, pack).refused("--overwrite")
     tool("data pack --overwrite", photos, own_photos).refused("is no pack")
-    tool("data pack --overwrite pack pack").refused("the data itself")
+    tool("data pack --overwrite pack pack").refused("is the input pack itself")
     tool("data pack", photos).refused("needs one folder")
     tool("data pack", cifar, "new").refused("CIFAR needs no pack")
     assert snapshot(".") == before

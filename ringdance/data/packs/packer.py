@@ -3,9 +3,7 @@
 import contextlib
 import hashlib
 import json
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,34 +12,39 @@ import numpy as np
 
 from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.files.list_cache import Listing, write_list
-from ringdance.data.files.listing import is_hidden
 from ringdance.data.packs.manifest import (
     MANIFEST,
-    UNFINISHED,
     Checksum,
     Manifest,
     checksum,
     index_name,
-    is_pack,
     open_pack,
     read_manifest,
 )
+from ringdance.data.packs.ownership import TIMM_INFO, shard_name
+from ringdance.data.packs.pack_folder import PackFolder, Workplace
 from ringdance.data.packs.plans import Plan, SplitPlan
 from ringdance.data.packs.shards import Encoding, Shard, ShardTask, write_shard
 from ringdance.data.workers import Workers, plain_job
-from utils import RunError, UserError, atomic_write, try_lock
-
-_TIMM_INFO = "_info.json"
-_OWN_FILE = re.compile(r"\.?((train|val)(-\d{6}\.tar|\.index\.npz)|_info\.json)(\.partial)?")
+from utils import RunError, UserError, atomic_write, printable
 
 
 class Packer:
-    """Packs `plan` into `folder`. After `write`, `broken` has the causes by name."""
+    """Packs `plan` into `folder`. A pack that is there stays usable until the new one is whole.
+
+    After `write`, `broken` has the causes by name, and `kept_shards` counts the shards that an
+    interrupted try had finished.
+    """
 
     def __init__(self, plan: Plan, folder: Path, encoding: Encoding) -> None:
         self.broken: dict[str, str] = {}
+        self.kept_shards = 0
         self._plan, self._folder, self._encoding = plan, folder, encoding
-        self._records = folder / UNFINISHED
+        self._shard_names = {
+            name: [shard_name(name, number) for number in range(len(split.shards))]
+            for name, split in plan.splits.items()
+        }
+        # Unfinished and finished packs on users' disks are recognized by this very digest.
         splits = [(s.files.digest(), list(map(len, s.shards))) for s in plan.splits.values()]
         self._digest = hashlib.sha256(repr((plan.classes, splits, encoding)).encode()).hexdigest()
 
@@ -61,98 +64,84 @@ class Packer:
         advance: Callable[[int], object],
     ) -> Manifest:
         """`advance` is called with each number of images that is done."""
+        folder = PackFolder(self._folder)
+        names = [name for split in self._shard_names.values() for name in split]
         try:
-            with self._claimed(overwrite), Workers(plain_job(write_shard), workers) as pool:
-                files: dict[str, Checksum] = {}
-                info: dict[str, dict[str, Any]] = {}
-                for split, plan in self._plan.splits.items():
-                    shards = self._write_shards(split, plan, pool, advance)
-                    broken = {name: why for s in shards.values() for name, why in s.broken.items()}
-                    refuse_over_budget(broken, split, len(plan.files), max_broken)
-                    self.broken |= broken
-                    files |= {n: Checksum(bytes=s.size, sha256=s.sha256) for n, s in shards.items()}
-                    files[index_name(split)] = self._write_index(split, plan, shards)
-                    lengths = list(map(len, plan.shards))
-                    info[split] = {"name": split, "num_samples": len(plan.files)}
-                    info[split] |= {"filenames": list(shards), "shard_lengths": lengths}
-                return self._finish(files, info)
+            with (
+                folder.claimed(self._digest, names, overwrite) as place,
+                Workers(plain_job(write_shard), workers) as pool,
+            ):
+                return self._write_splits(place, pool, max_broken, advance)
         except OSError as error:
             raise RunError(
-                f"{self._folder} cannot be written: {error.strerror or error}.\n"
+                f"{printable(str(self._folder))} cannot be written: {error.strerror or error}.\n"
                 "Free some space or check the permissions, and run the same command again."
             ) from error
 
-    @contextlib.contextmanager
-    def _claimed(self, overwrite: bool) -> Iterator[None]:
-        folder, marker = self._folder, self._records / self._digest
-        if folder.is_file() or (
-            folder.exists()
-            and not is_pack(folder)
-            and not all(is_hidden(entry.name) for entry in folder.iterdir())
-        ):
-            raise UserError(f"{folder} exists, and is no pack.\nName a new or an empty folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("ab") as lock:
-            if not try_lock(lock):
-                raise UserError(f"Another job is packing into {folder}.\nWait for it to end.")
-            own = [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name)]
-            if overwrite or not marker.exists():
-                if own and not overwrite:
-                    raise UserError(
-                        f"{folder} holds a pack, or part of one, of other images or settings.\n"
-                        "Name another folder, or replace it with --overwrite."
-                    )
-                shutil.rmtree(self._records, ignore_errors=True)
-                self._records.mkdir()
-                for file in (folder / MANIFEST, *own):
-                    file.unlink(missing_ok=True)
-                marker.touch()
-            yield
+    def _write_splits(
+        self,
+        place: Workplace,
+        pool: Workers[ShardTask, Shard],
+        max_broken: int | None,
+        advance: Callable[[int], object],
+    ) -> Manifest:
+        files: dict[str, Checksum] = {}
+        info: dict[str, dict[str, Any]] = {}
+        for split, plan in self._plan.splits.items():
+            shards = self._write_shards(place, split, pool, advance)
+            broken = {name: why for s in shards.values() for name, why in s.broken.items()}
+            refuse_over_budget(broken, split, len(plan.files), max_broken)
+            self.broken |= broken
+            files |= {n: Checksum(bytes=s.size, sha256=s.sha256) for n, s in shards.items()}
+            index = index_name(split)
+            files[index] = self._write_index(place.files / index, plan, shards)
+            info[split] = {
+                "name": split,
+                "num_samples": len(plan.files),
+                "filenames": list(shards),
+                "shard_lengths": list(map(len, plan.shards)),
+            }
+        return self._write_manifest(place.files, files, info)
 
     def _write_shards(
         self,
+        place: Workplace,
         split: str,
-        plan: SplitPlan,
         pool: Workers[ShardTask, Shard],
         advance: Callable[[int], object],
     ) -> dict[str, Shard]:
-        names = [f"{split}-{number:06d}.tar" for number in range(len(plan.shards))]
-        done = {name: shard for name in names if (shard := self._recorded(name))}
+        plan, names = self._plan.splits[split], self._shard_names[split]
+        done = _finished_shards(place, names)
+        self.kept_shards += len(done)
         advance(sum(len(shard.extents) for shard in done.values()))
         left = [number for number, name in enumerate(names) if name not in done]
 
         def task(number: int) -> ShardTask:
-            path, samples = self._folder / names[number], plan.shards[number]
+            path, samples = place.files / names[number], plan.shards[number]
             labels = plan.files.labels[samples].tolist()
             return ShardTask(path, samples.tolist(), labels, plan.originals(number), self._encoding)
 
         for number, shard in zip(left, pool.map(map(task, left)), strict=True):
             done[names[number]] = shard
             if not shard.broken:  # Those are tried again, since the user may have mended them.
-                with atomic_write(self._records / f"{names[number]}.json") as file:
+                with atomic_write(place.records / f"{names[number]}.json") as file:
                     file.write(json.dumps(shard).encode())
             advance(len(shard.extents))
         return {name: done[name] for name in names}
 
-    def _recorded(self, name: str) -> Shard | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            shard = Shard(*json.loads((self._records / f"{name}.json").read_bytes()))
-            if (self._folder / name).stat().st_size == shard.size:
-                return shard
-        return None
-
-    def _write_index(self, split: str, plan: SplitPlan, shards: dict[str, Shard]) -> Checksum:
+    def _write_index(self, path: Path, plan: SplitPlan, shards: dict[str, Shard]) -> Checksum:
         container = np.empty(len(plan.files), np.int32)
         extents = np.empty((len(plan.files), 2), np.int64)
         for number, (samples, shard) in enumerate(zip(plan.shards, shards.values(), strict=True)):
             container[samples], extents[samples] = number, np.reshape(shard.extents, (-1, 2))
         files = replace(plan.files, containers=list(shards), container=container, extents=extents)
-        path = self._folder / index_name(split)
         with atomic_write(path) as file:
             write_list(file, Listing(files, self._plan.classes))
         return checksum(path)
 
-    def _finish(self, files: dict[str, Checksum], info: Mapping[str, Any]) -> Manifest:
+    def _write_manifest(
+        self, folder: Path, files: dict[str, Checksum], info: Mapping[str, Any]
+    ) -> Manifest:
         plan = self._plan
         manifest = Manifest(
             name=plan.name,
@@ -162,10 +151,20 @@ class Packer:
             files=files,
         )
         for name, content in (
-            (_TIMM_INFO, {"name": plan.name, "splits": info}),
+            (TIMM_INFO, {"name": plan.name, "splits": info}),
             (MANIFEST, manifest.model_dump()),
         ):
-            with atomic_write(self._folder / name) as file:
+            with atomic_write(folder / name) as file:
                 file.write(f"{json.dumps(content, indent=1)}\n".encode())
-        shutil.rmtree(self._records)
         return manifest
+
+
+def _finished_shards(place: Workplace, names: list[str]) -> dict[str, Shard]:
+    """Find the shards that an earlier try has recorded, and that are still of that size."""
+    finished = {}
+    for name in names:
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            shard = Shard(*json.loads((place.records / f"{name}.json").read_bytes()))
+            if (place.files / name).stat().st_size == shard.size:
+                finished[name] = shard
+    return finished

@@ -16,6 +16,8 @@ from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture
 from ringdance.data.pixels.resizing import decode_box
 from utils import atomic_write
 
+_LONGEST_JPEG_SIDE = 65_500  # The limit of libjpeg.
+
 Original = tuple[str, bytes | BrokenImage]
 """An image's name for messages, and its file's content or why there is none."""
 
@@ -35,7 +37,10 @@ class Files:
 
 @dataclass(frozen=True)
 class Encoding:
-    """Images whose shorter side is above `short_side` become JPEGs of that size and `quality`."""
+    """Images whose shorter side is above `short_side` become JPEGs of that size and `quality`.
+
+    An image that would still be too long for a JPEG stays as it is.
+    """
 
     short_side: int | None = None
     quality: int = 90
@@ -44,16 +49,24 @@ class Encoding:
     def apply(self, content: bytes) -> tuple[str, bytes]:
         """The extension and the content to store."""
         picture = Picture(content, self.decoding)
-        shorter = min(picture.width, picture.height)
-        if self.short_side is None or shorter <= self.short_side:
+        size = self._smaller_size(picture)
+        if size is None:
             picture.verify()
             return "jpg" if picture.format == "JPEG" else picture.format.lower(), content
-        scale = self.short_side / shorter
-        size = round(picture.width * scale), round(picture.height * scale)
         pixels = decode_box(picture, Box(0, 0, picture.width, picture.height), size, "bicubic")
         file = io.BytesIO()
         Image.fromarray(pixels).save(file, "JPEG", quality=self.quality, optimize=True)
         return "jpg", file.getvalue()
+
+    def _smaller_size(self, picture: Picture) -> tuple[int, int] | None:
+        shorter = min(picture.width, picture.height)
+        if self.short_side is None or shorter <= self.short_side:
+            return None
+        scale = self.short_side / shorter
+        size = round(picture.width * scale), round(picture.height * scale)
+        if max(size) > _LONGEST_JPEG_SIDE:
+            return None
+        return size
 
 
 class ShardTask(NamedTuple):
