@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from utils import UserError, progress_bar, say, try_lock
+from utils import Busy, UserError, atomic_write, open_locked, printable, progress_bar, say
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _CHUNK_BYTES = 2**16
@@ -23,39 +23,65 @@ _RANGE_NOT_SATISFIABLE = 416
 def download(
     url: str, target: Path, checksum: str, show_bar: bool = False, timeout_seconds: float = 30
 ) -> None:
-    """Fetch `url`. `target` appears only once its `checksum` (MD5 or SHA-256, in hex) is right."""
+    """Fetch `url`. `target` appears only once its `checksum` (MD5 or SHA-256, in hex) is right.
+
+    A `target` that exists is kept, unless it is an earlier download that has been damaged.
+    """
     remedy = (
         "Run again to go on, name another source with --mirror URL, "
         f"or copy {target.name} into {target.parent} by hand."
     )
     try:
         with _locked_partial(target) as partial:
-            if target.exists():  # Another job fetched it while this one waited.
+            if is_damaged_download(target):
+                say(printable(f"{target} has been damaged since it was downloaded."))
+            elif target.exists():  # Another job fetched it while this one waited.
                 return
-            say(f"Downloading {url} to {target}")
+            say(printable(f"Downloading {url} to {target}"))
             # What an earlier try left may be wrong, so a resumed download gets a second chance.
             for _ in range(2 if partial.seek(0, os.SEEK_END) else 1):
                 _fetch_with_retries(url, partial, show_bar, timeout_seconds)
                 partial.seek(0)
-                algorithm = "md5" if len(checksum) == 32 else "sha256"
-                found = _digest(partial, algorithm)
+                found = _digest(partial, checksum)
                 if found == checksum.lower():
+                    os.fsync(partial.fileno())
+                    with atomic_write(_receipt(target)) as receipt:
+                        receipt.write(found.encode())
                     Path(partial.name).replace(target)
                     return
                 partial.truncate(0)
     except (OSError, http.client.HTTPException) as error:
         raise UserError(f"{url} could not be downloaded: {error}.\n{remedy}") from error
     raise UserError(
-        f"What {url} sent is not {target.name}: its {algorithm} is {found}, not {checksum}.\n"
+        f"What {url} sent is not {target.name}: its {_algorithm(checksum)} is {found}, "
+        f"not {checksum}.\n"
         f"{remedy} For a mirror with its own archive, add --mirror-checksum."
     )
 
 
-def _digest(file: BinaryIO, algorithm: str) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    while chunk := file.read(_CHUNK_BYTES):
-        digest.update(chunk)
-    return digest.hexdigest()
+def is_damaged_download(target: Path) -> bool:
+    """Whether `download` made `target`, and it no longer has the checksum that it had then."""
+    try:
+        checksum = _receipt(target).read_text(errors="replace")
+        with target.open("rb") as file:
+            return _digest(file, checksum) != checksum
+    except OSError:
+        return False
+
+
+def _receipt(target: Path) -> Path:
+    """The file with a download's checksum. A user's own copy has none, so it is never replaced."""
+    return target.with_name(f".{target.name}.downloaded")
+
+
+def _algorithm(checksum: str) -> str:
+    return "md5" if len(checksum) == 32 else "sha256"
+
+
+def _digest(file: BinaryIO, checksum: str) -> str:
+    """Compute the kind of digest that `checksum` is."""
+    digest = hashlib.new(_algorithm(checksum), usedforsecurity=False)
+    return hashlib.file_digest(file, lambda: digest).hexdigest()  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -64,22 +90,20 @@ def _locked_partial(target: Path) -> Iterator[BinaryIO]:
     path = target.with_name(f"{target.name}.partial")
     new_folder = not target.parent.exists()
     target.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with path.open("a+b") as partial:
-            if not try_lock(partial):
-                say(f"Another job is downloading {target}. Waiting for it.")
-                while not try_lock(partial):
-                    time.sleep(0.2)
-                continue  # That job has renamed or removed the file that is open here.
-            try:
-                yield partial
-                return
-            finally:
-                with contextlib.suppress(OSError):
-                    if path.stat().st_size == 0:
-                        path.unlink()
-                        if new_folder:
-                            target.parent.rmdir()
+    try:
+        partial = open_locked(path)
+    except Busy:
+        say(printable(f"Another job is downloading {target}. Waiting for it."))
+        partial = open_locked(path, wait=True)
+    with partial:
+        try:
+            yield partial
+        finally:
+            with contextlib.suppress(OSError):
+                if path.stat().st_size == 0:
+                    path.unlink()
+                    if new_folder:
+                        target.parent.rmdir()
 
 
 def _fetch_with_retries(url: str, partial: BinaryIO, show_bar: bool, timeout: float) -> None:
@@ -104,7 +128,8 @@ def _fetch_rest(url: str, partial: BinaryIO, show_bar: bool, timeout: float) -> 
     request = urllib.request.Request(url, headers={"Range": f"bytes={size}-"} if size else {})
     with urllib.request.urlopen(request, timeout=timeout) as response:
         if response.status != http.client.PARTIAL_CONTENT:
-            size = partial.truncate(0)
+            partial.truncate(0)
+            size = partial.seek(0)
         length = response.headers.get("Content-Length", "")
         total = size + int(length) if length.isdigit() else None
         line_time = time.monotonic()

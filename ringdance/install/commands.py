@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from utils import cache_home
+
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 
 # How gcc, clang, nvcc, the linker, cmake, pip and mamba begin an error. The bare word is not
@@ -21,6 +23,17 @@ _LONGEST_LINE = 240
 
 class InstallError(Exception):
     """The installation cannot go on. The message gives the cause and the remedy."""
+
+
+def cache_root() -> Path:
+    """The folder in which the installer keeps what it has fetched and built."""
+    try:
+        return cache_home()
+    except OSError as error:
+        raise InstallError(
+            f"The installer has no place for its cache: {error.strerror}.\n"
+            "Set HOME or XDG_CACHE_HOME to a folder that you can write."
+        ) from error
 
 
 def first_error(log: str) -> str:

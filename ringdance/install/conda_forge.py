@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringdance.install.commands import PIP, InstallError, run_or_explain
-from utils import cache_home
+from ringdance.install.commands import PIP, InstallError, cache_root, run_or_explain
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def packages_of(tools: Iterable[str]) -> list[str]:
 
 def find_micromamba() -> Path:
     """The user's own, or else one that is fetched once."""
-    cached = cache_home() / "micromamba"
+    cached = cache_root() / "micromamba"
     found = shutil.which("micromamba") or shutil.which(cached)
     if found:
         return Path(found)
@@ -98,7 +97,7 @@ def _run_micromamba(
     verb = "install" if (prefix / "conda-meta").is_dir() else "create"
     command = [str(program), verb, "--yes", "--prefix", str(prefix), *arguments]
     # Its packages are kept in our cache, apart from any conda of the user's.
-    environment = os.environ | {"MAMBA_ROOT_PREFIX": str(cache_home() / "conda")}
+    environment = os.environ | {"MAMBA_ROOT_PREFIX": str(cache_root() / "conda")}
     environment |= variables or {}
     if "SSL_CERT_FILE" in environment:  # micromamba does not read the usual variable.
         environment.setdefault("MAMBA_SSL_VERIFY", environment["SSL_CERT_FILE"])

@@ -10,15 +10,22 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.install import cuda, toolchain
-from ringdance.install.commands import PIP, InstallError, ask, first_error, run_or_explain
+from ringdance.install.commands import (
+    PIP,
+    InstallError,
+    ask,
+    cache_root,
+    first_error,
+    run_or_explain,
+)
 from ringdance.install.cuda import toolkit_variables
 from ringdance.install.gpus import find_gpus, parse_architectures
 from ringdance.install.horovod_edits import EDITS, VERSION, WITHOUT_CUDA, Edit, apply_edits
-from utils import cache_home
 
 SOURCE_NAME = f"horovod-{VERSION}.tar.gz"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -80,7 +87,7 @@ def detect_target(cuda_architectures: str) -> Target:
 
 
 def cache_folder(target: Target) -> Path:
-    return cache_home() / "horovod" / f"torch-{target.torch}-{target.key}"
+    return cache_root() / "horovod" / f"torch-{target.torch}-{target.key}"
 
 
 def is_installed(target: Target) -> bool:
@@ -111,9 +118,18 @@ def obtain_wheel(target: Target, rebuild: bool = False) -> Path:
         return wheel.replace(folder / wheel.name)
 
 
+def is_whole(wheel: Path) -> bool:
+    """Whether each file in the wheel has the checksum that the wheel states for it."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return archive.testzip() is None
+    except Exception:  # A damaged archive raises nearly any exception.
+        return False
+
+
 def cached_source() -> Path:
     """Where the source archive is kept, so that a later build needs no network."""
-    return cache_home() / "horovod" / SOURCE_NAME
+    return cache_root() / "horovod" / SOURCE_NAME
 
 
 def fetch_source() -> Path:

@@ -114,6 +114,9 @@ def install_horovod(architectures: str, rebuild: bool, use_system_packages: bool
     if rebuild or not horovod_wheel.is_installed(target):
         install_requirements()
         wheel = horovod_wheel.obtain_wheel(target, rebuild)
+        if not horovod_wheel.is_whole(wheel):
+            print(f"The cached {wheel} is damaged, so it is built again.", flush=True)
+            wheel = horovod_wheel.obtain_wheel(target, rebuild=True)
         command = [*PIP, "install", "--no-index", "--no-deps", "--force-reinstall", str(wheel)]
         run_or_explain(command, f"{wheel} cannot be installed", "Build it again with --rebuild.")
     check_allreduce()

@@ -8,14 +8,14 @@ import os
 import shlex
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
+import filelock
 import torch
 from torch import Tensor
 
-from utils import cache_home, try_lock, warn
+from utils import atomic_write, cache_home, warn
 
 _SOURCES = Path(__file__).parent
 _FLAGS = (
@@ -35,8 +35,15 @@ class BuildError(Exception):
 
 
 def _command(*arguments: str) -> list[str]:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    return [*compiler, *_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), *arguments]
+    compiler = _words_of("CXX") or ["c++"]
+    return [*compiler, *_FLAGS, *_words_of("CXXFLAGS"), *arguments]
+
+
+def _words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} is not a valid command line ({error})") from error
 
 
 def _run(command: list[str]) -> str:
@@ -79,25 +86,43 @@ def _compile(source: str, tile: int, folder: Path) -> Path:
 
 def _load_cached(source: str, tile: int) -> ctypes.CDLL:
     cached = _folder() / f"{source}{tile or ''}.so"
-    try:
-        return ctypes.CDLL(str(cached))
-    except OSError:  # Not built yet, or damaged.
+    if not _is_whole(cached):
         cached.parent.mkdir(parents=True, exist_ok=True)
-    with cached.with_suffix(".lock").open("wb") as lock:
-        deadline, waited = time.monotonic() + _PATIENCE_SECONDS, False
-        while not try_lock(lock) and time.monotonic() < deadline:  # Another rank is building it.
-            waited = True
-            time.sleep(0.1)
-        if not (waited and cached.exists()):
-            with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-                _compile(source, tile, Path(folder)).replace(cached)
+        # The timeout is an OSError, so a rank that waits for a frozen job builds its own copy.
+        with filelock.FileLock(cached.with_suffix(".lock"), timeout=_PATIENCE_SECONDS):
+            if not _is_whole(cached):  # Another rank may have built it meanwhile.
+                _build_into(cached, source, tile)
     return ctypes.CDLL(str(cached))
 
 
+def _checksum_file(library: Path) -> Path:
+    return library.with_suffix(".sha256")
+
+
+def _is_whole(library: Path) -> bool:
+    """dlopen does not check a library: a damaged one kills the process with SIGBUS or SIGSEGV."""
+    try:
+        with library.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return _checksum_file(library).read_bytes() == digest.encode()
+    except OSError:
+        return False
+
+
+def _build_into(cached: Path, source: str, tile: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        content = _compile(source, tile, Path(folder)).read_bytes()
+    with atomic_write(cached) as file:
+        file.write(content)
+    with atomic_write(_checksum_file(cached)) as file:
+        file.write(hashlib.sha256(content).hexdigest().encode())
+
+
 def build(source: str, tile: int = 0) -> ctypes.CDLL:
+    """Load a kernel from the cache. One that is missing or damaged there is compiled first."""
     try:
         return _load_cached(source, tile)
-    except OSError:  # A home that is full, read-only or mounted noexec.
+    except OSError:  # A home that is missing, full, read-only or mounted noexec.
         pass
     try:
         with tempfile.TemporaryDirectory() as folder:

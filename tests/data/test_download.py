@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from ringdance.data.download import download
+from ringdance.data.download import download, is_damaged_download
 from tests.support.cifar_files import pack, write_cifar
+from tests.support.file_faults import FAULTS, after_each_fault
 from tests.support.launch import MAIN_HOROVOD, horovodrun, launch, mpirun
 from tests.support.runs import summary
-from utils import UserError
+from utils import UserError, say
 
 CONTENT = bytes(range(256)) * 1000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -27,9 +28,9 @@ def starts(server):
 
 
 @pytest.mark.parametrize("checksum", [SHA256.upper(), hashlib.md5(CONTENT).hexdigest()])
-def test_it_shows_progress_and_leaves_only_the_file(fetch, capsys, checksum):
+def test_it_shows_progress_and_leaves_the_file_and_its_receipt(fetch, capsys, checksum):
     fetch(checksum)
-    assert os.listdir("data") == ["file"]
+    assert sorted(os.listdir("data")) == [".file.downloaded", "file"]
     assert TARGET.read_bytes() == CONTENT
     assert "0.3 MB of 0.3 MB" in capsys.readouterr().out
 
@@ -60,6 +61,43 @@ def test_whatever_an_earlier_try_left_the_file_comes_right(fetch, left):
     assert TARGET.read_bytes() == CONTENT
 
 
+def test_a_damaged_download_is_fetched_again(fetch, server):
+    fetch()
+    fetch()
+    assert len(server.requests) == 1
+    TARGET.write_bytes(CONTENT[:1000])
+    assert is_damaged_download(TARGET)
+    fetch()
+    assert TARGET.read_bytes() == CONTENT
+    assert not is_damaged_download(TARGET)
+
+
+def test_a_users_own_file_is_never_replaced(fetch, server):
+    TARGET.parent.mkdir()
+    TARGET.write_bytes(b"mine")
+    assert not is_damaged_download(TARGET)
+    fetch()
+    assert (TARGET.read_bytes(), server.requests) == (b"mine", [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_file_is_absent_or_whole_after_any_fault(fetch, fault):
+    def command():
+        try:
+            fetch()
+        except UserError as error:
+            say(f"error: {error}")
+            return 2
+        return 0
+
+    for ending in after_each_fault(command, fault):
+        assert not TARGET.exists() or TARGET.read_bytes() == CONTENT, ending
+        fetch()
+        assert TARGET.read_bytes() == CONTENT, ending
+        assert sorted(os.listdir("data")) == [".file.downloaded", "file"], ending
+
+
 def test_a_web_page_is_not_kept(fetch, server):
     server.content = b"<html>Sign in to this network</html>"
     with pytest.raises(UserError, match="its sha256 is"):
@@ -78,7 +116,7 @@ def test_two_jobs_share_one_download(fetch, server):
     with ThreadPoolExecutor() as pool:
         for job in [pool.submit(fetch), pool.submit(fetch)]:
             job.result()
-    assert os.listdir("data") == ["file"]
+    assert sorted(os.listdir("data")) == [".file.downloaded", "file"]
     assert len(server.requests) == 2
 
 
@@ -99,7 +137,7 @@ def test_four_ranks_download_once(server, mirror):
     flags = [mirror, "--mirror-checksum", hashlib.sha256(server.content).hexdigest()]
     launch(horovodrun(4), MAIN_HOROVOD, flags).succeeded()
     assert server.requests == [("/cifar/cifar-10-python.tar.gz", 0)]
-    assert os.listdir("data") == ["cifar-10-python.tar.gz"]
+    assert [file.name for file in Path("data").glob("[!.]*")] == ["cifar-10-python.tar.gz"]
     assert summary("checkpoints/cifar10-lenet")["val"]["count"] == 101
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,9 @@ from PIL import Image
 from ringdance.data.files.class_map import imagenet_classes
 from ringdance.data.files.file_list import FileReader
 from ringdance.data.packs import packer
-from ringdance.data.packs.manifest import open_pack
-from tests.support.launch import BIN
+from ringdance.data.packs.manifest import open_pack, read_manifest
+from ringdance.data.packs.preload import copy_folder, preload
+from tests.support.launch import BIN, wait_until
 from tests.support.pictures import (
     CLASSES,
     TINY,
@@ -32,6 +34,7 @@ from tests.support.pictures import (
     write_splits,
 )
 from tests.support.runs import assert_bit_equal, snapshot
+from utils import open_locked
 
 
 @pytest.fixture
@@ -183,6 +186,23 @@ def test_preload_copies_once_verifies_and_is_what_is_read(call, pack):
         assert_bit_equal(run, "direct")
     call(flags, "--preload elsewhere").refused(copy.name, "checksum")
     assert not list(Path("elsewhere").glob(f"*/{copy.name}"))
+
+
+def test_preload_mends_its_notes_and_waits_for_another_job(pack, capsys):
+    manifest = read_manifest(pack)
+    preload(pack, manifest, Path("local"))
+    copy = copy_folder(manifest, Path("local"))
+    for note in copy.glob(".*.verified"):
+        note.write_bytes(b"\xff\xfe")
+    cut_short(copy / "val-000000.tar")
+    with ThreadPoolExecutor() as pool:
+        with open_locked(copy / ".lock"):
+            job = pool.submit(preload, pack, manifest, Path("local"))
+            wait_until(lambda: "waits for another job" in capsys.readouterr().out)
+            assert not job.done()
+        job.result()
+    for name in ("train-000000.tar", "val-000000.tar"):
+        assert (copy / name).read_bytes() == (pack / name).read_bytes()
 
 
 def test_preload_needs_room(call, pack, monkeypatch):

@@ -3,7 +3,6 @@
 import hashlib
 import shutil
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,8 +27,7 @@ def preload(pack: Path, manifest: Manifest, home: Path) -> None:
         with (target / ".lock").open("ab") as lock:
             if not try_lock(lock):
                 say(f"preload   {host} waits for another job's copy to {target}")
-                while not try_lock(lock):
-                    time.sleep(1)
+                try_lock(lock, wait=True)
             missing = [name for name in shards if not _is_verified(target / name, shards[name])]
             if not missing:
                 say(f"preload   {host} reuses {target}")
@@ -50,31 +48,30 @@ def preload(pack: Path, manifest: Manifest, home: Path) -> None:
         ) from error
 
 
-def _stamp(path: Path) -> tuple[Path, str]:
+def _stamp(path: Path) -> tuple[Path, bytes]:
     """Where a verified file's state is noted, and that state now. Any write changes it."""
     status = path.stat()
-    return path.with_name(f".{path.name}.verified"), f"{status.st_size} {status.st_ctime_ns}"
+    state = f"{status.st_size} {status.st_ctime_ns}"
+    return path.with_name(f".{path.name}.verified"), state.encode()
 
 
 def _is_verified(path: Path, expected: Checksum) -> bool:
     if not path.exists():
         return False
     note, state = _stamp(path)
-    if not note.exists() or note.read_text() != state:
+    if not note.exists() or note.read_bytes() != state:
         if checksum(path) != expected:
             path.unlink()
             return False
-        note.write_text(state)
+        note.write_bytes(state)
     return True
 
 
 def _copy(source: Path, target: Path, expected: Checksum) -> None:
-    digest = hashlib.sha256()
     with source.open("rb") as original, atomic_write(target) as copy:
-        while block := original.read(_BLOCK_BYTES):
-            digest.update(block)
-            copy.write(block)
-        if digest.hexdigest() != expected.sha256:
+        shutil.copyfileobj(original, copy, _BLOCK_BYTES)
+        copy.seek(0)
+        if hashlib.file_digest(copy, "sha256").hexdigest() != expected.sha256:  # type: ignore[arg-type]
             raise damaged(source, "does not have the checksum that it was packed with")
     note, state = _stamp(target)
-    note.write_text(state)
+    note.write_bytes(state)
