@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import ringdance
 from ringdance.commands import (
@@ -18,7 +19,8 @@ from ringdance.commands import (
     runs,
 )
 from ringdance.commands.subcommands import add_subcommands
-from utils import RunError, say
+from ringdance.training.known_errors import explained
+from utils import RunError, printable, say
 
 _SUBCOMMANDS = {
     "runs": runs,
@@ -40,8 +42,15 @@ Tools around a run. Train with ringdance-train or ringdance-horovod.
   ringdance export checkpoints/folder-resnet18 -o model.onnx"""
 
 
+class _Parser(argparse.ArgumentParser):
+    """Escapes its errors, which quote what was typed or what a shell's * has put in."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "ringdance",
         description=_DESCRIPTION,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -60,9 +69,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
     try:
         return _SUBCOMMANDS[options.subcommand].run(options)
-    except RunError as error:
-        say(f"error: {error}", sys.stderr)
-        return error.exit_code
     except KeyboardInterrupt:
         say("Interrupted.", sys.stderr)
         return 1
+    except Exception as error:
+        failure = _as_message(error)
+        if failure is None:
+            raise
+        say(f"error: {failure}", sys.stderr)
+        return failure.exit_code
+
+
+def _as_message(error: Exception) -> RunError | None:
+    """Give an error's cause and remedy. None stands for a bug, whose traceback is of use."""
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, RecursionError):
+        return RunError(
+            "An input is nested too deeply.\n"
+            "Check the named files and folders for damage, and for links that lead in a circle."
+        )
+    known = explained(error)
+    if known is None and isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        if error.filename is not None:
+            cause = f"{error.filename} cannot be used: {cause}"
+        return RunError(
+            f"{printable(cause)}.\nCheck the path, its permissions and its disk, and try again."
+        )
+    return known

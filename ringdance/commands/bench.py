@@ -2,14 +2,22 @@
 
 import argparse
 import importlib.util
+import io
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from ringdance.bench.launching import launch_words, measure
 from ringdance.commands.data_options import at_least
-from ringdance.commands.outputs import add_output_arguments, check_output, writing
-from utils import RunError, UserError, say, warn
+from ringdance.commands.outputs import (
+    add_output_arguments,
+    check_output,
+    check_together,
+    write_together,
+)
+from ringdance.commands.protected import refuse_inputs, refuse_training_data
+from utils import RunError, UserError, printable, say, warn
 
 TAKES_TRAINER_FLAGS = True
 EXAMPLES = """\
@@ -43,9 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from ringdance.bench.results import collect, describe
 
-    flags, plot = _trainer_flags(options.trainer_flags), options.out.with_suffix(".png")
-    check_output(options.out, options.overwrite, (".json",))
-    check_output(plot, options.overwrite)
+    files = _result_files(options.out)
+    flags = _trainer_flags(options.trainer_flags, files)
+    check_together(files, options.overwrite)
     counts = sorted(set(options.ranks or ([] if options.workers else [1])))
     launches = [launch_words(options.launcher, ranks) for ranks in counts]
     training, inputs, failure = [], [], None
@@ -63,26 +71,46 @@ def run(options: argparse.Namespace) -> int:
         failure = error  # What has been measured is kept.
     results = collect(training, inputs)
     say(describe(results))
-    with writing(options.out, options.overwrite) as file:
-        file.write(json.dumps(results, indent=2).encode() + b"\n")
-    if importlib.util.find_spec("matplotlib"):
-        from ringdance.bench.plots import draw
-
-        with writing(plot, options.overwrite) as file:
-            draw(results, file)
-        say(f"\nWrote {options.out} and {plot}.")
-    else:
-        warn(f"only {options.out} is written. For a plot, run pip install matplotlib.")
+    for file in files:  # Only now is a resumed run's data known.
+        refuse_training_data(file, results["settings"])
+    _write(results, files, options.overwrite)
     if failure:
         raise failure
     return 0
 
 
-def _trainer_flags(words: list[str]) -> list[str]:
+def _result_files(out: Path) -> list[Path]:
+    """Name the results and their plot."""
+    check_output(out, overwrite=True, suffixes=(".json",))
+    return [out, out.with_suffix(".png")]
+
+
+def _write(results: dict[str, Any], files: list[Path], overwrite: bool) -> None:
+    out, plot = files
+    document = json.dumps(results, indent=2).encode() + b"\n"
+    if importlib.util.find_spec("matplotlib"):
+        from ringdance.bench.plots import draw
+
+        picture = io.BytesIO()
+        draw(results, picture)
+        write_together({out: document, plot: picture.getvalue()}, overwrite)
+        say("\n" + printable(f"Wrote {out} and {plot}."))
+    else:
+        # An older plot would pass for that of these results.
+        write_together({out: document}, overwrite, obsolete=[plot])
+        warn(printable(f"only {out} is written. For a plot, run pip install matplotlib."))
+
+
+def _trainer_flags(words: list[str], outputs: list[Path]) -> list[str]:
+    """Check the trainer's flags, also against the `outputs`, and add synthetic data if need be."""
     from ringdance.training.flags import parse_flags
     from ringdance.training.resolve import combine_typed
 
-    typed = combine_typed(parse_flags(words))
+    flags = parse_flags(words)
+    typed = combine_typed(flags)
     if typed.get("evaluate"):
         raise UserError("--evaluate takes no step to time.\nLeave it out.")
+    for file in outputs:
+        refuse_inputs(file, flags["config"])
+        refuse_training_data(file, typed)
     return words if typed.keys() & _NAMES_OF_DATA else [*words, "--dataset", "synthetic"]

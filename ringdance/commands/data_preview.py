@@ -5,6 +5,7 @@ import itertools
 
 from ringdance.commands.data_options import at_least
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from ringdance.commands.protected import refuse_inputs, refuse_training_data
 from utils import UserError, printable, say
 
 TAKES_TRAINER_FLAGS = True
@@ -23,10 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    check_output(options.out, options.overwrite, tuple(_KINDS))
     from ringdance.training.flags import parse_flags
+    from ringdance.training.resolve import combine_typed
 
     flags = parse_flags(options.trainer_flags)
+    refuse_inputs(options.out, flags["config"])
+    refuse_training_data(options.out, combine_typed(flags))
+    check_output(options.out, options.overwrite, tuple(_KINDS))
     if flags.get("evaluate"):
         raise UserError("--evaluate has no training images to draw.\nLeave it out.")
     from parallel import SoloGroup
@@ -36,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
 
     try:
         with prepared(flags | {"dry_run": True}, SoloGroup()) as job:
+            if job.start.checkpoint is not None:  # Only now is a resumed run's data known.
+                refuse_training_data(options.out, job.settings.model_dump())
             passes = (one for batch in job.batches.train(0, 0) for one in batch.passes)
             samples = (pair for one in passes for pair in zip(*one, strict=True))
             pictures, captions = [], []
@@ -46,5 +52,5 @@ def run(options: argparse.Namespace) -> int:
         raise failure.error from None
     with writing(options.out, options.overwrite) as file:
         contact_sheet(pictures, captions).save(file, _KINDS[options.out.suffix.lower()])
-    say(f"Wrote {len(pictures)} images to {options.out}.")
+    say(printable(f"Wrote {len(pictures)} images to {options.out}."))
     return 0

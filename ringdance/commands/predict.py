@@ -5,12 +5,16 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import at_least, path, progress
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from ringdance.commands.places import check_reachable
+from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
+from ringdance.commands.streams import is_stream
 from ringdance.inference.tables import FORMATS, lines
-from utils import UserError, printable, say, warn
+from utils import UserError, printable, say, warn, write_line
 
 if TYPE_CHECKING:
     from ringdance.inference.predicting import Prediction
@@ -35,18 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     out = options.out
     if out:
-        check_output(out, options.overwrite, () if options.format else tuple(FORMATS))
+        _check_out(out, options)
     from ringdance.inference.pictures import Pictures
     from ringdance.inference.predicting import find_device, label
-    from ringdance.inference.trained import load_trained
+    from ringdance.inference.trained import checkpoint_of, load_trained
     from ringdance.training.cpu import keep_freed_memory
     from ringdance.training.precision import has_fast_bf16
 
     pictures, device = Pictures(options.pictures), find_device(options.device)
     if not len(pictures):
-        raise UserError(f"{options.pictures[0]} holds no images.\nName image files or folders.")
+        first = printable(str(options.pictures[0]))
+        raise UserError(f"{first} holds no images.\nName image files or folders.")
+    if out:
+        refuse_inputs(out, [checkpoint_of(options.run)])
+        refuse_inputs(out, pictures)
     trained = load_trained(options.run)
-    say(f"{trained.origin}: {len(trained.classes):,} classes", sys.stderr)
+    say(f"{printable(trained.origin)}: {len(trained.classes):,} classes", sys.stderr)
     if options.fp32:
         settings = trained.settings.model_copy(update={"precision": "fp32"})
         trained = replace(trained, model=trained.model.float(), settings=settings)
@@ -54,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         warn(f"this CPU is slow in the run's {trained.settings.precision}. --fp32 is faster.")
     keep_freed_memory()
     top_k = min(options.top_k, len(trained.classes))
-    form = options.format or (FORMATS[out.suffix.lower()] if out else "table")
+    form = options.format or (FORMATS.get(out.suffix.lower(), "table") if out else "table")
     predictions = label(trained, pictures, top_k, device, options.batch_size, options.workers)
     # Rows on a terminal are their own progress, and a bar would cut through them.
     shows_rows = not out and sys.stdout and sys.stdout.isatty()
@@ -62,14 +70,38 @@ def run(options: argparse.Namespace) -> int:
     with silent if shows_rows else progress("labelled", len(pictures), sys.stderr) as advance:
         texts = lines(_readable(predictions, advance), form, top_k, trained.classes)
         if out:
-            with writing(out, options.overwrite) as file:
-                file.writelines(f"{text}\n".encode(errors="backslashreplace") for text in texts)
+            _write(texts, out, options.overwrite)
         else:
-            for text in texts:
-                say(text)
+            _print(texts)
     if out:
-        say(f"Wrote {out}.", sys.stderr)
+        say(printable(f"Wrote {out}."), sys.stderr)
     return 0
+
+
+def _check_out(out: Path, options: argparse.Namespace) -> None:
+    check_reachable(out, "Name another place with -o.")
+    refuse_inputs(out, [options.run, *options.pictures])
+    refuse_among_pictures(out, options.pictures)
+    needs_ending = not (options.format or is_stream(out))
+    check_output(out, options.overwrite, tuple(FORMATS) if needs_ending else ())
+
+
+def _write(texts: Iterable[str], out: Path, overwrite: bool) -> None:
+    with writing(out, overwrite) as file:
+        if file.isatty():
+            texts = map(printable, texts)
+        file.writelines(f"{text}\n".encode(errors="backslashreplace") for text in texts)
+
+
+def _print(texts: Iterable[str]) -> None:
+    """A program that reads the rows gets every name as it is. A terminal would obey some."""
+    if sys.stdout is None:
+        return
+    if sys.stdout.isatty():
+        texts = map(printable, texts)
+    for text in texts:
+        write_line(text)
+        sys.stdout.flush()  # write_line passes over a full disk, but rows must not be lost.
 
 
 def _readable(
@@ -80,7 +112,7 @@ def _readable(
         advance(1)
         if prediction.problem:
             broken += 1
-            warn(f"{printable(prediction.path)} is left out: {prediction.problem}.")
+            warn(printable(f"{prediction.path} is left out: {prediction.problem}."))
         else:
             sound += 1
             yield prediction

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import path
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
+from ringdance.commands.protected import files_named_by, refuse_inputs
 from ringdance.training.records import RunRecords
-from utils import RunError, require, say, warn
+from utils import RunError, printable, require, say, warn
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review
@@ -30,13 +31,15 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.out, options.overwrite, (".html", ".htm"))
     folders = [named.parent if named.suffix == ".pt" else named for named in options.runs]
     runs = [RunRecords.read(folder) for folder in folders]
+    for records in runs:
+        refuse_inputs(options.out, files_named_by(records.settings))
     require("The report", "plots", "matplotlib")
     from ringdance.reports.page import render
 
     reviews = [_review(named, options) for named in options.runs]
     with writing(options.out, options.overwrite) as file:
         file.write(render(runs, reviews))
-    say(f"Wrote {options.out}.")
+    say(printable(f"Wrote {options.out}."))
     return 0
 
 
@@ -51,9 +54,9 @@ def _review(named: Path, options: argparse.Namespace) -> "Review | str":
     typed = check_layer({n: value for n in ("data", "device") if (value := getattr(options, n))})
     try:
         checkpoint = checkpoint_of(named)
-        say(f"validating {checkpoint}", sys.stderr)
+        say(printable(f"validating {checkpoint}"), sys.stderr)
         return review(checkpoint, typed)
     except RunError as error:
         reason = str(error).partition("\n")[0] + " If the data has moved, name it with --data."
-        warn(f"{named} gets its curves alone. {reason}")
+        warn(printable(f"{named} gets its curves alone. {reason}"))
         return reason

@@ -76,7 +76,8 @@ def test_mistakes_leave_no_file_and_replace_none(tool, trained):
     tool("predict empty", val).refused("no checkpoint")
     tool("predict mine.csv", val).refused("no checkpoint")
     tool("predict", run, val, "--device tpu").refused("cuda:N")
-    tool("predict", run, "mine.csv -o mine.csv --overwrite").refused("None of the files")
+    tool("predict", run, "mine.csv -o mine.csv --overwrite").refused("is the input")
+    tool("predict", run, "mine.csv -o other.csv").refused("None of the files")
     assert sorted(path.name for path in Path().iterdir()) == ["empty", "mine.csv"]
     assert Path("mine.csv").read_text() == "mine"
     with pytest.raises(UserError, match="top_k"):
