@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from ringdance.data.files.file_list import FileList
 
 _RUN_FILES = (
-    *("last.pt", "previous.pt", "best.pt", "last.pt.damaged", "best.pt.damaged"),
+    *("last.pt", "previous.pt", "best.pt"),
     *("config.toml", "metrics.jsonl", "summary.json", ".lock", ".staging"),
 )
+# A run sets a checkpoint aside under a name such as last.pt.damaged-2.
+_CHECKPOINT = re.compile(r".*\.pt(\.(damaged|other)(-\d+)?)?", re.IGNORECASE)
 # These names are ringdance's wherever they occur.
 _RUN_PARTS = re.compile(r"head-\d+-[0-9a-f]{8}-(model|state)|events\.out\.tfevents\..*\.ringdance")
 _DATA_SETTINGS = ("data", "train_dir", "val_dir", "val_labels")
@@ -116,7 +118,7 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return path.suffix.lower() == ".pt" and os.path.exists(path) and not _is_export(path)
+    return bool(_CHECKPOINT.fullmatch(path.name)) and os.path.exists(path) and not _is_export(path)
 
 
 def _is_export(path: Path) -> bool:

@@ -81,7 +81,7 @@ def _algorithm(checksum: str) -> str:
 def _digest(file: BinaryIO, checksum: str) -> str:
     """Compute the kind of digest that `checksum` is."""
     digest = hashlib.new(_algorithm(checksum), usedforsecurity=False)
-    return hashlib.file_digest(file, lambda: digest).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, lambda: digest).hexdigest()  # type: ignore[call-overload]
 
 
 @contextlib.contextmanager

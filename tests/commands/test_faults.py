@@ -20,6 +20,14 @@ from utils import UserError, say
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fault", FAULTS)]
 OLD = b"an earlier result"
+LINES = {
+    "labels.csv": "predict {run} {data}",
+    "model.safetensors": "export {run}",
+    "model.pt": "export {run}",
+    "report.html": "report {run} --curves-only",
+    "preview.png": f"data preview {{data}} {TINY} -j 0 --seed 1 --count 2",
+    "bench.json": "bench --workers 0",
+}
 
 
 def seen(folder):
@@ -48,26 +56,25 @@ def undrawn(monkeypatch):
 
 
 @pytest.mark.usefixtures("measured", "undrawn")
-@pytest.mark.parametrize("replaces", [False, True], ids=["new", "replacing"])
 @pytest.mark.parametrize(
-    "line",
+    ("name", "replaces"),
     [
-        "predict {run} {data} -o out/labels.csv",
-        "export {run} -o out/model.safetensors",
-        "export {run} -o out/model.pt",
-        "report {run} --curves-only -o out/report.html",
-        f"data preview {{data}} {TINY} -j 0 --seed 1 --count 2 -o out/preview.png",
-        "bench --workers 0 -o out/bench.json",
+        *((name, True) for name in LINES),
+        ("model.pt", False),
+        *(
+            pytest.param(name, False, marks=pytest.mark.long)
+            for name in LINES
+            if name != "model.pt"
+        ),
     ],
-    ids=lambda line: line.rpartition("/")[2],
 )
-def test_an_output_is_the_old_or_the_new_one(tool, small, fault, line, replaces):
-    line = line.format(run=small / "run", data=small / "data")
+def test_an_output_is_the_old_or_the_new_one(tool, small, fault, name, replaces):
+    line = LINES[name].format(run=small / "run", data=small / "data") + f" -o out/{name}"
     tool(line).succeeded()
     new = seen("out")
     if replaces:
-        for name in new:
-            Path("out", name).write_bytes(OLD)
+        for file in new:
+            Path("out", file).write_bytes(OLD)
     else:
         shutil.rmtree("out")
     old = seen("out")

@@ -46,6 +46,7 @@ def test_no_file_of_any_run_or_pack_is_replaced(call, tool, monkeypatch):
     monkeypatch.setattr(head_state, "LARGEST_INLINE_BYTES", 0)
     call("data", TINY, "--enable-model-parallel --epochs 2 --out other").succeeded()
     shutil.copy("other/last.pt", "other/epoch-2.pt")
+    shutil.copy("other/last.pt", "other/last.pt.damaged-2")
     tool("data pack -j 0 data pack").succeeded()
     Path("alias").symlink_to("other")
     before = snapshot(".")

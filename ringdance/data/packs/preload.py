@@ -71,7 +71,7 @@ def _copy(source: Path, target: Path, expected: Checksum) -> None:
     with source.open("rb") as original, atomic_write(target) as copy:
         shutil.copyfileobj(original, copy, _BLOCK_BYTES)
         copy.seek(0)
-        if hashlib.file_digest(copy, "sha256").hexdigest() != expected.sha256:  # type: ignore[arg-type]
+        if hashlib.file_digest(copy, "sha256").hexdigest() != expected.sha256:  # type: ignore[call-overload]
             raise damaged(source, "does not have the checksum that it was packed with")
     note, state = _stamp(target)
     note.write_bytes(state)
