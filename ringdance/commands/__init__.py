@@ -84,17 +84,10 @@ def _as_message(error: Exception) -> RunError | None:
     """Give an error's cause and remedy. None stands for a bug, whose traceback is of use."""
     if isinstance(error, RunError):
         return error
-    if isinstance(error, RecursionError):
-        return RunError(
-            "An input is nested too deeply.\n"
-            "Check the named files and folders for damage, and for links that lead in a circle."
-        )
     known = explained(error)
     if known is None and isinstance(error, OSError):
-        cause = error.strerror or str(error)
-        if error.filename is not None:
-            cause = f"{error.filename} cannot be used: {cause}"
         return RunError(
-            f"{printable(cause)}.\nCheck the path, its permissions and its disk, and try again."
+            f"The system reports an error: {printable(error.strerror or str(error))}.\n"
+            "Check the named files and the disks that hold them, then try again."
         )
     return known

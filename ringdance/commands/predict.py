@@ -62,7 +62,8 @@ def run(options: argparse.Namespace) -> int:
         warn(f"this CPU is slow in the run's {trained.settings.precision}. --fp32 is faster.")
     keep_freed_memory()
     top_k = min(options.top_k, len(trained.classes))
-    form = options.format or (FORMATS.get(out.suffix.lower(), "table") if out else "table")
+    ending = out.suffix.lower() if out else ""
+    form = options.format or FORMATS.get(ending, "table")
     predictions = label(trained, pictures, top_k, device, options.batch_size, options.workers)
     # Rows on a terminal are their own progress, and a bar would cut through them.
     shows_rows = not out and sys.stdout and sys.stdout.isatty()
