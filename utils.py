@@ -1,6 +1,5 @@
 """The few helpers that several packages need: errors, text, whole files, locks."""
 
-import codecs
 import contextlib
 import difflib
 import errno
@@ -123,10 +122,25 @@ def cache_home() -> Path:
     return Path(home) / "ringdance"
 
 
-def decode_text(content: bytes) -> str:
-    """Text as editors save it: UTF-8, or with a byte order mark also UTF-16."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+def decode_text(content: bytes, code_pages: Sequence[str] = ()) -> str:
+    """Text as editors save it: UTF-8, UTF-16 or UTF-32 by its mark, or one of `code_pages`.
+
+    Raises UnicodeDecodeError if none fits.
+    """
+    from charset_normalizer import from_bytes  # Not at the top: the installer has no packages.
+
+    # With no sample to score, the first encoding that fits is taken. Scores are made for prose:
+    # they take a short table with "€" in UTF-8 for cp1252, and "café" in cp1252 for Urdu.
+    match = from_bytes(
+        content,
+        steps=1,
+        chunk_size=0,
+        cp_isolation=["utf_8", "utf_16", "utf_32", *code_pages],
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise UnicodeDecodeError("utf-8", content, 0, len(content), "it is not Unicode text")
+    return str(match)
 
 
 @contextlib.contextmanager

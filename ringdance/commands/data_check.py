@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import add_source_arguments, progress, source_of, worker_count
-from utils import UserError, say
+from utils import UserError, printable, say
 
 if TYPE_CHECKING:
     from ringdance.data.files.file_list import FileData
@@ -26,11 +26,11 @@ def run(options: argparse.Namespace) -> int:
     say(_counts(files))
     problems = _problems(source, files, worker_count(options))
     for problem in problems:
-        say(f"broken    {problem}")
+        say(f"broken    {printable(problem)}")
     if problems:
         raise UserError(
             f"{len(problems):,} file(s) are broken.\n"
-            "Replace or remove them. Training passes over a few: see --max-broken."
+            "Replace them, or move them elsewhere. Training passes over a few: see --max-broken."
         )
     say(f"All {len(files.train) + len(files.val):,} images can be decoded.")
     return 0
@@ -43,14 +43,14 @@ def _counts(data: "Data") -> str:
         np.bincount(np.asarray(split.labels), minlength=len(data.classes))
         for split in (data.train, data.val)
     )
-    rows = zip(train, val, data.classes, strict=True)
+    rows = zip(train, val, map(printable, data.classes), strict=True)
     return "\n".join(
         [
             f"{'label':>7} {'train':>9} {'val':>7}  class",
             *(f"{label:>7} {t:>9,} {v:>7,}  {name}" for label, (t, v, name) in enumerate(rows)),
-            f"data      {data.name}: {len(data.train):,} training and {len(data.val):,} validation "
-            f"images, {len(data.classes):,} classes",
-            *(f"note      {note}" for note in data.notes),
+            f"data      {printable(data.name)}: {len(data.train):,} training and "
+            f"{len(data.val):,} validation images, {len(data.classes):,} classes",
+            *(f"note      {printable(note)}" for note in data.notes),
         ]
     )
 
@@ -58,6 +58,7 @@ def _counts(data: "Data") -> str:
 def _problems(source: "Source", files: "FileData", workers: int) -> list[str]:
     from ringdance.data.files.scan import broken_files
     from ringdance.data.packs.manifest import checksum, read_manifest
+    from ringdance.data.source import reading
 
     problems = []
     with progress("checked", len(files.train) + len(files.val)) as advance:
@@ -65,7 +66,8 @@ def _problems(source: "Source", files: "FileData", workers: int) -> list[str]:
             found = broken_files(split, source.decoding, workers, advance)
             problems += [f"{location}: {cause}" for location, cause in found]
     if pack := source.pack:
-        for name, expected in read_manifest(pack).files.items():
-            if checksum(pack / name) != expected:
-                problems.append(f"{pack / name}: its checksum has changed since it was packed")
+        with reading(source):
+            for name, expected in read_manifest(pack).files.items():
+                if checksum(pack / name) != expected:
+                    problems.append(f"{pack / name}: its checksum has changed since it was packed")
     return problems

@@ -9,6 +9,7 @@ import torch
 from ringdance.data import safe_pickle
 from ringdance.data.cifar_layouts import Copy
 from ringdance.data.images import ImageData, Split
+from ringdance.disk.reading import within_memory
 from utils import UserError, decode_text
 
 _PIXEL_BYTES = 3 * 32 * 32
@@ -23,9 +24,10 @@ _LABEL_BYTES = {"cifar10": 1, "cifar100": 2}  # CIFAR-100 has the coarse label f
 def read_cifar(copy: Copy) -> ImageData:
     """Any number of images and classes is accepted; only the structure is checked."""
     layout = copy.layout
-    classes = _read_class_names(copy)
-    train = _read_split(copy, layout.train_files, len(classes))
-    val = _read_split(copy, (layout.val_file,), len(classes))
+    with within_memory(copy.place):
+        classes = _read_class_names(copy)
+        train = _read_split(copy, layout.train_files, len(classes))
+        val = _read_split(copy, (layout.val_file,), len(classes))
     mean, std = _MEAN_AND_STD[layout.dataset]
     return ImageData(layout.dataset, classes, mean, std, train, val)
 
@@ -39,6 +41,21 @@ def _damaged(copy: Copy, name: str, cause: str) -> UserError:
 
 def _text(value: object) -> object:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _is_nested(value: object) -> bool:
+    return isinstance(value, list | tuple | dict | set | frozenset)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    # A pickle can hold one list twice within each level, which makes a few bytes a vast array.
+    first = value
+    for _ in range(2):
+        if isinstance(first, list | tuple) and first:
+            first = first[0]
+    if _is_nested(first) and first:
+        raise ValueError("it has more than two dimensions")
+    return np.asarray(value)
 
 
 def _read_pickle(copy: Copy, name: str, *keys: str) -> list[Any]:
@@ -62,7 +79,7 @@ def _read_class_names(copy: Copy) -> list[str]:
         names: Any = [line.strip() for line in lines if line.strip()]
     else:
         (names,) = _read_pickle(copy, name, f"{_KEY_PREFIX[copy.layout.dataset]}label_names")
-    if not isinstance(names, list | tuple) or len(names) < 2:
+    if not isinstance(names, list | tuple) or len(names) < 2 or any(map(_is_nested, names)):
         raise _damaged(copy, name, "it does not list two or more class names")
     return [str(_text(entry)) for entry in names]
 
@@ -80,7 +97,7 @@ def _read_rows(copy: Copy, name: str) -> tuple[np.ndarray, np.ndarray]:
         return records[:, label_bytes:], records[:, label_bytes - 1]
     entries = _read_pickle(copy, name, "data", f"{_KEY_PREFIX[dataset]}labels")
     try:
-        rows, labels = (np.asarray(entry) for entry in entries)
+        rows, labels = map(_as_array, entries)
     except ValueError as error:
         raise _damaged(copy, name, "its images or labels are not a regular array") from error
     if rows.dtype != np.uint8 or rows.shape[1:] != (_PIXEL_BYTES,):

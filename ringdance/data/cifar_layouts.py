@@ -1,18 +1,17 @@
 """The four published layouts of CIFAR, and finding one in a folder or an archive."""
 
 import contextlib
-import gzip
-import lzma
 import os
 import re
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ringdance.data.files.listing import is_hidden
+from ringdance.disk import limits
+from ringdance.disk.archives import DamagedArchive, is_archive, read_members
+from ringdance.disk.reading import open_file, read_file
+from ringdance.disk.walking import is_folder
 from utils import UserError
 
 
@@ -42,15 +41,6 @@ LAYOUTS = (
 _KNOWN_FILES = {name for layout in LAYOUTS for name in layout.files}
 _ARCHIVE_NAME = re.compile(r"cifar[-_ ]?(100?)(?!\d).*\.(tar|tgz|gz|bz2|xz|zip)$", re.IGNORECASE)
 _SEARCH_DEPTH = 2
-_ARCHIVE_ERRORS = (
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    gzip.BadGzipFile,
-    lzma.LZMAError,
-    zlib.error,
-    EOFError,
-    RuntimeError,  # zipfile's, for encryption and unknown compression
-)
 
 
 @dataclass(frozen=True)
@@ -100,10 +90,10 @@ def names_cifar(name: str) -> bool:
 
 def looks_like_cifar(path: Path) -> bool:
     """A quick guess from names and first bytes."""
-    with contextlib.suppress(OSError, *_ARCHIVE_ERRORS):
+    with contextlib.suppress(OSError):
         if path.is_dir():
             return any(_survey(path))
-        return path.suffix.lower() == ".zip" or tarfile.is_tarfile(path)
+        return path.suffix.lower() == ".zip" or is_archive(path)
     return False
 
 
@@ -120,12 +110,18 @@ def _survey(folder: Path) -> tuple[list[Copy], list[tuple[str, Path]]]:
 def _walk(folder: Path, depth: int) -> Iterator[tuple[Path, list[str]]]:
     with os.scandir(folder) as listing:
         entries = sorted((e for e in listing if not is_hidden(e.name)), key=lambda e: e.name)
-    yield folder, [entry.name for entry in entries if entry.is_file()]
+    yield folder, [entry.name for entry in entries if _is_file(entry)]
     for entry in entries:
         # Below the first level only by name: a neighbour may be a data set of a million files.
-        if depth and entry.is_dir() and (depth == _SEARCH_DEPTH or "cifar" in entry.name.lower()):
+        is_candidate = depth == _SEARCH_DEPTH or "cifar" in entry.name.lower()
+        if depth and is_candidate and is_folder(entry):
             with contextlib.suppress(PermissionError):
                 yield from _walk(Path(entry.path), depth - 1)
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    # os.path.isfile does not raise on a link to itself, but it costs a call to the system.
+    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
 
 
 def _copies(place: Path, names: Collection[str], read: Callable[[str], bytes]) -> list[Copy]:
@@ -135,48 +131,26 @@ def _copies(place: Path, names: Collection[str], read: Callable[[str], bytes]) -
 
 
 def _in_folder(folder: Path, names: list[str]) -> list[Copy]:
-    return _copies(folder, names, lambda name: (folder / name).read_bytes())
+    return _copies(folder, names, lambda name: read_file(folder / name, limits.CIFAR_FILE))
 
 
 def _in_archive(archive: Path) -> list[Copy]:
-    folders: dict[PurePosixPath, dict[str, bytes]] = {}
+    """Reads into memory and unpacks nothing, so the archive's folder may be read-only."""
     try:
-        for member, content in _known_members(archive):
-            folders.setdefault(member.parent, {})[member.name] = content
-    except _ARCHIVE_ERRORS as error:
-        with archive.open("rb") as file:
+        members = read_members(archive, _KNOWN_FILES.__contains__, limits.CIFAR_FILE)
+    except DamagedArchive as error:
+        with open_file(archive) as file:
             is_page = file.read(200).lstrip().startswith(b"<")
-        cause = "it is a web page" if is_page else str(error).partition("\n")[0].rstrip(":")
+        cause = "it is a web page" if is_page else error
         raise UserError(
             f"{archive} is not a whole tar or zip archive ({cause}).\n"
-            "Delete it and fetch it again, or name the folder that holds the data set."
+            "If it is meant to be CIFAR, fetch it again. Otherwise name the folder of the data set."
         ) from error
+    folders: dict[PurePosixPath, dict[str, bytes]] = {}
+    for member, content in members.items():
+        folders.setdefault(member.parent, {})[member.name] = content
     return [
         copy
         for folder, files in folders.items()
         for copy in _copies(archive / folder, set(files), files.pop)
     ]
-
-
-def _known_members(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
-    """Reads into memory and unpacks nothing, so the archive's folder may be read-only."""
-    with archive.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    if is_zip:
-        with zipfile.ZipFile(archive) as zipped:
-            for name in zipped.namelist():
-                if PurePosixPath(name).name in _KNOWN_FILES and not name.endswith("/"):
-                    yield PurePosixPath(name), zipped.read(name)
-        return
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            path = PurePosixPath(member.name)
-            if (
-                member.isfile()
-                and path.name in _KNOWN_FILES
-                and (content := tar.extractfile(member))
-            ):
-                yield path, content.read()
-        # A compressed stream's checksum is tested only at its very end.
-        while tar.fileobj and tar.fileobj.read(2**20):
-            pass

@@ -1,7 +1,9 @@
 """Reads pickles of plain values and integer arrays, and runs no code that a file names."""
 
+import contextlib
 import io
 import pickle
+import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,9 +62,18 @@ class _Unpickler(pickle.Unpickler):
         return lambda *arguments: stand_in(*arguments)
 
 
+def _check_memo_indexes(content: bytes) -> None:
+    """The unpickler fills a table up to the largest index, so one wrong byte can take 64 GiB."""
+    with contextlib.suppress(ValueError):  # The unpickler has the better message for other damage.
+        for opcode, index, _ in pickletools.genops(content):
+            if opcode.name in ("PUT", "LONG_BINPUT") and int(index or 0) > len(content):
+                raise pickle.UnpicklingError("it numbers more objects than it can hold")
+
+
 def loads(content: bytes) -> Any:
     """The pickle's value. Any fault of the file raises `pickle.UnpicklingError`."""
     try:
+        _check_memo_indexes(content)
         return _Unpickler(io.BytesIO(content), encoding="latin1").load()
     except pickle.UnpicklingError:
         raise

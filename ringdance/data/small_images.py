@@ -12,7 +12,7 @@ from ringdance.data.images import ImageData, Split
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.workers import Workers
-from utils import chunks, warn
+from utils import chunks, printable, warn
 
 LARGEST_SIDE = 64
 _SMALLEST_SIDE = 8
@@ -68,7 +68,7 @@ def _decode(
             sound[part[row]], causes[str(files.location(part[row]))] = False, cause
     refuse_over_budget(causes, split, len(files), max_broken)
     for name, cause in causes.items():
-        warn(f"{name} is left out: {cause}.")
+        warn(f"{printable(name)} is left out: {cause}.")
     return Split(torch.from_numpy(images), torch.from_numpy(files.labels).long()).select(sound)
 
 

@@ -12,6 +12,7 @@ from ringdance.data.files.folders import read_folders
 from ringdance.data.files.layouts import Places, find_places
 from ringdance.data.packs.manifest import MANIFEST, is_pack, open_pack
 from ringdance.data.pixels.decoding import Decoding
+from ringdance.disk.reading import cannot_read
 from utils import UserError
 
 DEFAULT_FOLDER = Path("data")
@@ -60,10 +61,8 @@ def reading(source: Source) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
-            f"{error.filename or source.location} cannot be read: {error.strerror or error}.\n"
-            "Check its permissions, or copy the data to a place that you can read."
-        ) from error
+        remedy = "Check its permissions, or copy the data to a place that you can read."
+        raise cannot_read(error, source.location or "The data", remedy) from error
 
 
 def looks_like_data(path: Path) -> bool:

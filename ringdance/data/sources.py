@@ -82,6 +82,8 @@ def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
 
 
 def _no_data(path: Path, dataset: str | None) -> UserError:
+    if path.is_symlink() and not path.exists():
+        return UserError(f"The data {path} is a link that leads nowhere.\nCorrect the link.")
     if not path.exists():
         return UserError(
             f"The data {path} does not exist.\n"

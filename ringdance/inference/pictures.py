@@ -20,9 +20,10 @@ from ringdance.data.files.listing import list_images
 from ringdance.data.pixels.decoding import Decoding, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.workers import Workers
+from ringdance.disk.reading import cannot_read
 from ringdance.inference.trained import Trained
 from ringdance.training.precision import weight_type
-from utils import UserError, some_of
+from utils import UserError, printable, some_of
 
 
 class Pictures:
@@ -31,7 +32,7 @@ class Pictures:
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         names = [os.fspath(path) for path in paths]
         if absent := [name for name in names if not os.path.lexists(name)]:
-            raise UserError(f"{some_of(absent)} does not exist.\nCorrect the path.")
+            raise UserError(f"{printable(some_of(absent))} does not exist.\nCorrect the path.")
         self._parts = [_listed(name) if os.path.isdir(name) else name for name in names]
 
     def __len__(self) -> int:
@@ -50,9 +51,7 @@ def _listed(folder: str) -> FileList:
         with contextlib.redirect_stdout(sys.stderr):  # The labels may be going to stdout.
             return replace(list_images(Path(folder)).files, root=folder)
     except OSError as error:
-        raise UserError(
-            f"{error.filename or folder} cannot be read: {error.strerror}.\nCheck its permissions."
-        ) from error
+        raise cannot_read(error, folder, "Check its permissions.") from error
 
 
 class Inputs(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from utils import UserError
+from utils import UserError, printable
 
 _SHOWN = 5
 
@@ -17,7 +17,8 @@ def refuse_over_budget(
     """`broken` has the cause for each file of the split that is known to be broken."""
     budget = default_budget(image_count) if budget is None else budget
     if len(broken) > min(budget, image_count - 1) and broken:
-        shown = "".join(f"  {name}: {cause}\n" for name, cause in sorted(broken.items())[:_SHOWN])
+        first = sorted(broken.items())[:_SHOWN]
+        shown = "".join(f"  {printable(name)}: {cause}\n" for name, cause in first)
         raise UserError(
             f"{len(broken):,} of the {image_count:,} {split} images are broken, and --max-broken "
             f"allows {min(budget, image_count - 1):,}:\n{shown}"

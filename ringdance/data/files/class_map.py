@@ -28,7 +28,13 @@ def are_numbers(names: Iterable[str]) -> bool:
 def class_order(names: Iterable[str]) -> list[str]:
     """Sorted as text, as torchvision does. If all names are numbers, 2 comes before 10."""
     ordered = sorted(set(names))
-    return sorted(ordered, key=int) if are_numbers(ordered) else ordered
+    return sorted(ordered, key=_by_value) if are_numbers(ordered) else ordered
+
+
+def _by_value(digits: str) -> tuple[int, str]:
+    """The order of `int`, which refuses very long numbers."""
+    significant = digits.lstrip("0")
+    return len(significant), significant
 
 
 def used_classes(labels: ArrayLike, classes: Sequence[str]) -> list[str]:

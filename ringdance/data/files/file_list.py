@@ -9,9 +9,14 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ringdance.data.pixels.decoding import BrokenImage
+from ringdance.data.pixels.decoding import BrokenImage, check_first_bytes
+from ringdance.disk import limits
+from ringdance.disk.reading import open_file, read_checked, read_range
 
 _MOST_OPEN_FILES = 700  # All shards of ImageNet, and well below the usual limit of 1,024.
+# A larger file is read only if it begins as an image. A smaller one is not worth the extra call.
+_LARGE_FILE_BYTES = 32 * limits.MIB
+_FIRST_BYTES = 32
 
 
 class Location(NamedTuple):
@@ -115,6 +120,18 @@ class FileData:
     digest: str = ""
 
 
+def _check_if_large(descriptor: int, size: int, offset: int = 0) -> None:
+    if size > _LARGE_FILE_BYTES:
+        check_first_bytes(os.pread(descriptor, _FIRST_BYTES, offset))
+
+
+def read_member(descriptor: int, location: Location) -> bytes:
+    """The image at `location`, from the open tar file. It is short if the tar file ends early."""
+    limits.IMAGE_FILE.check(location.length, location.path)
+    _check_if_large(descriptor, location.length, location.offset)
+    return read_range(descriptor, location.offset, location.length, location.path)
+
+
 class FileReader:
     """Keeps tar files open, because opening is the costly call on a network file system."""
 
@@ -124,8 +141,9 @@ class FileReader:
     def read(self, location: Location) -> bytes:
         try:
             if not location.member:
-                with open(location.path, "rb", buffering=0) as file:
-                    return file.read()
+                return read_checked(
+                    location.path, limits.IMAGE_FILE, allow_pipe=True, check=_check_if_large
+                )
             content = self._read_member(location)
         except OSError as error:
             raise BrokenImage(f"it cannot be read: {error.strerror}") from error
@@ -134,15 +152,13 @@ class FileReader:
         return content
 
     def _read_member(self, location: Location) -> bytes:
-        tar = self._tar(location.path)
-        tar.seek(location.offset)
-        return tar.read(location.length)
+        return read_member(self._tar(location.path).fileno(), location)
 
     def _tar(self, path: str) -> BinaryIO:
         if path not in self._open:
             if len(self._open) >= _MOST_OPEN_FILES:
                 self._open.popitem()[1].close()
-            self._open[path] = open(path, "rb", buffering=0)  # noqa: SIM115
+            self._open[path] = open_file(path)
         return self._open[path]
 
     def __del__(self) -> None:

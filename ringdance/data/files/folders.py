@@ -12,7 +12,8 @@ from ringdance.data.files.label_files import find_label_file, read_labels
 from ringdance.data.files.layouts import Places
 from ringdance.data.files.listing import composed, list_images, subfolders
 from ringdance.data.files.tars import list_tar
-from utils import UserError, some_of
+from ringdance.disk.paths import real_path
+from utils import UserError, printable, some_of
 
 _NO_CLASS = ""
 _CIFAR100_SHAPE = [5] * 20
@@ -52,19 +53,20 @@ def read_folders(
         if len(train.classes) < 2:
             found = f"only the class {train.classes[0]}" if train.classes else "no class folders"
             raise UserError(
-                f"{places.train} has {found}.\n"
+                f"{places.train} has {printable(found)}.\n"
                 "Put the images into one folder for each class, and have two classes or more."
             )
         names = [name for name in train.folders if name]
     if places.train and (unknown := sorted(set(val.classes) - set(names))):
         raise UserError(
             f"{places.val} has {len(unknown):,} class(es) that {places.train} lacks: "
-            f"{some_of(unknown)}.\nSpell each class alike in both, or remove those images."
+            f"{printable(some_of(unknown))}.\n"
+            "Spell each class alike in both, or move those images elsewhere."
         )
     notes = [*train.notes, *val.notes]
     if len(train.files):
         if empty := sorted(set(names) - set(train.classes)):
-            notes.append(f"{places.train} has no image of {some_of(empty)}")
+            notes.append(f"{places.train} has no image of {printable(some_of(empty))}")
         names = train.classes
     classes = class_order([*names, *val.classes])
     training = train.under(classes)
@@ -75,8 +77,11 @@ def read_folders(
 def _folder_names(train: Path | None) -> list[str]:
     if train is None or train.is_file():
         return []
-    while len(folders := subfolders(train)) == 1 and folders[0].resolve() != train.resolve():
-        train = folders[0]
+    passed = {real_path(train)}
+    folders = subfolders(train)
+    while len(folders) == 1 and real_path(folders[0]) not in passed:
+        passed.add(real_path(folders[0]))
+        folders = subfolders(folders[0])
     return [composed(folder.name) for folder in folders]
 
 
@@ -93,7 +98,7 @@ def _read_split(place: Path) -> _Split:
     notes = []
     if ignored:
         kinds = some_of([f"{count:,} {kind}" for kind, count in Counter(ignored).most_common()])
-        notes.append(f"{place} has files that are not read as images: {kinds}")
+        notes.append(f"{place} has files that are not read as images: {printable(kinds)}")
     return _Split(files.with_labels(labels), list(numbers), tuple(notes))
 
 

@@ -3,14 +3,17 @@
 import csv
 import io
 import re
-import tarfile
-import zlib
+import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ringdance.data.files.class_map import WNID
 from ringdance.data.files.listing import composed, is_hidden, is_image_name
-from utils import UserError, decode_text
+from ringdance.disk import limits
+from ringdance.disk.archives import DamagedArchive, open_zip, read_members
+from ringdance.disk.paths import real_path
+from ringdance.disk.reading import open_file, read_file, within_memory
+from utils import UserError, decode_text, printable
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 # Within one folder, the first that exists is taken.
@@ -23,6 +26,8 @@ _PLACES = (
 _IMAGE_NUMBER = re.compile(r"ilsvrc2012_val_(\d{8})")
 _GROUND_TRUTH = "validation_ground_truth.txt"
 _SYNSET_FILES = ("meta.mat", "meta_clsloc.mat")
+# What spreadsheets on Windows write. Latin-1 takes any byte, so a remark in any script is no harm.
+_CODE_PAGES = ("cp1252", "latin_1")
 
 Lookup = Callable[[str], str | None]
 """From an image's `_key` to its class."""
@@ -30,7 +35,7 @@ Lookup = Callable[[str], str | None]
 
 def find_label_file(images: Path) -> Path | None:
     """In or beside `images`. Kaggle's table lies four levels up."""
-    for start in (images.absolute(), images.resolve()):
+    for start in (images.absolute(), real_path(images)):
         levels = 4 if start.parent.name == "CLS-LOC" else 1
         for folder in (start, *start.parents[:levels]):
             for place in _PLACES:
@@ -49,13 +54,14 @@ def read_labels(path: Path, names: Sequence[str], classes: Collection[str]) -> l
     elif path.suffix.lower() == ".bin":
         lookup = _by_number(_meta_bin_wnids(path))
     else:
-        lookup = _table(path, set(keys), set(classes)).get
+        with within_memory(path):
+            lookup = _table(path, set(keys), set(classes)).get
     labels = list(map(lookup, keys))
     if missing := [name for name, label in zip(names, labels, strict=True) if label is None]:
         raise UserError(
             f"{path} gives no known class for {len(missing):,} of the {len(names):,} validation "
-            f"images, such as {missing[0]}.\n"
-            "Restore that file, name another with --val-labels, or remove those images."
+            f"images, such as {printable(missing[0])}.\n"
+            "Restore that file, name another with --val-labels, or move those images elsewhere."
         )
     return [label for label in labels if label is not None]
 
@@ -84,11 +90,9 @@ def _by_number(wnids: Sequence[str]) -> Lookup:
 
 def _rows(path: Path, content: bytes) -> Iterator[list[str]]:
     """The cells that are not empty, whatever the editor made of separators, quotes and lines."""
-    try:
-        text = decode_text(content)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")  # What spreadsheets on Windows write.
-    lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
+    text = io.StringIO(decode_text(content, _CODE_PAGES), newline=None)
+    lines = [line for line in text if line.strip()]
+    # csv.Sniffer wants equally many cells in each row, which a title or a ragged row defeats.
     separator = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
     if 2 * sum(separator in line for line in lines) < len(lines):
         separator = " "
@@ -104,7 +108,7 @@ def _rows(path: Path, content: bytes) -> Iterator[list[str]]:
 def _table(path: Path, keys: Collection[str], classes: Collection[str]) -> dict[str, str]:
     """Rows are recognised by their content, so headers and the order of columns do not matter."""
     labels: dict[str, str] = {}
-    for cells in _rows(path, path.read_bytes()):
+    for cells in _rows(path, read_file(path, limits.LABEL_TABLE, allow_pipe=True)):
         # Where files and classes are both numbers, only an extension tells them apart.
         names = list(filter(is_image_name, cells)) or cells
         if (name := next((cell for cell in names if _key(cell) in keys), None)) is None:
@@ -148,14 +152,13 @@ def _devkit_files(path: Path) -> Mapping[str, bytes]:
 
     if path.is_dir():
         found = [*path.glob("*/data/*"), *path.glob("*"), *path.glob("data/*")]
-        return {file.name: file.read_bytes() for file in found if is_wanted(file.name)}
+        wanted = [file for file in found if is_wanted(file.name)]
+        return {file.name: read_file(file, limits.DEVKIT_FILE) for file in wanted}
     try:
-        with tarfile.open(path) as tar:
-            named = ((PurePosixPath(member.name).name, member) for member in tar)
-            opened = ((name, tar.extractfile(m)) for name, m in named if is_wanted(name))
-            return {name: file.read() for name, file in opened if file}
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+        members = read_members(path, is_wanted, limits.DEVKIT_FILE)
+    except DamagedArchive as error:
         raise _damaged(path, "it is not a whole tar archive") from error
+    return {member.name: content for member, content in members.items()}
 
 
 def _read_synsets(path: Path, content: bytes) -> dict[str, str]:
@@ -171,9 +174,15 @@ def _read_synsets(path: Path, content: bytes) -> dict[str, str]:
 def _meta_bin_wnids(path: Path) -> list[str]:
     import torch
 
-    with path.open("rb") as file:
+    with open_file(path) as file:
+        limits.DEVKIT_FILE.check(path.stat().st_size, path)
         try:
+            if zipfile.is_zipfile(file):
+                open_zip(file, path).close()  # For its limits, since torch has none.
+            file.seek(0)
             _, wnids = torch.load(file, weights_only=True)
             return [WNID.findall(wnid)[0] for wnid in wnids]
+        except limits.Refused:
+            raise
         except Exception as error:
             raise _damaged(path, "it is not the meta.bin that torchvision writes") from error

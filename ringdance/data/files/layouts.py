@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringdance.data.files.listing import holds_images, subfolders
+from ringdance.disk.walking import levels
 from utils import UserError
 
 # In the order of preference.
@@ -13,6 +14,7 @@ _VAL_NAMES = ("val", "valid", "validation", "ilsvrc2012_img_val", "ilsvrc2012_im
 _TEST_NAMES = ("test", "testing")
 _KAGGLE_TREE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 _MOST_WRAPPERS = 3
+_SEARCH_DEPTH = 3
 
 
 class Places(NamedTuple):
@@ -27,18 +29,22 @@ def find_places(path: Path) -> Places | None:
     """The splits of `path`. A folder of classes is a training split. None if it has no images."""
     for _ in range(_MOST_WRAPPERS + 1):
         path = next((path / tree for tree in _KAGGLE_TREE if (path / tree).is_dir()), path)
-        folders = [folder for folder in subfolders(path) if os.access(folder, os.R_OK)]
+        folders = _readable_subfolders(path)
         if places := _splits(path, folders):
             return places
         if len(folders) != 1 or holds_images(folders[0]):
-            return Places(path) if holds_images(path) or any(map(_has_images, folders)) else None
+            return Places(path) if _has_images(path, _SEARCH_DEPTH + 1) else None
         path = folders[0]
     return None
 
 
-def _has_images(folder: Path, depth: int = 3) -> bool:
-    below = (_has_images(f, depth - 1) for f in subfolders(folder) if os.access(f, os.R_OK))
-    return holds_images(folder) or (depth > 0 and any(below))
+def _readable_subfolders(folder: Path) -> list[Path]:
+    return [inner for inner in subfolders(folder) if os.access(inner, os.R_OK)]
+
+
+def _has_images(folder: Path, depth: int = _SEARCH_DEPTH) -> bool:
+    below = levels(folder, depth, _readable_subfolders)
+    return any(holds_images(inner) for level in below for inner in level)
 
 
 def _splits(path: Path, folders: list[Path]) -> Places | None:
@@ -60,7 +66,7 @@ def _named(entries: list[Path], names: tuple[str, ...]) -> Path | None:
         if len(found) > 1:
             raise UserError(
                 f"There are both {found[0]} and {found[1]}.\n"
-                "Remove one, or choose with --train-dir and --val-dir."
+                "Rename one, or choose with --train-dir and --val-dir."
             )
         # Unpacking ImageNet often leaves an empty folder beside the tar file.
         if found and (found[0].is_file() or _has_images(found[0])):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import time
+import zipfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ringdance.data.files.file_list import FileList
-from utils import atomic_write, cache_home, chunks, try_lock, warn
+from ringdance.disk.archives import open_zip
+from ringdance.disk.limits import Refused
+from ringdance.disk.paths import real_path
+from ringdance.disk.reading import open_file, parse_json, within_memory
+from utils import Busy, atomic_write, cache_home, chunks, warn
 
 FORMAT_VERSION = 1
 IO_THREADS = 16
@@ -37,25 +42,56 @@ def write_list(file: BinaryIO, listing: Listing) -> None:
 
 
 def read_list(path: Path, root: str) -> Listing:
-    """Raises OSError if the file is unreadable, and ValueError if it fails its checksums."""
-    with path.open("rb") as file:
+    """Raises OSError if the file is unreadable or over a limit, and ValueError if it is damaged."""
+    with open_file(path) as file, open_zip(file, path) as archive:
         try:
-            with np.load(file) as stored:
-                header = json.loads(stored["header"].tobytes())
-                arrays = {name: stored[name] for name in _ARRAYS if name in stored}
-            return Listing(FileList(root, header["containers"], **arrays), header["facts"])
+            with within_memory(path):
+                arrays = {n.removesuffix(".npy"): _array(archive, n) for n in archive.namelist()}
+            header = parse_json(arrays.pop("header").tobytes(), path)
+            listing = Listing(FileList(root, header["containers"], **arrays), header["facts"])
+            is_sound = _is_consistent(listing.files)
+        except Refused:
+            raise
         except Exception as error:  # A damaged archive raises nearly any exception.
             raise ValueError(str(error)) from error
+    if not is_sound:
+        raise ValueError("its arrays do not fit together")
+    return listing
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Any:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member)
+        if member.read(1):  # zipfile tests the checksum only at a member's end.
+            raise ValueError(f"{name} is longer than its array")
+    return array
+
+
+def _is_consistent(files: FileList) -> bool:
+    """Whether every sample has a name, a label and a place."""
+    columns: list[Any] = [files.container, files.name_ends, files.labels]
+    if files.extents is not None:
+        offsets, lengths = files.extents.T
+        columns += [offsets, lengths]
+    for column in columns:
+        if column.shape != (len(files),) or column.dtype.kind != "i" or column.min(initial=0) < 0:
+            return False
+    return (
+        all(isinstance(container, str) for container in files.containers)
+        and files.container.max(initial=-1) < len(files.containers)
+        and files.names.dtype == np.uint8
+        and files.names.shape == (files.name_ends.max(initial=0),)
+    )
 
 
 def cached(root: Path, make: Callable[[], Listing]) -> Listing:
     """The list of `root`, a folder or a tar file. It is made again if a container has changed."""
-    root = root.resolve()
-    key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
-    path = cache_home() / "lists" / f"{key}.v{FORMAT_VERSION}.npz"
-    with contextlib.suppress(OSError, ValueError):
-        files, (stamps, facts) = read_list(path, str(root if root.is_dir() else root.parent))
-        if stamps == _stamps(files):
+    root = real_path(root)
+    # A stored list that fails in any way is made again, and replaced.
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        is_folder = root.is_dir()
+        files, (stamps, facts) = read_list(_place(root), str(root if is_folder else root.parent))
+        if (files.extents is None) == is_folder and stamps == _stamps(files):
             return Listing(files, facts)
         del files
     began = time.time_ns()
@@ -63,13 +99,20 @@ def cached(root: Path, make: Callable[[], Listing]) -> Listing:
     try:
         stamps = _stamps(listing.files)
         if max(changed for changed, *_ in stamps) < began - _SETTLING_SECONDS * 10**9:
-            _store(path, Listing(listing.files, (stamps, listing.facts)))
+            _store(_place(root), Listing(listing.files, (stamps, listing.facts)))
     except OSError as error:
+        place = error.filename or "the cache"
         warn(
-            f"The file list cannot be kept in {path.parent}: {error.strerror}. "
+            f"The file list cannot be kept in {place}: {error.strerror}. "
             "To spare later runs the listing, set XDG_CACHE_HOME to a folder that you can write."
         )
     return listing
+
+
+def _place(root: Path) -> Path:
+    """Where the list of `root` is kept. Raises OSError for a user with no home."""
+    key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
+    return cache_home() / "lists" / f"{key}.v{FORMAT_VERSION}.npz"
 
 
 def _stamps(files: FileList) -> list[list[int]]:
@@ -86,7 +129,6 @@ def _stamps(files: FileList) -> list[list[int]]:
 
 def _store(path: Path, listing: Listing) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("ab") as lock:
-        if try_lock(lock):  # Otherwise another job is storing the same list.
-            with atomic_write(path) as file:
-                write_list(file, listing)
+    # If it is busy, another job is storing the same list.
+    with contextlib.suppress(Busy), atomic_write(path) as file:
+        write_list(file, listing)

@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from ringdance.data.files.file_list import FileList
 from ringdance.data.files.list_cache import IO_THREADS, Listing, cached
 from ringdance.data.pixels.decoding import looks_like_image
+from ringdance.disk import limits
+from ringdance.disk.paths import real_path
+from ringdance.disk.walking import is_folder
 from utils import say
 
 IMAGE_EXTENSIONS = (
@@ -45,7 +48,7 @@ def composed(name: str) -> str:
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(e.path) for e in entries if e.is_dir() and not is_hidden(e.name))
+        return sorted(Path(e.path) for e in entries if is_folder(e) and not is_hidden(e.name))
 
 
 def holds_images(folder: Path) -> bool:
@@ -58,7 +61,7 @@ def list_images(folder: Path) -> Listing:
 
     The facts count the other files by extension.
     """
-    return cached(folder, lambda: _walk(str(folder.resolve())))
+    return cached(folder, lambda: _walk(str(real_path(folder))))
 
 
 class _Folder(NamedTuple):
@@ -71,6 +74,8 @@ class _Content(NamedTuple):
     name_lengths: NDArray[np.uint16]
     ignored: Counter[str]
     children: list[_Folder]
+    identity: tuple[int, int]
+    links_to_folders: int
 
 
 def _scan(root: str, folder: _Folder) -> _Content:
@@ -78,14 +83,16 @@ def _scan(root: str, folder: _Folder) -> _Content:
     status = os.stat(path)
     identity = (status.st_dev, status.st_ino)
     images, children, ignored = [], [], Counter[str]()
+    links_to_folders = 0
     # A link back up would never end.
     for entry in [] if identity in folder.ancestors else list(os.scandir(path)):
         name = entry.name
         if is_hidden(name):
             continue
-        if entry.is_dir():
+        if is_folder(entry):
+            links_to_folders += entry.is_symlink()
             children.append(_Folder((*folder.parts, name), folder.ancestors | {identity}))
-        elif not entry.is_file() and os.path.exists(entry):
+        elif _is_special(entry):
             continue  # A pipe or a device. A dangling link stays, to be named as broken.
         elif name.lower().endswith(IMAGE_EXTENSIONS) or (
             "." not in name and looks_like_image(entry.path)
@@ -94,7 +101,35 @@ def _scan(root: str, folder: _Folder) -> _Content:
         else:
             ignored[os.path.splitext(name)[1].lower() or "no extension"] += 1
     encoded = [os.fsencode(name) for name in sorted(images, key=composed)]
-    return _Content(b"".join(encoded), np.fromiter(map(len, encoded), np.uint16), ignored, children)
+    lengths = np.fromiter(map(len, encoded), np.uint16)
+    return _Content(b"".join(encoded), lengths, ignored, children, identity, links_to_folders)
+
+
+def _is_special(entry: os.DirEntry[str]) -> bool:
+    try:
+        return not entry.is_file() and os.path.exists(entry)
+    except OSError:  # A link to itself.
+        return False
+
+
+class _PathCount:
+    """Ends a listing in which links to further links multiply the paths to a folder.
+
+    Every path is listed, since some data sets repeat a folder on purpose. Links that do not
+    multiply add one path each, so any number of those is allowed.
+    """
+
+    def __init__(self) -> None:
+        self._paths = Counter[tuple[int, int]]()
+        self._links = 0
+
+    def add(self, root: str, folder: _Folder, content: _Content) -> None:
+        self._paths[content.identity] += 1
+        paths = self._paths[content.identity]
+        if paths == 1:
+            self._links += content.links_to_folders
+        if paths - self._links > limits.PATHS_TO_A_FOLDER.most:
+            raise limits.PATHS_TO_A_FOLDER.exceeded(real_path(os.path.join(root, *folder.parts)))
 
 
 def _scan_all(root: str, folders: list[_Folder]) -> Iterator[_Content]:
@@ -112,8 +147,10 @@ def _scan_all(root: str, folders: list[_Folder]) -> Iterator[_Content]:
 def _walk(root: str) -> Listing:
     found: dict[tuple[str, ...], _Content] = {}
     level, count, told = [_Folder((), frozenset())], 0, time.monotonic()
+    paths = _PathCount()
     while level:
         for folder, content in zip(level, _scan_all(root, level), strict=True):
+            paths.add(root, folder, content)
             found[folder.parts] = content
             count += len(content.name_lengths)
             if time.monotonic() > told + _SECONDS_BETWEEN_LINES:

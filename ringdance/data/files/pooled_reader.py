@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ringdance.data.files.file_list import FileReader, Location
+from ringdance.data.files.file_list import FileReader, Location, read_member
 from ringdance.data.pixels.decoding import BrokenImage
 from utils import chunks
 
@@ -22,7 +22,7 @@ class _SharedReader(FileReader):
             # A descriptor of its own, since another thread may close the file to make room.
             descriptor = os.dup(self._tar(location.path).fileno())
         try:
-            return os.pread(descriptor, location.length, location.offset)
+            return read_member(descriptor, location)
         finally:
             os.close(descriptor)
 

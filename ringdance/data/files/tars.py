@@ -1,6 +1,5 @@
 """ImageNet's original tar files, listed so that their images can be read in place."""
 
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -8,6 +7,9 @@ from typing import IO
 from ringdance.data.files.file_list import FileList
 from ringdance.data.files.list_cache import Listing, cached
 from ringdance.data.files.listing import is_hidden, is_image_name
+from ringdance.disk.archives import DamagedArchive, list_plain_tar
+from ringdance.disk.paths import real_path
+from ringdance.disk.reading import open_file
 from utils import UserError, say
 
 _INNER_TARS_BETWEEN_LINES = 100
@@ -18,14 +20,14 @@ def list_tar(path: Path) -> Listing:
 
     The facts are the folders' names, by label. "" stands for no folder.
     """
-    return cached(path, lambda: _list(path.resolve()))
+    return cached(path, lambda: _list(real_path(path)))
 
 
 def _list(path: Path) -> Listing:
-    with path.open("rb") as file:
+    with open_file(path) as file:
         try:
             entries = sorted(_entries(file, None))
-        except tarfile.TarError as error:
+        except DamagedArchive as error:
             raise UserError(
                 f"{path} is not a whole, uncompressed tar file ({error}).\n"
                 "Fetch it again, or unpack it and name the folder."
@@ -40,19 +42,17 @@ def _list(path: Path) -> Listing:
 
 def _entries(file: IO[bytes], folder: str | None) -> Iterator[tuple[str, str, int, int]]:
     """Folder, name, offset and length, from the tar that begins at the position of `file`."""
-    with tarfile.TarFile(fileobj=file) as tar:
-        members = tar.getmembers()
-        file.seek(tar.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops in silence.
-            raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
-    for number, member in enumerate(members, 1):
+    inner_tars = []
+    for member in list_plain_tar(file, file.name):
         path = PurePosixPath(member.name)
         if not member.isfile() or any(map(is_hidden, path.parts)):
             continue
         if is_image_name(path.name):
             yield folder or path.parent.name, path.name, member.offset_data, member.size
         elif path.suffix == ".tar" and folder is None:
-            file.seek(member.offset_data)
-            yield from _entries(file, path.stem)
-            if number % _INNER_TARS_BETWEEN_LINES == 0:
-                say(f"listing {file.name}: {number} of {len(members)} classes")
+            inner_tars.append((path.stem, member.offset_data))
+    for number, (name, offset) in enumerate(inner_tars, 1):
+        file.seek(offset)
+        yield from _entries(file, name)
+        if number % _INNER_TARS_BETWEEN_LINES == 0:
+            say(f"listing {file.name}: {number} of {len(inner_tars)} classes")

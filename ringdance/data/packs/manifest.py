@@ -9,7 +9,10 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from ringdance.data.files.file_list import FileData, FileList
 from ringdance.data.files.list_cache import read_list
-from utils import UserError, decode_text
+from ringdance.disk import limits
+from ringdance.disk.paths import real_path
+from ringdance.disk.reading import cannot_read, open_file, parse_json, read_file
+from utils import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "ringdance-pack.json"
@@ -45,7 +48,7 @@ def index_name(split: str) -> str:
 
 
 def checksum(path: Path) -> Checksum:
-    with path.open("rb") as file:
+    with open_file(path) as file:
         digest = hashlib.file_digest(file, "sha256")
         return Checksum(bytes=file.tell(), sha256=digest.hexdigest())
 
@@ -70,7 +73,7 @@ def read_manifest(folder: Path) -> Manifest:
             "Run the same `ringdance data pack` again: it goes on where it stopped."
         )
     try:
-        content = json.loads(decode_text(path.read_bytes()))
+        content = parse_json(read_file(path, limits.PACK_MANIFEST), path)
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise UserError(
                 f"{path} has format_version {version!r}, and this ringdance reads "
@@ -79,13 +82,15 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(content)
     except FileNotFoundError as error:
         raise damaged(path, "is missing") from error
+    except limits.Refused as error:
+        raise cannot_read(error, path, error.remedy) from error
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, "is damaged") from error
 
 
 def open_pack(folder: Path) -> FileData:
     """The sizes of all files are checked, and the content of the indexes."""
-    folder, manifest = folder.resolve(), read_manifest(folder)
+    folder, manifest = real_path(folder), read_manifest(folder)
     for name, expected in manifest.files.items():
         if not (folder / name).is_file():
             raise damaged(folder / name, "is missing")
@@ -98,9 +103,16 @@ def open_pack(folder: Path) -> FileData:
 
 
 def _read_index(path: Path, manifest: Manifest) -> FileList:
-    if not path.is_file() or checksum(path) != manifest.files.get(path.name):
+    if path.name not in manifest.files or checksum(path) != manifest.files[path.name]:
         raise damaged(path, "is damaged, or from another pack")
-    files, classes = read_list(path, str(path.parent))
+    try:
+        files, classes = read_list(path, str(path.parent))
+    except ValueError as error:
+        raise damaged(path, "is damaged") from error
     if classes != manifest.classes:
         raise damaged(path.with_name(MANIFEST), "names other classes than were packed")
+    if not set(files.containers) <= set(manifest.files):
+        raise damaged(path.with_name(MANIFEST), "lacks shards that were packed")
+    if files.labels.max(initial=-1) >= len(classes):
+        raise damaged(path, "has labels that are no class")
     return files

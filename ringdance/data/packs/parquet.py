@@ -1,7 +1,6 @@
 """Hugging Face's parquet files as the source of a pack."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,23 +15,27 @@ from ringdance.data.files.listing import is_hidden, subfolders
 from ringdance.data.packs.plans import Plan, SplitPlan
 from ringdance.data.packs.shards import Original
 from ringdance.data.pixels.decoding import BrokenImage
-from utils import UserError, some_of
+from ringdance.disk.archives import check_unpacked_size
+from ringdance.disk.limits import Refused
+from ringdance.disk.reading import cannot_read, open_file, parse_json, within_memory
+from ringdance.disk.walking import levels
+from utils import UserError, printable, some_of
 
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class")
 _ROWS_AT_ONCE = 64
+# Equal rows take no space in the file, but each needs about this much in the plan of a pack.
+_BYTES_PER_ROW = 100
 
 
 def find_parquet(path: Path, depth: int = 2) -> list[Path]:
     """The files of the shallowest level that has any."""
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".parquet" and path.exists() else []
-    level = [path]
-    for _ in range(depth + 1):
+    for level in levels(path, depth, subfolders):
         found = [file for folder in level for file in folder.glob("*.parquet")]
         if visible := sorted(file for file in found if not is_hidden(file.name)):
             return visible
-        level = [inner for folder in level for inner in subfolders(folder)]
     return []
 
 
@@ -45,13 +48,31 @@ def _opened(path: Path) -> Iterator[Any]:
             "Parquet files need pyarrow.\nRun pip install pyarrow, which is the extra [parquet]."
         ) from error
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        open_file(path).close()  # pyarrow would wait on a pipe.
+        with within_memory(path), pyarrow.parquet.ParquetFile(path) as file:
+            _check_size(file, path)
             yield file
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(
-            f"{path} is not a whole parquet file ({str(error).splitlines()[0]}).\n"
-            "Download it again. A clone made without Git LFS holds only pointers."
-        ) from error
+    except Refused as error:
+        raise cannot_read(error, path, error.remedy) from error
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise _not_whole(path, str(error).partition("\n")[0]) from error
+
+
+def _not_whole(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is not a whole parquet file ({cause}).\n"
+        "Download it again. A clone made without Git LFS holds only pointers."
+    )
+
+
+def _row_groups(file: Any) -> list[Any]:
+    return [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+
+
+def _check_size(file: Any, path: Path) -> None:
+    groups = _row_groups(file)
+    unpacked_bytes = sum(g.total_byte_size + g.num_rows * _BYTES_PER_ROW for g in groups)
+    check_unpacked_size(unpacked_bytes, path.stat().st_size, path)
 
 
 @dataclass(frozen=True)
@@ -65,8 +86,10 @@ class RowGroups:
         with _opened(self.path) as file:
             batches = file.iter_batches(_ROWS_AT_ONCE, self.groups, [self.column])
             cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
-            for row, cell in enumerate(cells, self.first_row):
-                content = cell["bytes"] if isinstance(cell, dict) else cell
+            count = sum(file.metadata.row_group(group).num_rows for group in self.groups)
+            rows = range(self.first_row, self.first_row + count)
+            for row, cell in zip(rows, cells, strict=True):  # A damaged page can lose rows.
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
                 yield f"row {row} of {self.path}", content or BrokenImage("it holds no bytes")
 
 
@@ -83,7 +106,7 @@ def plan_parquet(files: list[Path], shard_bytes: int) -> Plan:
     splits = {}
     for split, paths, labels in (("train", train, train_labels), ("val", val, val_labels)):
         if strays := set(labels) - set(classes):
-            kinds = some_of(sorted(label or "none" for label in strays))
+            kinds = printable(some_of(sorted(label or "none" for label in strays)))
             raise UserError(
                 f"{paths[0]} or a file of its split has labels that are no class: {kinds}.\n"
                 "Pack files in which every row has a class of the training split."
@@ -119,27 +142,37 @@ def _columns(path: Path) -> tuple[str, str, list[str] | None]:
     """The column of images, that of labels, and the class names if the file has them."""
     with _opened(path) as file:
         schema = file.schema_arrow
+        column_names = schema.names  # Here, since damaged names fail only when they are read.
     image = next(
         (f.name for f in schema if re.search(r"^(large_)?binary|bytes:", str(f.type))), None
     )
-    features = {}
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-    named = [name for name, about in features.items() if "names" in about]
-    label = next((name for name in (*_LABEL_COLUMNS, *named) if name in schema.names), None)
+    named = _class_names(schema.metadata, path)
+    label = next((name for name in (*_LABEL_COLUMNS, *named) if name in column_names), None)
     if image is None or label is None:
         raise UserError(
-            f"{path} has the columns {some_of(schema.names, 10)}, and none is "
+            f"{path} has the columns {some_of(column_names, 10)}, and none is "
             f"{'a label' if image else 'an image'}.\n"
             "Pack files with a column of encoded images, and one named label."
         )
-    names = [str(name) for name in features[label]["names"]] if label in named else None
+    names = named.get(label)
     # ImageNet's names are words, two of which repeat. They are in the order of the wnids.
     if names and len(names) == len(imagenet_classes()) and names[0].startswith("tench"):
         return image, label, imagenet_classes()
     if names and len(set(names)) < len(names):
         names = [f"{number} {name}" for number, name in enumerate(names)]
     return image, label, names
+
+
+def _class_names(metadata: Any, path: Path) -> dict[str, list[str]]:
+    """By column, from Hugging Face's description. Labels are used as they are if it is unsound."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, Refused):
+        features = parse_json(metadata[b"huggingface"], path)["info"]["features"]
+        return {
+            column: [str(name) for name in about["names"]]
+            for column, about in features.items()
+            if "names" in about
+        }
+    return {}
 
 
 def _labels(paths: list[Path], column: str, names: list[str] | None) -> list[str | None]:
@@ -156,7 +189,10 @@ def _labels(paths: list[Path], column: str, names: list[str] | None) -> list[str
                 f"{path} has other classes than the rest.\nPack one data set at a time."
             )
         with _opened(path) as file:
-            labels += map(name_of, file.read([column]).column(0).to_pylist())
+            values = file.read([column]).column(0).to_pylist()
+            if len(values) != sum(group.num_rows for group in _row_groups(file)):
+                raise _not_whole(path, "it has another number of labels than of rows")
+            labels += map(name_of, values)
     return labels
 
 
@@ -166,7 +202,7 @@ def _plan(paths: list[Path], column: str, labels: np.ndarray, shard_bytes: int) 
     counts: list[int] = []
     for path in paths:
         with _opened(path) as file:
-            groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+            groups = _row_groups(file)
         row, filled = 0, shard_bytes
         for number, group in enumerate(groups):
             if filled >= shard_bytes:

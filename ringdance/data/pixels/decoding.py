@@ -29,6 +29,7 @@ _TURNS = {
 }
 _END_OF_JPEG = b"\xff\xd9"
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_NO_IMAGE = "it is no image, or its header is damaged"
 
 
 class BrokenImage(Exception):
@@ -49,7 +50,9 @@ def _guarded() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except UnidentifiedImageError as error:
-        raise BrokenImage("it is no image, or its header is damaged") from error
+        raise BrokenImage(_NO_IMAGE) from error
+    except MemoryError as error:
+        raise BrokenImage("its pixels do not fit in memory") from error
     except Exception as error:  # Damaged files raise nearly any exception.
         raise BrokenImage(str(error) or type(error).__name__) from error
     finally:
@@ -98,7 +101,8 @@ class Picture:
         factors = (8, 4, 2) if self.format == "JPEG" else ()
         factor = next((f for f in factors if f <= min(shrink, self.width, self.height)), 1)
         if self.is_plain_jpeg:
-            with contextlib.suppress(ValueError):  # Pillow takes rarer subsamplings.
+            # Pillow takes rarer subsamplings, and gives the cause of any other failure.
+            with contextlib.suppress(ValueError, MemoryError):
                 return self._decode_plain_jpeg(factor, rows or self.height), factor
         with _guarded():
             image: Image.Image = self._image
@@ -154,6 +158,13 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image.paste(overlay, mask=overlay)
     image.load()
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def check_first_bytes(start: bytes) -> None:
+    """Raise `BrokenImage` unless a file that begins with `start` may be an image."""
+    tests = (Image.OPEN[name][1] for name in _known_formats())
+    if not any(accepts and accepts(start) for accepts in tests):
+        raise BrokenImage(_NO_IMAGE)
 
 
 def looks_like_image(path: str) -> bool:
