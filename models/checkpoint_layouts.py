@@ -23,7 +23,12 @@ def is_ringdance_checkpoint(content: Any) -> bool:
 def weights_in(content: Any, source: str) -> Weights:
     """`content` is a checkpoint or a bare state dict."""
     if is_ringdance_checkpoint(content):
-        return _from_ringdance(content, source)
+        try:
+            return _from_ringdance(content, source)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ModelError(
+                f"{source} is a ringdance checkpoint with damaged entries.\nCopy it again."
+            ) from error
     if state := _as_state(content):
         return Weights(source, state)
     for key in _STATE_KEYS if isinstance(content, Mapping) else ():

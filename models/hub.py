@@ -7,11 +7,13 @@ from typing import Any
 
 from models import timm_models
 from models.errors import ModelError, first_line
+from models.weight_files import open_regular
 from models.weights import Weights
 
 PREFIX = "hf:"
 CONFIG_NAME = "config.json"
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+MOST_CONFIG_BYTES = 2**30
 
 _EXAMPLE = "hf:timm/resnet50.a1_in1k"
 # Any other of timm's model_args may change the function and leave the shapes as they are.
@@ -85,10 +87,15 @@ def _fetch(source: str, name: str) -> Path | None:
 def read_config(path: Path, source: str) -> dict[str, Any]:
     """timm's description of the weights. Empty if the file is absent or about something else."""
     try:
-        config = json.loads(path.read_bytes())
+        with open_regular(path) as file:
+            if path.stat().st_size > MOST_CONFIG_BYTES:
+                raise ValueError(f"it is over the limit of {MOST_CONFIG_BYTES // 2**30} GiB")
+            config = json.load(file)
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except ModelError:
+        raise
+    except (OSError, ValueError, RecursionError, MemoryError) as error:
         raise _bad_config(path, error) from error
     if not isinstance(config, dict):
         return {}
@@ -119,7 +126,7 @@ def with_config(weights: Weights, path: Path) -> Weights:
         as_named = all(
             key.startswith(_HARMLESS_ARGUMENTS) for key in config.get("model_args") or ()
         )
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise _bad_config(path, error) from error
     return dataclasses.replace(
         weights,

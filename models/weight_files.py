@@ -1,8 +1,10 @@
 """Reading a file of tensors, in torch's two formats or as safetensors, without running code."""
 
 import argparse
+import os
 import pickle
 import re
+import stat
 import warnings
 import zipfile
 from pathlib import Path
@@ -13,6 +15,9 @@ import torch
 from models.errors import ModelError
 
 _FETCH_AGAIN = "Download or copy it again."
+# The limits of docs/limits.md on what a compressed file unpacks to.
+MOST_UNPACKING = 200
+UNPACKED_FREELY_BYTES = 256 * 2**20
 
 
 class _Skipped:
@@ -37,10 +42,18 @@ _SKIPPED_NAMES = [
 ]
 
 
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file for reading. A pipe, on which `open` would wait, or a device is refused."""
+    mode = path.stat().st_mode
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise ModelError(f"{path} is a pipe or a device.\nName a regular file.")
+    return path.open("rb")
+
+
 def read_file(path: Path) -> Any:
     """The file's content, with tensors on the CPU. Its name plays no part."""
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             start = file.read(512)
             file.seek(0)
             if start[8:9] == b"{" and start[4:8] == bytes(4):  # A length, then a JSON header.
@@ -50,6 +63,11 @@ def read_file(path: Path) -> Any:
     except OSError as error:
         raise ModelError(
             f"{path} cannot be read: {error.strerror}.\nCheck the path and its permissions."
+        ) from error
+    except MemoryError as error:
+        raise ModelError(
+            f"{path} does not fit in memory.\n"
+            "Check that it is the right file, or give the job more memory."
         ) from error
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         raise ModelError(
@@ -83,10 +101,12 @@ def _read_torch(path: Path, file: BinaryIO, is_zip: bool) -> Any:
     allowed: list[Any] = [argparse.Namespace, *((_Skipped, name) for name in _SKIPPED_NAMES)]
     try:
         if is_zip:
-            _verify_checksums(file)
+            _verify_archive(path, file)
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They announce the errors below.
             return torch.load(file, map_location="cpu", weights_only=True)
+    except (ModelError, MemoryError):
+        raise
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         what = needed[1] if needed else "objects other than tensors"
@@ -99,9 +119,16 @@ def _read_torch(path: Path, file: BinaryIO, is_zip: bool) -> Any:
         raise _damaged(path) from error
 
 
-def _verify_checksums(file: BinaryIO) -> None:
-    """torch.load itself does not notice changed bytes inside a tensor."""
+def _verify_archive(path: Path, file: BinaryIO) -> None:
+    """torch.load itself unpacks any amount, and does not notice changed bytes inside a tensor."""
     archive = zipfile.ZipFile(file)
+    unpacked_bytes = sum(member.file_size for member in archive.infolist())
+    file_bytes = os.fstat(file.fileno()).st_size
+    if unpacked_bytes > max(UNPACKED_FREELY_BYTES, MOST_UNPACKING * file_bytes):
+        raise ModelError(
+            f"{path} unpacks to more than the limit of {MOST_UNPACKING} times its size.\n"
+            "Check that it is the right file. If it is, store it without compression."
+        )
     has_checksums = any(member.CRC for member in archive.infolist())  # torch.save can omit them.
     if has_checksums and (member := archive.testzip()):
         raise zipfile.BadZipFile(f"wrong checksum in {member}")

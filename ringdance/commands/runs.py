@@ -3,10 +3,10 @@
 import argparse
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from ringdance.commands.data_options import path
+from ringdance.disk.walking import levels
 from ringdance.training.records import RunRecords, is_run
 from utils import UserError, printable, say
 
@@ -17,21 +17,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="*", type=path, metavar="DIR", help="default: checkpoints")
 
 
-def _runs_below(folder: Path, depth: int = _DEPTH) -> Iterator[Path]:
-    if not os.access(folder, os.R_OK | os.X_OK):
-        return
+def _runs_below(top: Path) -> list[Path]:
+    folders = [folder for level in levels(top, _DEPTH, _subfolders) for folder in level]
+    return list(filter(is_run, folders))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Empty for a run, and for a folder that cannot be read."""
     if is_run(folder):
-        yield folder
-    elif depth:
-        for inner in filter(Path.is_dir, folder.iterdir()):
-            yield from _runs_below(inner, depth - 1)
+        return []
+    try:
+        return sorted(filter(os.path.isdir, folder.iterdir()))
+    except OSError:
+        return []
 
 
 def run(options: argparse.Namespace) -> int:
-    if absent := [folder for folder in options.folders if not folder.is_dir()]:
-        raise UserError(f"{absent[0]} is no folder.\nName a folder that holds runs.")
+    if absent := [folder for folder in options.folders if not os.path.isdir(folder)]:
+        raise UserError(
+            f"{printable(str(absent[0]))} is no folder.\nName a folder that holds runs."
+        )
     folders = options.folders or [Path("checkpoints")]
-    runs = [RunRecords.read(found) for folder in folders for found in _runs_below(folder)]
+    present = filter(os.path.isdir, folders)
+    runs = [RunRecords.read(found) for folder in present for found in _runs_below(folder)]
     if not runs:
         say(f"There are no runs in {', '.join(map(str, folders))}.")
         return 0

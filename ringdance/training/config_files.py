@@ -1,11 +1,14 @@
 """Settings as TOML: users' files, the shipped recipes, and a run's config.toml."""
 
+import io
 import tomllib
 from importlib import resources
 from pathlib import Path
 
 import tomli_w
 
+from ringdance.disk import limits
+from ringdance.disk.reading import cannot_read, parse_toml, read_file
 from ringdance.training.settings import GROUPS, Layer, Options, Settings, check_layer, flags_of
 from utils import UserError, decode_text, did_you_mean
 
@@ -22,17 +25,17 @@ _NAMES = {_key(f): name for name in Options.model_fields for f in flags_of(name)
 
 def read_config(path: Path) -> Layer:
     try:
-        return _parse(decode_text(path.read_bytes()), str(path))
+        content = read_file(path, limits.CONFIG_FILE, allow_pipe=True)
+        return _parse(decode_text(content), str(path))
     except OSError as error:
-        message = f"--config {path} cannot be read: {error.strerror}.\nName a TOML file."
-        raise UserError(message) from error
+        raise UserError(f"--config {cannot_read(error, path, 'Name a TOML file.')}") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text.\nSave it again as UTF-8.") from error
 
 
 def _parse(text: str, file: str) -> Layer:
     try:
-        entries = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        entries = parse_toml(io.StringIO(text, newline=None).read(), file)
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f"{file} is not valid TOML: {error}.\n"

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 import models
 from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
 from ringdance.data.splits import Data, classes_with_images, with_classes
-from ringdance.training.settings import Layer, Settings
+from ringdance.training.settings import Layer, Settings, check_layer
 from utils import UserError, some_of, warn
 
 _IMAGENET_PREPROCESSING: Layer = {
@@ -18,6 +21,36 @@ _IMAGENET_PREPROCESSING: Layer = {
     "mean": IMAGENET_MEAN,
     "std": IMAGENET_STD,
 }
+
+
+class _Preprocessing(BaseModel):
+    image_size: StrictInt = Field(gt=0, lt=2**31)
+    resize: StrictInt = Field(gt=0, lt=2**31)
+    mean: list[float]
+    std: list[float]
+
+
+class _Description(BaseModel):
+    """The types of what a file of weights, or the config.json beside it, says about them."""
+
+    arch: str | None
+    stem: Literal["small", "large"] | None
+    classes: list[str] | None
+    preprocessing: _Preprocessing | None
+
+
+def _check_description(weights: models.Weights, typed: Layer) -> None:
+    try:
+        _Description.model_validate(weights, from_attributes=True)
+    except ValidationError as error:
+        entry = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(
+            f"{weights.source}, or the config.json beside it, has a damaged entry {entry}.\n"
+            "Download or copy it again."
+        ) from error
+    if weights.preprocessing:
+        used = [name for name in ("image_size", "mean", "std") if name not in typed]
+        check_layer({name: weights.preprocessing[name] for name in used}, weights.source)
 
 
 @contextlib.contextmanager
@@ -62,6 +95,7 @@ def read_initial_weights(settings: Settings, typed: Layer) -> InitialWeights | N
             weights = models.read_weights(settings.weights)
         else:
             weights = models.pretrained_weights(settings.arch)
+        _check_description(weights, typed)
         arch = typed.get("arch") or weights.arch or settings.arch
         if weights.arch and weights.arch.removeprefix("timm:") != arch.removeprefix("timm:"):
             warn(f"{weights.source} was saved from {weights.arch}, and -a names {arch}.")
