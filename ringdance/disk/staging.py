@@ -13,6 +13,7 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -87,6 +88,8 @@ class Staging:
 
     def _link_old_files(self, names: list[Path]) -> bool:
         """Give each old file a second name below `old`. False if the file system has no links."""
+        if sys.platform == "win32":  # Its links need a privilege, and cannot be renamed over.
+            return False
         self._old.mkdir()
         try:
             self._current.symlink_to("old")

@@ -1,5 +1,6 @@
 """A checkpoint as one plain network, with all that is needed to use it."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,11 @@ from torch import nn
 
 import models
 from ringdance.data.augment import Preprocessing
-from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.training.checkpoint_file import DamagedCheckpoint, best_part
 from ringdance.training.earlier_norms import report_lost_activations
 from ringdance.training.head_files import StoredHead
 from ringdance.training.initial_weights import model_errors
+from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.training.precision import weight_type
 from ringdance.training.run_folder import RunFolder
 from ringdance.training.settings import Settings, check_layer, pick
@@ -46,9 +48,15 @@ def load_trained(source: Path) -> Trained:
     """On the CPU, in evaluation mode. A sharded classifier comes whole."""
     file = checkpoint_of(source)
     try:
-        checkpoint = read_checkpoint(file)
+        opened = open_checkpoint(file)
     except DamagedCheckpoint as damage:
         raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
+    with contextlib.closing(opened.head_files):
+        return _trained(opened)
+
+
+def _trained(opened: OpenCheckpoint) -> Trained:
+    file, checkpoint = opened.path, opened.content
     settings = Settings(**check_layer(pick(checkpoint["settings"], Settings), str(file)))
     classes, steps = (
         checkpoint["classes"],
@@ -60,7 +68,7 @@ def load_trained(source: Path) -> Trained:
         )
     model.to(weight_type(settings.precision)).eval().requires_grad_(False)
     try:
-        models.load_weights(model, checkpoint["model"] | _large_head(model, checkpoint, file))
+        models.load_weights(model, checkpoint["model"] | _large_head(model, opened))
     except ValueError as error:
         raise UserError(
             f"The weights in {file} do not fit {settings.arch}: {error}.\n"
@@ -71,10 +79,10 @@ def load_trained(source: Path) -> Trained:
     return Trained(model, classes, steps, settings, checkpoint.get("decoded_size"), origin)
 
 
-def _large_head(model: nn.Module, checkpoint: Checkpoint, file: Path) -> dict[str, torch.Tensor]:
+def _large_head(model: nn.Module, opened: OpenCheckpoint) -> dict[str, torch.Tensor]:
     """Fills the model's own tensors piece by piece, so that they are never held twice."""
-    entries = [entry for entry in checkpoint.get("head_files", ()) if entry["key"][0] == "model"]
-    stored = StoredHead({}, entries, file.parent)
+    entries = best_part(opened.content).get("head_files", [])
+    stored = StoredHead({}, entries, opened.path.parent, opened.head_files)
     for entry in entries:
         key, rows = tuple(entry["key"]), range(*entry["rows"])
         model.get_parameter(key[1])[rows.start : rows.stop] = stored.rows(key, rows)

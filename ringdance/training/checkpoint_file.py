@@ -7,10 +7,19 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ringdance.disk.limits import Refused
+from ringdance.disk.reading import cannot_read, open_file, within_memory
+from ringdance.training.checkpoint_layout import check_layout
 from utils import UserError, atomic_write
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
+
+# What resuming needs beyond the model. best.pt is a checkpoint without these.
+_TRAINING_KEYS = (
+    *("optimizer", "live_model", "loss_scale", "skipped_steps", "skips_in_a_row"),
+    *("report", "powersgd", "ranks"),
+)
 
 
 class DamagedCheckpoint(UserError):
@@ -28,6 +37,16 @@ def portable(value: Any, copy: bool = False) -> Any:
     if isinstance(value, list | tuple):
         return [portable(entry, copy) for entry in value]
     return value
+
+
+def best_part(content: Checkpoint) -> Checkpoint:
+    """What best.pt holds of a checkpoint. It shares the tensors, but not the dicts around them."""
+    best = {key: value for key, value in content.items() if key not in _TRAINING_KEYS}
+    best["model"] = dict(content["model"])
+    model_files = [entry for entry in best.pop("head_files", ()) if entry["key"][0] == "model"]
+    if model_files:
+        best["head_files"] = model_files
+    return best
 
 
 def write_checkpoint(path: Path, content: Checkpoint, keep_old_as: Path | None = None) -> None:
@@ -49,29 +68,36 @@ def _save(content: Checkpoint, file: BinaryIO) -> None:
 def read_checkpoint(path: Path) -> Checkpoint:
     """The file's content. It runs no code, and there is no retry that would."""
     try:
-        file = path.open("rb")
+        with open_file(path) as file, within_memory(path):
+            content = _load(file, path)
     except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror}.\nCheck its permissions."
-        ) from error
-    with file:
-        try:
-            # torch.load itself does not notice changed bytes inside a tensor.
-            if member := zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile(f"wrong checksum in {member}")
-            file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            content = None
-        except Exception as error:  # A damaged archive raises nearly any exception.
-            raise DamagedCheckpoint(f"{path} is truncated, damaged or no checkpoint") from error
+        raise cannot_read(error, path, "Check its permissions.") from error
+    not_ours = f"{path} is not a ringdance checkpoint.\nName a run's folder or its last.pt."
     if not isinstance(content, dict) or not {"format_version", "model", "settings"} <= set(content):
-        raise UserError(
-            f"{path} is not a ringdance checkpoint.\nName a run's folder or its last.pt."
-        )
+        raise UserError(not_ours)
     if content["format_version"] != FORMAT_VERSION:
         raise UserError(
             f"{path} has format_version {content['format_version']!r}, and this ringdance reads "
             f"{FORMAT_VERSION}.\nUpdate ringdance."
         )
+    check_layout(content, path)
     return content
+
+
+def _load(file: BinaryIO, path: Path) -> Any:
+    """None if the file holds objects that only code could make."""
+    try:
+        # torch.load itself does not notice changed bytes inside a tensor.
+        if member := zipfile.ZipFile(file).testzip():
+            raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return None
+    except (MemoryError, Refused):
+        raise
+    except Exception as error:  # A damaged archive raises nearly any exception.
+        # A sound file must not count as damaged, or a resume would fall back to an earlier one.
+        if "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or no checkpoint") from error

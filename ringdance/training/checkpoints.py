@@ -1,7 +1,6 @@
 """What a checkpoint holds: taking it from the live run, and putting it back."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from parallel import Group, ShardedLogits
 from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
 from ringdance.training.background_write import BackgroundWrite
-from ringdance.training.checkpoint_file import Checkpoint, portable, write_checkpoint
+from ringdance.training.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
 from ringdance.training.earlier_norms import count_converted_norms
 from ringdance.training.failures import together
 from ringdance.training.head_files import remove_unused_folders
@@ -89,9 +88,8 @@ class Checkpoints:
             with together(self.group):
                 if self.folder:
                     self._refuse_diverged(model, content["model"], progress)
-                    best = list(scored) if progress.is_best else []
                     content = portable(content, copy=in_background)
-                    write = functools.partial(_write, self.folder, content, best)
+                    write = functools.partial(_write, self.folder, content, progress.is_best)
                     if in_background:
                         self.writer.start(write)
                     else:
@@ -137,14 +135,13 @@ class Checkpoints:
             raise diverged(progress.step)
 
 
-def _write(folder: RunFolder, content: Checkpoint, keys_of_best: Iterable[str]) -> None:
+def _write(folder: RunFolder, content: Checkpoint, is_best: bool) -> None:
     with folder.writing():
-        if best := {key: content[key] for key in keys_of_best}:
-            if files := [e for e in content.get("head_files", ()) if e["key"][0] == "model"]:
-                best["head_files"] = files
-            write_checkpoint(folder.best, best)
+        if is_best:
+            write_checkpoint(folder.best, best_part(content))
         write_checkpoint(folder.last, content, folder.previous)
-        note_last_save(folder.last, content["progress"]["step"])
+        if not folder.is_staged:
+            note_last_save(folder.last, content["progress"]["step"])
         remove_unused_folders(folder.path)
 
 

@@ -5,25 +5,29 @@ checkpoint names after it. So replacing the checkpoint replaces the whole set at
 """
 
 import contextlib
+import os
 import re
 import secrets
 import shutil
+import sys
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from ringdance.training.checkpoint_layout import HEAD_FOLDER
 from utils import UserError, atomic_write
 
 Key = tuple[str, ...]
 """The path of a tensor in a checkpoint, such as ("optimizer", "fc.weight", "momentum_buffer")."""
 Entry = dict[str, Any]
 
-_FOLDER = re.compile(r"head-\d+-[0-9a-f]{8}-(model|state)")
+_FOLDER = re.compile(HEAD_FOLDER)
 
 
 class HeadWriter:
@@ -45,23 +49,107 @@ class HeadWriter:
         self.entries.append(entry | {"bytes": len(content), "crc32": zlib.crc32(content)})
 
 
-class StoredHead:
-    """A checkpoint's classifier: some tensors held whole, and others in files below `run`."""
+class HeadFiles:
+    """The classifier's files below `run`. Those in `folders` are held open until `close`.
 
-    def __init__(self, whole: dict[Key, Tensor], entries: list[Entry], run: Path) -> None:
-        self.whole, self._entries, self._run = whole, entries, run
-        self.keys = list(dict.fromkeys([*whole, *(tuple(entry["key"]) for entry in entries)]))
+    A live run deletes a checkpoint's files two saves later, and an open file outlasts its name.
+    """
+
+    def __init__(self, run: Path, folders: Iterable[Path] = ()) -> None:
+        self._run = run
+        self._open: dict[str, BinaryIO] = {}
+        most_open = _most_open_files()
+        for folder in sorted(folders):
+            with contextlib.suppress(OSError):  # A file that is needed is reported when it is read.
+                for file in sorted(folder.glob("*.safetensors")):
+                    if file.is_file() and len(self._open) < most_open:
+                        self._open[f"{folder.name}/{file.name}"] = file.open("rb")
+
+    def holds(self, entries: Iterable[Entry]) -> bool:
+        """Whether all these files can be read."""
+        return all(self._size(entry) is not None for entry in entries)
+
+    def check_sizes(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if not (path := run / entry["file"]).is_file():
-                raise self._damaged(path, "is missing")
-            if path.stat().st_size != entry["bytes"]:
-                raise self._damaged(path, "is not of the size that was saved")
+            size = self._size(entry)
+            if size is None:
+                raise self._damaged(entry, "is missing")
+            if size != entry["bytes"]:
+                raise self._damaged(entry, "is not of the size that was saved")
 
-    def _damaged(self, path: Path, cause: str) -> UserError:
+    def read(self, entry: Entry) -> bytes:
+        """The file's content, which has passed its checksum."""
+        self.check_sizes([entry])
+        try:
+            if file := self._open.get(entry["file"]):
+                file.seek(0)
+                content = file.read()
+            else:
+                content = (self._run / entry["file"]).read_bytes()
+        except OSError as error:
+            raise self._damaged(entry, f"cannot be read: {error.strerror}") from error
+        if zlib.crc32(content) != entry["crc32"]:
+            raise self._damaged(entry, "fails its checksum")
+        return content
+
+    def verify(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.read(entry)
+
+    def copy(self, entries: Iterable[Entry], other_run: Path) -> None:
+        for entry in entries:
+            target = other_run / entry["file"]
+            target.parent.mkdir(exist_ok=True)
+            with atomic_write(target) as output:
+                output.write(self.read(entry))
+
+    def close(self) -> None:
+        for file in self._open.values():
+            file.close()
+        self._open.clear()
+
+    def _size(self, entry: Entry) -> int | None:
+        path, file = self._run / entry["file"], self._open.get(entry["file"])
+        with contextlib.suppress(OSError):
+            if file:
+                return os.fstat(file.fileno()).st_size
+            if path.is_file():
+                return path.stat().st_size
+        return None
+
+    def _damaged(self, entry: Entry, cause: str) -> UserError:
         return UserError(
-            f"{path}, a part of the checkpoint's classifier, {cause}.\n"
-            f"Restore it from a copy, or go back with --resume {self._run / 'previous.pt'}."
+            f"{self._run / entry['file']}, a part of the checkpoint's classifier, {cause}.\n"
+            "If the run is still training, it has saved since: try again, or name its best.pt. "
+            f"Otherwise restore the file, or go back with --resume {self._run / 'previous.pt'}."
         )
+
+
+def _most_open_files() -> int:
+    if sys.platform == "win32":  # There an open file cannot be deleted, and the run would fail.
+        return 0
+    import resource
+
+    # A resume holds the files of up to three checkpoints.
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+
+class StoredHead:
+    """A checkpoint's classifier: some tensors held whole, and others in files below `run`.
+
+    `files` are those files, if they were opened with the checkpoint.
+    """
+
+    def __init__(
+        self,
+        whole: dict[Key, Tensor],
+        entries: list[Entry],
+        run: Path,
+        files: HeadFiles | None = None,
+    ) -> None:
+        self.whole, self._entries, self._files = whole, entries, files or HeadFiles(run)
+        self.keys = list(dict.fromkeys([*whole, *(tuple(entry["key"]) for entry in entries)]))
+        self._files.check_sizes(entries)
 
     def rows(self, key: Key, rows: range) -> Tensor:
         if key in self.whole:
@@ -74,14 +162,7 @@ class StoredHead:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _read(self, entry: Entry) -> Tensor:
-        path = self._run / entry["file"]
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise self._damaged(path, f"cannot be read: {error.strerror}") from error
-        if zlib.crc32(content) != entry["crc32"]:
-            raise self._damaged(path, "fails its checksum")
-        (values,) = safetensors.torch.load(content).values()
+        (values,) = safetensors.torch.load(self._files.read(entry)).values()
         return values
 
 
@@ -91,7 +172,8 @@ def head_folders(run: Path) -> list[Path]:
 
 def folders_named_by(checkpoint: Path) -> list[Path]:
     """By a search of its pickle, since unpickling millions of class names takes long."""
-    if not (folders := head_folders(checkpoint.parent)):
+    folders = head_folders(checkpoint.parent)
+    if not (folders and checkpoint.is_file()):
         return []
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
         pickles = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]

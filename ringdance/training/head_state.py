@@ -15,7 +15,13 @@ from parallel import Group, ShardedLinear
 from parallel.head_layout import HeadLayout
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.failures import together
-from ringdance.training.head_files import HeadWriter, Key, StoredHead, remove_unused_folders
+from ringdance.training.head_files import (
+    HeadFiles,
+    HeadWriter,
+    Key,
+    StoredHead,
+    remove_unused_folders,
+)
 from ringdance.training.run_folder import RunFolder
 from ringdance.training.settings import Settings
 from ringdance.training.strategy import diverged
@@ -46,14 +52,16 @@ def _put(checkpoint: Checkpoint, key: Key, tensor: Tensor) -> None:
     holder[key[-1]] = tensor
 
 
-def take_out_head(checkpoint: Checkpoint, source: Path, settings: Settings) -> StoredHead | None:
+def take_out_head(
+    checkpoint: Checkpoint, source: Path, settings: Settings, files: HeadFiles | None = None
+) -> StoredHead | None:
     """On rank 0, so that the checkpoint can be broadcast without it. None if it may stay."""
     entries = checkpoint.pop("head_files", [])
     if not (entries or settings.enable_model_parallel):
         return None
     keys = list(_keys(checkpoint, models.architecture(settings.arch).classifier))
     whole = {key: _pop(checkpoint, key) for key in keys}
-    return StoredHead(whole, entries, source if source.is_dir() else source.parent)
+    return StoredHead(whole, entries, source if source.is_dir() else source.parent, files)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ringdance.disk import limits
+from ringdance.disk.reading import cannot_read, read_file
 from ringdance.training.records import parse_records
 from ringdance.training.run_folder import RunFolder, to_json
 from utils import atomic_write, warn
@@ -39,16 +41,16 @@ class History:
         self._warned = False
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
         with folder.writing():
-            written = parse_records(folder.metrics.read_bytes() if folder.metrics.exists() else b"")
-            records = [record for record in written if record["step"] < step + is_logged]
+            records = records_until(folder, step, is_logged)
             folder.write(folder.metrics, b"".join(map(to_json, records)))
             folder.tensorboard.mkdir(exist_ok=True)
-            for old in folder.event_files():
-                old.unlink()
+            old_files = folder.event_files()
             with atomic_write(self._events) as file:
                 first = Event(wall_time=time.time(), file_version="brain.Event:2")
                 for event in (first, *map(_event, records)):
                     RecordWriter(file).write(event.SerializeToString())
+            for old in old_files:
+                old.unlink()
 
     def add(self, record: Record) -> None:
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
@@ -63,6 +65,19 @@ class History:
             if not self._warned:
                 warn(f"Metrics cannot be written to {self._folder.path}: {error.strerror}.")
             self._warned = True
+
+
+def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[Record]:
+    """The folder's records up to `step`. Unless `is_logged`, without that of `step` itself."""
+    if not folder.metrics.exists():
+        return []
+    try:
+        content = read_file(folder.metrics, limits.METRICS_FILE)
+    except OSError as error:
+        raise cannot_read(error, folder.metrics, "Check its permissions.") from error
+    last_step = step if is_logged else step - 1
+    records = parse_records(content)
+    return [record for record in records if record["step"] <= last_step]
 
 
 def _scalars(record: Record) -> dict[str, float]:

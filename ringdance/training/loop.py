@@ -1,5 +1,7 @@
 """The training loop, for every data set, launcher and number of ranks."""
 
+from collections.abc import Callable
+
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.training.averaging import update_weight
@@ -26,6 +28,7 @@ def train(
     checkpoints: Checkpoints,
     group: Group,
     alarms: Alarms | None = None,
+    after_first_step: Callable[[], None] | None = None,
 ) -> Progress:
     """Train from `progress` until `stop` or an alarm. Returns the position, which is saved."""
     lead_steps, writer = strategy.exchange.lead_steps, checkpoints.writer
@@ -33,6 +36,7 @@ def train(
     if strategy.runs_behind_host:
         lead_steps = without_waiting(group, lead_steps)
     broken = BrokenImages(batches, settings.max_broken, group, lead_steps)
+    first_step = progress.step + 1
     try:
         while not (stop.wanted(progress) or alarms.cause):
             left_of_epoch = batches.train(progress.epoch, progress.samples_in_epoch)
@@ -40,6 +44,8 @@ def train(
                 rate = learning_rate(settings, progress.epochs_done)
                 outcome = strategy.step(batch, rate)
                 progress = progress.after_step()
+                if progress.step == first_step and after_first_step:
+                    after_first_step()
                 if strategy.average:
                     strategy.average.update(update_weight(settings, progress))
                 report.step(progress, rate, outcome)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -55,7 +56,7 @@ def prepared(flags: Layer, group: Group) -> Iterator[Job]:
     call, stopping = Invocation(**pick(typed, Invocation)), Stopping(**pick(typed, Stopping))
     PULSE.stall_seconds = stopping.stall_timeout
     device = take_hardware(call.device, group, flags.get("launch", Launch()).gpu, call.share_gpu)
-    placement = Placement(call) if group.rank == 0 else None
+    placement = Placement(call, _named_files(flags, typed)) if group.rank == 0 else None
     with ExitStack() as cleanup:
         if placement:
             cleanup.callback(placement.release)
@@ -66,6 +67,12 @@ def prepared(flags: Layer, group: Group) -> Iterator[Job]:
         if not call.evaluate:
             warn_of_slow_transport(start.resolved.settings, strategy.exchange, group, device)
         yield Job(call, stopping, placement, start, batches, strategy, group, cleanup)
+
+
+def _named_files(flags: Layer, typed: Layer) -> list[Path]:
+    """The inputs that are named beside the data and the resumed run."""
+    names = [*flags.get("config", []), typed.get("weights"), typed.get("val_labels")]
+    return [Path(name) for name in names if name]
 
 
 def _start_and_batches(

@@ -6,13 +6,11 @@ from dataclasses import replace
 from parallel import Group
 from ringdance.training import loop
 from ringdance.training.broken_images import BrokenImages
-from ringdance.training.checkpoints import Checkpoints, note_last_save
+from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.config_files import format_config
-from ringdance.training.console import Console, wants_bar
 from ringdance.training.dry_run import estimate_lines
 from ringdance.training.evaluation import evaluate, ways_to_score
 from ringdance.training.failures import together
-from ringdance.training.history import History
 from ringdance.training.lifetime.alarms import Alarms
 from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.preparation import Job, prepared
@@ -21,7 +19,7 @@ from ringdance.training.report import Report, Tally
 from ringdance.training.run_folder import RunFolder, to_json
 from ringdance.training.settings import Layer
 from ringdance.training.summary import closing_line, opening_lines, summarise
-from ringdance.training.wandb_log import WandbLog
+from ringdance.training.takeover import Takeover
 from utils import say
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
@@ -95,35 +93,23 @@ def _train(job: Job) -> str:
     folder = _open(job)
     job.start.release_weights()
     checkpoints = replace(checkpoints, folder=folder)
-    # Saving now makes a run resumable from its first moment, and shows a disk that is too small.
-    is_new = group.broadcast_object(job.placement and not job.placement.in_place)
-    if is_new:
-        with alarms.saving():
-            checkpoints.save(first)
-    elif job.placement and job.placement.source:
-        note_last_save(job.placement.source, first.step)
-    wandb = None
-    with together(group):
-        if job.placement and folder:
-            job.placement.carry_over()
-            folder.write(folder.config, format_config(settings).encode())
-            if settings.wandb != "disabled":
-                wandb = WandbLog(settings, folder.path, job.start.run_id)
-                job.cleanup.callback(wandb.close)
-            mirror = wandb.add if wandb else None
-            report.history = History(folder, first.step, mirror, not first.epoch_is_trained)
-            has_loader = job.batches.loader is not None
-            report.console = Console(settings.epochs, wants_bar(job.call.progress), has_loader)
+    takeover = Takeover(job, report)
+    with alarms.saving():
+        takeover.prepare(checkpoints)
 
     stop = Stop(settings.epochs, settings.desired_acc, job.call.stop_after_steps)
+    # With an epoch's steps all taken, the loop validates and saves before its first step.
+    if first.epoch_is_trained or not takeover.changes_a_run:
+        takeover.complete()
     parts = (job.batches, job.strategy, report, checkpoints, group, alarms)
     try:
         with PULSE.doing("training"):
-            progress = loop.train(first, stop, settings, *parts)
+            progress = loop.train(first, stop, settings, *parts, takeover.complete)
     finally:
         if report.console:
             report.console.close()
-    if progress is first and job.start.resolved.notes and not is_new:
+    takeover.complete()  # If no step was due.
+    if progress is first and job.start.resolved.notes and not takeover.is_new:
         checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
     PULSE.phase = "finishing"
@@ -136,6 +122,6 @@ def _train(job: Job) -> str:
             folder.write(folder.summary, to_json(summary, indent=2))
             reached = stop.reached_accuracy(progress)
             say(closing_line(summary, reached, first, folder.path, alarms.cause))
-    if wandb:
-        wandb.finish(summary)
+    if takeover.wandb:
+        takeover.wandb.finish(summary)
     return status

@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ringdance.training.head_files import remove_unused_folders
+from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
+from ringdance.training.records import RunRecords
 from utils import RunError, UserError, atomic_write, try_lock, warn
 
 RUNS_HOME = Path("checkpoints")
@@ -27,6 +30,8 @@ def to_json(value: Any, indent: int | None = None) -> bytes:
 
 
 class RunFolder:
+    is_staged = False
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.last, self.previous, self.best = (
@@ -64,8 +69,15 @@ class RunFolder:
     @property
     def run_files(self) -> list[Path]:
         """The files here that a new run would destroy."""
-        files = (self.config, self.metrics, self.best, self.previous, self.last)
+        files = [self.config, self.metrics, self.best, self.previous, self.last]
+        if not self._summary_is_of_an_evaluation():
+            files.append(self.summary)
         return [file for file in files if file.exists()]
+
+    def _summary_is_of_an_evaluation(self) -> bool:
+        """`--evaluate --out` leaves such a summary, and may be repeated in the same folder."""
+        summary = RunRecords.read(self.path).summary if self.summary.is_file() else {}
+        return summary.get("status") == "evaluated" and "format_version" in summary
 
     @contextlib.contextmanager
     def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
@@ -100,29 +112,46 @@ class RunFolder:
 
     def read_newest(self) -> Checkpoint:
         """last.pt, or with a warning previous.pt."""
+        opened = self.open_newest()
+        opened.head_files.close()
+        return opened.content
+
+    def open_newest(self) -> OpenCheckpoint:
+        """As `read_newest`, with the classifier's files open."""
         problem = f"{self.last} is missing"
         try:
             if self.last.exists():
-                return read_checkpoint(self.last)
+                return open_checkpoint(self.last)
         except DamagedCheckpoint as damage:
             problem, self._last_is_damaged = str(damage), True
         try:
             if not self.previous.exists():
                 raise DamagedCheckpoint("there is no earlier checkpoint")
-            checkpoint = read_checkpoint(self.previous)
+            opened = open_checkpoint(self.previous)
         except DamagedCheckpoint as damage:
             raise UserError(
                 f"{problem}, and {damage}.\n"
                 "Restore it from a copy, or start again with --overwrite and no resume flag."
             ) from damage
-        step = checkpoint["progress"]["step"]
-        warn(f"{problem}. Falling back to {self.previous}, at step {step}: later steps are lost.")
-        return checkpoint
+        warn(
+            f"{problem}. Falling back to {self.previous}, at step {opened.step}: "
+            "later steps are lost."
+        )
+        return opened
 
     def set_damaged_aside(self) -> None:
         """Otherwise the next save would keep the damaged file in place of the sound one."""
         if self._last_is_damaged:
-            self.last.replace(self.path / "last.pt.damaged")
+            self.set_aside(self.last, "damaged")
+            self._last_is_damaged = False
+
+    def set_aside(self, file: Path, ending: str) -> None:
+        """Add `ending` to the file's name, and a number if that name is taken."""
+        for number in itertools.count(1):
+            name = f"{file.name}.{ending}" if number == 1 else f"{file.name}.{ending}-{number}"
+            if not os.path.lexists(self.path / name):
+                file.replace(self.path / name)
+                return
 
     def best_top1(self) -> float | None:
         with contextlib.suppress(UserError):
@@ -130,14 +159,36 @@ class RunFolder:
         return None
 
     def event_files(self) -> list[Path]:
-        return list(self.tensorboard.glob("events.out.tfevents.*.ringdance"))
+        """With any that a kill has left half written, which TensorBoard would read too."""
+        patterns = ("events.out.tfevents.*.ringdance", ".events.out.tfevents.*.ringdance.partial")
+        return [file for pattern in patterns for file in self.tensorboard.glob(pattern)]
+
+    def own_files(self) -> list[Path]:
+        """All that a run has written here, apart from a large classifier's folders."""
+        files = {self.summary, *self.event_files(), *self.run_files}
+        return sorted(file for file in files if file.exists())
 
     def remove_run(self) -> None:
         """Delete the run's own files and no others."""
-        for file in (self.summary, *self.event_files(), *self.run_files):
+        for file in self.own_files():
             file.unlink(missing_ok=True)
         remove_unused_folders(self.path)
 
     def write(self, file: Path, content: bytes) -> None:
         with self.writing(), atomic_write(file) as output:
             output.write(content)
+
+
+class StagedRun(RunFolder):
+    """The hidden folder in `home` where a new run's first files wait until they are all whole."""
+
+    is_staged = True
+
+    def __init__(self, path: Path, home: RunFolder) -> None:
+        super().__init__(path)
+        self._home = home
+
+    @contextlib.contextmanager
+    def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
+        with self._home.writing(failure):  # Errors name the folder that the user knows.
+            yield

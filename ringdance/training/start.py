@@ -10,10 +10,12 @@ import torch
 import models
 from parallel import Group
 from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from ringdance.data.files.file_list import FileList
 from ringdance.data.images import ImageData
 from ringdance.data.source import Source
 from ringdance.data.sources import Found, find_data, load_data
 from ringdance.data.splits import Data
+from ringdance.disk.paths import real_path
 from ringdance.training import cpu
 from ringdance.training.checkpoint_file import Checkpoint
 from ringdance.training.checks import check_fit, check_settings
@@ -69,10 +71,7 @@ class Start:
 def decide_start(
     typed: Layer, placement: Placement, group: Group, device: torch.device
 ) -> tuple[Start, Data]:
-    typed = typed | {name: str(Path(typed[name]).resolve()) for name in PATHS if name in typed}
-    if not typed.get("weights", "hf:").startswith("hf:"):
-        # Not resolved: in the hub's cache, config.json lies beside the link.
-        typed["weights"] = os.path.abspath(typed["weights"])
+    typed = typed | _absolute_paths(typed)
     if typed.get("weights") and typed.get("pretrained"):
         raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
     start, data = (_resume if placement.checkpoint else _begin)(typed, placement, group, device)
@@ -83,7 +82,26 @@ def decide_start(
         )
     if not placement.call.evaluate:
         check_fit(start.resolved.settings, data)
+    source = source_of(start.resolved.settings, placement.call)
+    placement.refuse_inside(_listed_folders(source, data))
     return start, data
+
+
+def _absolute_paths(typed: Layer) -> Layer:
+    """Checked again, since the working folder's name becomes a part of them."""
+    paths = {name: str(real_path(typed[name])) for name in PATHS if name in typed}
+    if not typed.get("weights", "hf:").startswith("hf:"):
+        # Links stay: in the hub's cache, config.json lies beside the link.
+        paths["weights"] = os.path.abspath(typed["weights"])
+    return check_layer(paths)
+
+
+def _listed_folders(source: Source, data: Data) -> list[Path]:
+    """The folders whose whole content is the data: a pack, or the splits' trees of images."""
+    if source.pack:
+        return [source.pack]
+    lists = [split for split in (data.train, data.val) if isinstance(split, FileList)]
+    return [Path(files.root) for files in lists if len(files) and files.extents is None]
 
 
 def _begin(
@@ -143,12 +161,9 @@ def _resume(
     checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
     progress = Progress.from_state_dict(checkpoint["progress"])
     if not call.evaluate:
-        # best.pt is written first, so after a kill or a fallback it can be ahead of the checkpoint.
-        on_disk = placement.origin.best_top1() if placement.origin else None
-        known = [score for score in (on_disk, progress.best_top1) if score is not None]
-        progress = replace(progress, best_top1=max(known, default=None))
+        progress = replace(progress, best_top1=placement.best_top1)
     steps = Preprocessing.from_description(checkpoint["preprocessing"])
-    head = take_out_head(checkpoint, placement.source or Path(), settings)
+    head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = Start(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
@@ -192,7 +207,7 @@ def _with_facts(
     """`settings` with nothing left to detect, so that a resume elsewhere means the same."""
     facts = {"dataset": data.name, "num_classes": len(data.classes), "val_fraction": val_fraction}
     if source.location:
-        facts["data"] = str(source.location.resolve())
+        facts["data"] = str(real_path(source.location))
     if settings.stem == "auto":
         facts["stem"] = models.stem_for(settings.image_size)
     return settings.model_copy(update=facts)
