@@ -157,15 +157,23 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[Binary
             yield file
             file.flush()
             os.fsync(file.fileno())
+            close_on_windows(file)
             if keep_old_as and path.exists():
                 _keep_as(path, keep_old_as)
             partial.replace(path)
         except BaseException:
             with contextlib.suppress(OSError):
-                if _is_at(file, partial):
+                if not file.closed and _is_at(file, partial):
+                    close_on_windows(file)
                     partial.unlink()
             raise
     sync_folder(path.parent)
+
+
+def close_on_windows(file: BinaryIO) -> None:
+    """Call it before renaming or deleting a locked file. Elsewhere the lock lasts through that."""
+    if sys.platform == "win32":
+        file.close()
 
 
 def _keep_as(source: Path, target: Path) -> None:

@@ -64,7 +64,7 @@ def update_manifest():
 
 CHECK = "data check -j 0"
 TRAIN = f"train photos {TINY} -j 0 --stop-after-steps 0 --out out"
-RESUME = "train --resume run --stop-after-steps 0 --out run"
+RESUME = "train --resume run --epochs 3 --stop-after-steps 3 -j 0 --out run"
 PREDICT = "predict run/last.pt -j 0"
 DEVKIT = "devkit/ILSVRC2012_devkit_t12"
 READERS = {

@@ -219,7 +219,7 @@ def test_repeated_folders_are_listed_once_for_each_path():
         Path(f"classes/{number}").mkdir(parents=True)
         Path(f"classes/{number}/common").symlink_to("../../shared")
         Path(f"classes/{number}/up").symlink_to("..")
-    assert find_files(Source(Path("classes"))).train.labels.tolist() == list(range(1500))
+    assert sorted(find_files(Source(Path("classes"))).train.labels) == list(range(1500))
 
 
 @pytest.mark.slow

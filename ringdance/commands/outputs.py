@@ -12,7 +12,7 @@ from ringdance.commands.places import check_reachable, check_writable
 from ringdance.commands.protected import refuse_own_files
 from ringdance.commands.streams import is_stream, open_stream
 from ringdance.disk.staging import Staging
-from utils import Busy, RunError, UserError, atomic_write, open_locked, printable
+from utils import Busy, RunError, UserError, atomic_write, close_on_windows, open_locked, printable
 
 _OTHER_PLACE = "Name another place with -o."
 # The hidden files beside an output are called .NAME.partial and .NAME.staging.
@@ -113,8 +113,9 @@ def _locked(files: Sequence[Path]) -> Iterator[None]:
     with contextlib.ExitStack() as locks:
         for file in files:
             partial = file.with_name(f".{file.name}.partial")
-            locks.enter_context(open_locked(partial))
+            lock = locks.enter_context(open_locked(partial))
             locks.callback(partial.unlink)
+            locks.callback(close_on_windows, lock)
         yield
 
 

@@ -19,7 +19,7 @@ def check_writable(path: Path, remedy: str, added_bytes: int = 0) -> None:
     lengths = [len(os.fsencode(name)) for name in path.absolute().relative_to(folder).parts]
     lengths[-1] += added_bytes
     # A file system without a limit answers -1.
-    if 0 < os.pathconf(folder, "PC_NAME_MAX") < max(lengths):
+    if hasattr(os, "pathconf") and 0 < os.pathconf(folder, "PC_NAME_MAX") < max(lengths):
         raise _unusable(path, os.strerror(errno.ENAMETOOLONG), remedy)
 
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from ringdance.commands.data_options import path
+from ringdance.disk import staging
 from ringdance.disk.walking import levels
 from ringdance.training.records import RunRecords, is_run
 from utils import UserError, printable, say
@@ -23,8 +24,8 @@ def _runs_below(top: Path) -> list[Path]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Empty for a run, and for a folder that cannot be read."""
-    if is_run(folder):
+    """Empty for a run, for one that is not yet published, and for an unreadable folder."""
+    if is_run(folder) or folder.name == staging.DEFAULT_NAME:
         return []
     try:
         return sorted(filter(os.path.isdir, folder.iterdir()))

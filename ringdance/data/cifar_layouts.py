@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ringdance.data.files.listing import is_hidden
 from ringdance.disk import limits
-from ringdance.disk.archives import DamagedArchive, is_archive, read_members
+from ringdance.disk.archives import DamagedArchive, is_tar, read_members
 from ringdance.disk.reading import open_file, read_file
 from ringdance.disk.walking import is_folder
 from utils import UserError
@@ -93,7 +93,8 @@ def looks_like_cifar(path: Path) -> bool:
     with contextlib.suppress(OSError):
         if path.is_dir():
             return any(_survey(path))
-        return path.suffix.lower() == ".zip" or is_archive(path)
+        # A zip only by its name, because a checkpoint is a zip file too.
+        return path.suffix.lower() == ".zip" or is_tar(path)
     return False
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.client
+import json
 import os
 import time
 import urllib.error
@@ -11,10 +12,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from utils import Busy, UserError, atomic_write, open_locked, printable, progress_bar, say
+from ringdance.disk import limits
+from ringdance.disk.paths import set_aside
+from ringdance.disk.reading import open_file, parse_json, read_file
+from utils import (
+    Busy,
+    UserError,
+    atomic_write,
+    close_on_windows,
+    open_locked,
+    printable,
+    progress_bar,
+    say,
+    warn,
+)
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _CHUNK_BYTES = 2**16
+_RECEIPT_VERSION = 1
 _LINE_SECONDS = 10.0
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _RANGE_NOT_SATISFIABLE = 416
@@ -25,7 +40,8 @@ def download(
 ) -> None:
     """Fetch `url`. `target` appears only once its `checksum` (MD5 or SHA-256, in hex) is right.
 
-    A `target` that exists is kept, unless it is an earlier download that has been damaged.
+    A `target` that exists stays, unless it is an earlier download that has changed since. That
+    one is kept under another name.
     """
     remedy = (
         "Run again to go on, name another source with --mirror URL, "
@@ -33,10 +49,8 @@ def download(
     )
     try:
         with _locked_partial(target) as partial:
-            if is_damaged_download(target):
-                say(printable(f"{target} has been damaged since it was downloaded."))
-            elif target.exists():  # Another job fetched it while this one waited.
-                return
+            if target.exists() and not is_damaged_download(target):
+                return  # Another job fetched it while this one waited.
             say(printable(f"Downloading {url} to {target}"))
             # What an earlier try left may be wrong, so a resumed download gets a second chance.
             for _ in range(2 if partial.seek(0, os.SEEK_END) else 1):
@@ -44,10 +58,7 @@ def download(
                 partial.seek(0)
                 found = _digest(partial, checksum)
                 if found == checksum.lower():
-                    os.fsync(partial.fileno())
-                    with atomic_write(_receipt(target)) as receipt:
-                        receipt.write(found.encode())
-                    Path(partial.name).replace(target)
+                    _publish(partial, target, found)
                     return
                 partial.truncate(0)
     except (OSError, http.client.HTTPException) as error:
@@ -59,13 +70,27 @@ def download(
     )
 
 
+def _publish(partial: BinaryIO, target: Path, checksum: str) -> None:
+    os.fsync(partial.fileno())
+    if target.exists():
+        # It is not deleted, because the user may have put a file of their own in its place.
+        kept = set_aside(target, "damaged")
+        warn(printable(f"{target} had changed since it was downloaded. It is kept as {kept}."))
+    with atomic_write(_receipt(target)) as receipt:
+        entries = {"format_version": _RECEIPT_VERSION, "checksum": checksum}
+        receipt.write(json.dumps(entries).encode())
+    close_on_windows(partial)
+    Path(partial.name).replace(target)
+
+
 def is_damaged_download(target: Path) -> bool:
     """Whether `download` made `target`, and it no longer has the checksum that it had then."""
     try:
-        checksum = _receipt(target).read_text(errors="replace")
-        with target.open("rb") as file:
+        receipt = _receipt(target)
+        checksum = parse_json(read_file(receipt, limits.CONFIG_FILE), receipt)["checksum"]
+        with open_file(target) as file:
             return _digest(file, checksum) != checksum
-    except OSError:
+    except (OSError, ValueError, LookupError, TypeError):
         return False
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ringdance.data.cifar import read_cifar
 from ringdance.data.cifar_layouts import find_copy
-from ringdance.data.download import download
+from ringdance.data.download import download, is_damaged_download
 from ringdance.data.files.file_list import FileData
 from ringdance.data.generated import demo_data, synthetic_data
 from ringdance.data.images import ImageData
@@ -63,16 +63,21 @@ def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
     dataset = source.dataset or ("cifar10" if is_default else None)
     if dataset not in (None, *CIFAR):
         raise _no_data(path, dataset)
-    copy = find_copy(path, dataset) if path.exists() else None
+    name, checksum = _ARCHIVES[dataset or "cifar10"]
     # A path that does not exist is more likely a slip than a wish to download 170 MB.
     may_download = is_default or source.mirror or (dataset and path.is_dir())
+    try:
+        copy = find_copy(path, dataset) if path.exists() else None
+    except UserError:
+        if not (may_download and source.may_download and is_damaged_download(path / name)):
+            raise
+        copy = None
     if copy is None and may_download and not path.is_file():
         if not source.may_download:
             raise UserError(
                 f"CIFAR is not in {path} yet, and this call downloads nothing.\n"
                 "Name the data, or let a run download it: --stop-after-steps 0 does no more."
             )
-        name, checksum = _ARCHIVES[dataset or "cifar10"]
         url = f"{(source.mirror or _OFFICIAL_SITE).removesuffix(name).rstrip('/')}/{name}"
         download(url, path / name, source.mirror_checksum or checksum, show_bar)
         copy = find_copy(path / name, dataset)

@@ -40,7 +40,7 @@ class _CheckedHeader(tarfile.TarInfo):
 
 
 @contextlib.contextmanager
-def _reading_archive(name: FileName) -> Iterator[None]:
+def reading_archive(name: FileName) -> Iterator[None]:
     """Leaves two kinds of error: OSError for a file that cannot be read, and `DamagedArchive`."""
     try:
         with within_memory(name):
@@ -60,18 +60,17 @@ def check_unpacked_size(unpacked_bytes: int, file_bytes: int, name: FileName) ->
         limits.UNPACKING.check(unpacked_bytes // max(1, file_bytes), name)
 
 
-def is_archive(path: Path) -> bool:
-    """Whether it begins as a tar file or ends as a zip file. Raises OSError if it is unreadable."""
-    with open_file(path) as file, contextlib.suppress(DamagedArchive), _reading_archive(path):
-        if not zipfile.is_zipfile(file):
-            _open_tar(file).close()
+def is_tar(path: Path) -> bool:
+    """Whether it begins as a tar file, compressed or not. Raises OSError if it is unreadable."""
+    with open_file(path) as file, contextlib.suppress(DamagedArchive), reading_archive(path):
+        _open_tar(file).close()
         return True
     return False
 
 
 def open_zip(file: IO[bytes], name: FileName) -> zipfile.ZipFile:
     """A zip archive whose table of contents is within the limits."""
-    with _reading_archive(name):
+    with reading_archive(name):
         archive = zipfile.ZipFile(file)
     members = archive.infolist()
     limits.ARCHIVE_MEMBERS.check(len(members), name)
@@ -82,7 +81,7 @@ def open_zip(file: IO[bytes], name: FileName) -> zipfile.ZipFile:
 def list_plain_tar(file: IO[bytes], name: FileName) -> Iterator[tarfile.TarInfo]:
     """The members of the uncompressed tar that begins at the position of `file`."""
     file_bytes = _size(file)
-    with _reading_archive(name), tarfile.TarFile(fileobj=file, tarinfo=_CheckedHeader) as tar:
+    with reading_archive(name), tarfile.TarFile(fileobj=file, tarinfo=_CheckedHeader) as tar:
         for member in _members(tar, name, limits.IMAGE_TAR_MEMBERS):
             if member.isfile() and member.offset_data + member.size > file_bytes:
                 raise DamagedArchive("unexpected end of data")
@@ -94,7 +93,7 @@ def list_plain_tar(file: IO[bytes], name: FileName) -> Iterator[tarfile.TarInfo]
 
 def read_members(path: Path, wanted: Wanted, limit: Limit) -> dict[PurePosixPath, bytes]:
     """The `wanted` files of a tar or zip archive. One over `limit` is refused before it is read."""
-    with open_file(path) as file, _reading_archive(path):
+    with open_file(path) as file, reading_archive(path):
         # A tar file comes first, because one whose last member is a zip file passes for a zip too.
         try:
             tar = _open_tar(file)

@@ -1,5 +1,6 @@
-"""Comparing paths by the files that they lead to, whatever their spelling or links."""
+"""Comparing paths by the files that they lead to, and moving a file out of the way."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,6 +29,13 @@ def lies_within(path: Path, place: Path) -> bool:
     if os.path.islink(path):
         candidates += [folder_of_link, *folder_of_link.parents]
     return any(is_same(candidate, place) for candidate in candidates)
+
+
+def set_aside(file: Path, ending: str) -> Path:
+    """Add `ending` to the file's name, and a number if that name is taken. Returns the new path."""
+    endings = itertools.chain([ending], (f"{ending}-{number}" for number in itertools.count(2)))
+    paths = (file.with_name(f"{file.name}.{each}") for each in endings)
+    return file.replace(next(path for path in paths if not os.path.lexists(path)))
 
 
 def refuse_overlap(output: Path, inputs: Iterable[Path], remedy: str) -> None:

@@ -5,15 +5,15 @@ user. Loader workers use this module, so it imports no torch.
 """
 
 import contextlib
-import io
 import json
 import os
 import re
 import select
 import stat
+import sys
 import tomllib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 from ringdance.disk import limits
 from ringdance.disk.limits import Limit, Refused, refused
@@ -38,10 +38,10 @@ def cannot_read(error: OSError, name: FileName, remedy: str) -> UserError:
     return UserError(f"{shown} cannot be read: {error.strerror or error}.\n{remedy}")
 
 
-def open_file(path: FileName) -> io.BufferedReader:
+def open_file(path: FileName, buffering: int = -1) -> BinaryIO:
     """Open a regular file for reading. A pipe or a device is refused at once."""
     with contextlib.ExitStack() as on_failure:
-        file = on_failure.enter_context(open(path, "rb", opener=open_without_waiting))
+        file = on_failure.enter_context(open(path, "rb", buffering, opener=open_without_waiting))
         mode = os.fstat(file.fileno()).st_mode
         if not stat.S_ISREG(mode):
             raise _wrong_kind(path, mode)
@@ -51,65 +51,42 @@ def open_file(path: FileName) -> io.BufferedReader:
 
 def open_without_waiting(path: FileName, flags: int) -> int:
     """An `opener` for `open`. A plain open of a named pipe waits until its other end is opened."""
+    if sys.platform == "win32":  # It has no such pipes.
+        return os.open(path, flags)
     try:
         return os.open(path, flags | os.O_NONBLOCK)
     except BlockingIOError:  # A file server holds a lease on this regular file, and will return it.
         return os.open(path, flags)
 
 
-def read_file(path: FileName, limit: Limit, allow_pipe: bool = False) -> bytes:
+def read_file(
+    path: FileName,
+    limit: Limit,
+    allow_pipe: bool = False,
+    check: Callable[[IO[bytes], int], None] | None = None,
+) -> bytes:
     """A whole file. One that is over `limit` is refused by its size, before any of it is read.
 
-    `allow_pipe` is for files that users name, which may be `<(command)` or /dev/stdin.
+    `allow_pipe` is for files that users name, which may be `<(command)` or /dev/stdin. `check`
+    gets a regular file and its size before the read, and may raise.
     """
-    return read_checked(path, limit, allow_pipe, check=lambda descriptor, size: None)
-
-
-def read_checked(
-    path: FileName, limit: Limit, allow_pipe: bool, check: Callable[[int, int], None]
-) -> bytes:
-    """As `read_file`. `check` gets a regular file's descriptor and size, and may raise."""
-    # Every image is read through here, and a file object would ask for its size twice more.
-    descriptor = open_without_waiting(path, os.O_RDONLY)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            return _read_special(descriptor, status, path, limit, allow_pipe)
-        limit.check(status.st_size, path)
-        check(descriptor, status.st_size)
-        return read_range(descriptor, 0, status.st_size, path)
-    finally:
-        os.close(descriptor)
-
-
-def read_range(descriptor: int, offset: int, length: int, name: FileName) -> bytes:
-    """`length` bytes at `offset`, or fewer where the file ends. Threads may share `descriptor`."""
-    try:
-        content = os.pread(descriptor, length, offset)
-        while len(content) < length:  # One call gives 2 GiB at most.
-            more = os.pread(descriptor, length - len(content), offset + len(content))
-            if not more:
-                break
-            content += more
-    except MemoryError as error:
-        raise _out_of_memory(name) from error
-    return content
-
-
-def _read_special(
-    descriptor: int, status: os.stat_result, path: FileName, limit: Limit, allow_pipe: bool
-) -> bytes:
-    is_pipe = stat.S_ISFIFO(status.st_mode)
-    is_null = os.path.samestat(status, os.stat(os.devnull))
-    if not (allow_pipe and (is_pipe or is_null or os.isatty(descriptor))):
+    with open(path, "rb", buffering=0, opener=open_without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode):
+            limit.check(status.st_size, path)
+            if check:
+                check(file, status.st_size)
+            with within_memory(path):
+                return file.read()
+        is_pipe = stat.S_ISFIFO(status.st_mode)
+        is_null = os.path.samestat(status, os.stat(os.devnull))
+        if allow_pipe and (is_pipe or is_null or file.isatty()):
+            return _read_pipe(file, path, limit)
         raise _wrong_kind(path, status.st_mode)
-    with open(descriptor, "rb", buffering=0, closefd=False) as file:
-        return _read_pipe(file, path, limit)
 
 
 def _wrong_kind(path: FileName, mode: int) -> Refused:
-    kinds = {stat.S_IFIFO: "a pipe", stat.S_IFDIR: "a directory"}
-    kind = kinds.get(stat.S_IFMT(mode), "a device")
+    kind = "a pipe" if stat.S_ISFIFO(mode) else "a device"
     return refused(path, f"it is {kind}, not a regular file", _NAME_A_FILE)
 
 
@@ -145,12 +122,8 @@ def within_memory(name: FileName) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise _out_of_memory(name) from error
-
-
-def _out_of_memory(name: FileName) -> Refused:
-    remedy = "Check that it is the right file, or give the job more memory."
-    return refused(name, "it does not fit in memory", remedy)
+        remedy = "Check that it is the right file, or give the job more memory."
+        raise refused(name, "it does not fit in memory", remedy) from error
 
 
 def parse_json(content: bytes, name: FileName) -> Any:

@@ -22,6 +22,8 @@ from utils import sync_folder
 # What file systems without links answer, such as exFAT, some SMB shares and mounted buckets.
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 
+DEFAULT_NAME = ".staging"
+
 
 class Staging:
     """A hidden place in `folder`, where the next version of its files is written below `new`.
@@ -29,7 +31,7 @@ class Staging:
     The caller holds a lock that keeps other writers out. All methods may raise OSError.
     """
 
-    def __init__(self, folder: Path, name: str = ".staging") -> None:
+    def __init__(self, folder: Path, name: str = DEFAULT_NAME) -> None:
         self.folder, self.path = folder, folder / name
         self.new = self.path / "new"
         self._old, self._current = self.path / "old", self.path / "current"

@@ -9,6 +9,7 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from ringdance.disk.paths import set_aside
 from ringdance.training.checkpoint_file import Checkpoint, best_part, write_checkpoint
 from ringdance.training.head_files import HeadFiles
 from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
@@ -52,7 +53,7 @@ class BestModel:
         """Make the model `folder`'s best.pt. An unfit file of that name is kept under another."""
         with folder.writing():
             if self._set_aside_as:
-                folder.set_aside(folder.best, self._set_aside_as)
+                set_aside(folder.best, self._set_aside_as)
             if best := self._to_write:
                 if not self._in_place:
                     best.head_files.copy(best.content.get("head_files", ()), folder.path)

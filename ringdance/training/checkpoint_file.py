@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ringdance.disk.archives import open_zip
 from ringdance.disk.limits import Refused
 from ringdance.disk.reading import cannot_read, open_file, within_memory
 from ringdance.training.checkpoint_layout import check_layout
@@ -88,7 +89,7 @@ def _load(file: BinaryIO, path: Path) -> Any:
     """None if the file holds objects that only code could make."""
     try:
         # torch.load itself does not notice changed bytes inside a tensor.
-        if member := zipfile.ZipFile(file).testzip():
+        if member := open_zip(file, path).testzip():
             raise zipfile.BadZipFile(f"wrong checksum in {member}")
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True)

@@ -15,6 +15,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
 from ringdance.training.background_write import BackgroundWrite
 from ringdance.training.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
+from ringdance.training.checkpoint_layout import loading_training_state
 from ringdance.training.earlier_norms import count_converted_norms
 from ringdance.training.failures import together
 from ringdance.training.head_files import remove_unused_folders
@@ -43,12 +44,15 @@ class Checkpoints:
 
     def restore(self) -> None:
         """Set up all but the model's shared weights, which the network already has."""
-        checkpoint, device = self.start.checkpoint, self.strategy.device
         position = [self.start.resolved.settings.seed, self.group.rank, self.start.progress.step]
         torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
         self.strategy.steps_taken = self.start.progress.step
-        if checkpoint is None:
-            return
+        if self.start.checkpoint is not None:
+            with loading_training_state():
+                self._load(self.start.checkpoint)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        device = self.strategy.device
         for section in ("optimizer", "live_model"):
             if head := self._head:
                 head.load(checkpoint, section, self.start.stored_head)

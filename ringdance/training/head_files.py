@@ -10,7 +10,6 @@ import re
 import secrets
 import shutil
 import sys
-import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +19,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ringdance.disk.archives import DamagedArchive, open_zip, reading_archive
+from ringdance.disk.reading import open_file
 from ringdance.training.checkpoint_layout import HEAD_FOLDER
 from utils import UserError, atomic_write
 
@@ -175,14 +176,19 @@ def folders_named_by(checkpoint: Path) -> list[Path]:
     folders = head_folders(checkpoint.parent)
     if not (folders and checkpoint.is_file()):
         return []
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
-        pickles = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
-        return [f for f in folders if any(f.name.encode() in content for content in pickles)]
-    return []
+    try:
+        with open_file(checkpoint) as file, reading_archive(checkpoint):
+            archive = open_zip(file, checkpoint)
+            names = [name for name in archive.namelist() if name.endswith("data.pkl")]
+            pickles = list(map(archive.read, names))
+    except DamagedArchive:
+        return []
+    return [f for f in folders if any(f.name.encode() in content for content in pickles)]
 
 
 def remove_unused_folders(run: Path) -> None:
     """A user's own copies of a checkpoint in the run's folder keep their files too."""
-    used = {folder for checkpoint in run.glob("*.pt") for folder in folders_named_by(checkpoint)}
+    checkpoints = [*run.glob("*.pt"), *run.glob("best.pt.other*")]
+    used = {folder for checkpoint in checkpoints for folder in folders_named_by(checkpoint)}
     for folder in set(head_folders(run)) - used:
         shutil.rmtree(folder)

@@ -10,6 +10,7 @@ from ringdance.disk.paths import is_same, real_path, refuse_overlap
 from ringdance.disk.staging import Staging
 from ringdance.training.best_model import BestModel
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint
+from ringdance.training.checkpoint_layout import check_resumable
 from ringdance.training.head_files import HeadFiles, remove_unused_folders
 from ringdance.training.history import records_until
 from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
@@ -88,6 +89,7 @@ class Placement:
             opened = self._read(self.source)
             self.checkpoint, self.head_files = opened.content, opened.head_files
             if not self.call.evaluate:
+                self._refuse_unresumable(opened)
                 self._position = Progress.from_state_dict(opened.content["progress"])
                 self._best = BestModel(opened, self.origin, self.in_place)
 
@@ -247,10 +249,12 @@ class Placement:
                 opened = open_checkpoint(source)
             except DamagedCheckpoint as damage:
                 raise UserError(f"{damage}.\nName a run's folder or a whole file.") from damage
-        if not self.call.evaluate and "optimizer" not in opened.content:
-            opened.head_files.close()
+        return opened
+
+    def _refuse_unresumable(self, opened: OpenCheckpoint) -> None:
+        if "optimizer" not in opened.content:
             raise UserError(
-                f"{source} holds weights alone, and no optimizer state to go on from.\n"
+                f"{self.source} holds weights alone, and no optimizer state to go on from.\n"
                 "Resume the run's folder, or validate this file with --evaluate."
             )
-        return opened
+        check_resumable(opened.content, opened.path)

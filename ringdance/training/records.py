@@ -135,7 +135,10 @@ class RunRecords:
 
     @property
     def best_top1(self) -> float | None:
-        found = [self.summary.get("best_top1"), (self.summary.get("val") or {}).get("top1")]
+        """The score of best.pt if the summary has it. A record's model may have been lost."""
+        if self.summary.get("best_top1") is not None:
+            return self.summary["best_top1"]
+        found = [(self.summary.get("val") or {}).get("top1")]
         found += [record.get("val", {}).get("top1") for record in self.epochs]
         return max((score for score in found if score is not None), default=None)
 

@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import json
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ringdance.disk.paths import set_aside
 from ringdance.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ringdance.training.head_files import remove_unused_folders
 from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
@@ -142,16 +142,8 @@ class RunFolder:
     def set_damaged_aside(self) -> None:
         """Otherwise the next save would keep the damaged file in place of the sound one."""
         if self._last_is_damaged:
-            self.set_aside(self.last, "damaged")
+            set_aside(self.last, "damaged")
             self._last_is_damaged = False
-
-    def set_aside(self, file: Path, ending: str) -> None:
-        """Add `ending` to the file's name, and a number if that name is taken."""
-        for number in itertools.count(1):
-            name = f"{file.name}.{ending}" if number == 1 else f"{file.name}.{ending}-{number}"
-            if not os.path.lexists(self.path / name):
-                file.replace(self.path / name)
-                return
 
     def best_top1(self) -> float | None:
         with contextlib.suppress(UserError):

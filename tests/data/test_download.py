@@ -70,6 +70,7 @@ def test_a_damaged_download_is_fetched_again(fetch, server):
     fetch()
     assert TARGET.read_bytes() == CONTENT
     assert not is_damaged_download(TARGET)
+    assert Path("data/file.damaged").read_bytes() == CONTENT[:1000]
 
 
 def test_a_users_own_file_is_never_replaced(fetch, server):
@@ -124,6 +125,20 @@ def test_two_jobs_share_one_download(fetch, server):
 def mirror(server, tmp_path):
     server.content = pack(write_cifar(tmp_path / "served"), tmp_path / "a.tgz").read_bytes()
     return f"-a lenet -b 32 --epochs 1 --mirror {server.url}/cifar/"
+
+
+def test_a_run_replaces_its_damaged_download_and_no_other_archive(call, mirror, server):
+    flags = f"{mirror} --mirror-checksum {hashlib.sha256(server.content).hexdigest()}"
+    archive = Path("data/cifar-10-python.tar.gz")
+    call(flags, "--stop-after-steps 0").succeeded()
+    os.truncate(archive, 1000)
+    assert "had changed" in call(flags, "--stop-after-steps 0").succeeded().err
+    assert archive.read_bytes() == server.content
+
+    os.truncate(archive, 1000)
+    Path("data", f".{archive.name}.downloaded").unlink()
+    call(flags).refused("not a whole tar or zip archive")
+    assert len(server.requests) == 2
 
 
 def test_the_official_checksum_guards_a_mirror_too(call, mirror):

@@ -4,14 +4,14 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import BinaryIO, NamedTuple, Self
+from typing import IO, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ringdance.data.pixels.decoding import BrokenImage, check_first_bytes
 from ringdance.disk import limits
-from ringdance.disk.reading import open_file, read_checked, read_range
+from ringdance.disk.reading import open_file, read_file, within_memory
 
 _MOST_OPEN_FILES = 700  # All shards of ImageNet, and well below the usual limit of 1,024.
 # A larger file is read only if it begins as an image. A smaller one is not worth the extra call.
@@ -120,16 +120,10 @@ class FileData:
     digest: str = ""
 
 
-def _check_if_large(descriptor: int, size: int, offset: int = 0) -> None:
+def _check_if_large(file: IO[bytes], size: int) -> None:
     if size > _LARGE_FILE_BYTES:
-        check_first_bytes(os.pread(descriptor, _FIRST_BYTES, offset))
-
-
-def read_member(descriptor: int, location: Location) -> bytes:
-    """The image at `location`, from the open tar file. It is short if the tar file ends early."""
-    limits.IMAGE_FILE.check(location.length, location.path)
-    _check_if_large(descriptor, location.length, location.offset)
-    return read_range(descriptor, location.offset, location.length, location.path)
+        check_first_bytes(file.read(_FIRST_BYTES))
+        file.seek(0)
 
 
 class FileReader:
@@ -141,7 +135,7 @@ class FileReader:
     def read(self, location: Location) -> bytes:
         try:
             if not location.member:
-                return read_checked(
+                return read_file(
                     location.path, limits.IMAGE_FILE, allow_pipe=True, check=_check_if_large
                 )
             content = self._read_member(location)
@@ -152,13 +146,23 @@ class FileReader:
         return content
 
     def _read_member(self, location: Location) -> bytes:
-        return read_member(self._tar(location.path).fileno(), location)
+        limits.IMAGE_FILE.check(location.length, location.path)
+        if location.length > _LARGE_FILE_BYTES:
+            check_first_bytes(self._read_range(location.path, location.offset, _FIRST_BYTES))
+        with within_memory(location.path):
+            return self._read_range(location.path, location.offset, location.length)
+
+    def _read_range(self, path: str, offset: int, length: int) -> bytes:
+        tar = self._tar(path)
+        tar.seek(offset)
+        return tar.read(length)
 
     def _tar(self, path: str) -> BinaryIO:
         if path not in self._open:
             if len(self._open) >= _MOST_OPEN_FILES:
                 self._open.popitem()[1].close()
-            self._open[path] = open_file(path)
+            # A buffer is as large as the file system's blocks: megabytes on some clusters.
+            self._open[path] = open_file(path, buffering=0)
         return self._open[path]
 
     def __del__(self) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ringdance.data.files.file_list import FileReader, Location, read_member
+from ringdance.data.files.file_list import FileReader, Location
 from ringdance.data.pixels.decoding import BrokenImage
 from utils import chunks
 
@@ -17,12 +17,12 @@ class _SharedReader(FileReader):
         super().__init__()
         self._lock = threading.Lock()
 
-    def _read_member(self, location: Location) -> bytes:
+    def _read_range(self, path: str, offset: int, length: int) -> bytes:
         with self._lock:
             # A descriptor of its own, since another thread may close the file to make room.
-            descriptor = os.dup(self._tar(location.path).fileno())
+            descriptor = os.dup(self._tar(path).fileno())
         try:
-            return read_member(descriptor, location)
+            return os.pread(descriptor, length, offset)
         finally:
             os.close(descriptor)
 

@@ -49,7 +49,7 @@ def index_name(split: str) -> str:
 
 def checksum(path: Path) -> Checksum:
     with open_file(path) as file:
-        digest = hashlib.file_digest(file, "sha256")
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
         return Checksum(bytes=file.tell(), sha256=digest.hexdigest())
 
 
