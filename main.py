@@ -7,9 +7,9 @@ torchrun --nproc-per-node N main.py [DATA] [FLAGS]
 import sys
 from collections.abc import Sequence
 
+from ringdance.config.flags import parse_flags
+from ringdance.runtime.failures import report_unconnected
 from ringdance.training import job
-from ringdance.training.failures import report_unconnected
-from ringdance.training.flags import parse_flags
 from utils import RunError
 
 

@@ -7,10 +7,10 @@
 This script starts MPI and Horovod, and ends all ranks if one fails. The trainer is the one that
 main.py runs. The steps of a Horovod program are in these places:
 
-    hvd.init                     ringdance/training/joining.py      join_horovod
-    pinning the device           ringdance/training/device.py       take_hardware
-    scaling the rate             ringdance/training/resolve.py      _resolve_rate
-    warm-up                      ringdance/training/schedule.py     learning_rate
+    hvd.init                     ringdance/runtime/joining.py      join_horovod
+    pinning the device           ringdance/runtime/device.py       take_hardware
+    scaling the rate             ringdance/config/resolve.py      _resolve_rate
+    warm-up                      ringdance/optim/schedule.py     learning_rate
     broadcasting parameters      ringdance/training/network.py      build_network
     broadcasting the optimizer   ringdance/training/preparation.py  _start_and_batches
     allreduce of gradients       parallel/allreduce.py              GradientReducer
@@ -22,10 +22,10 @@ import functools
 import sys
 from collections.abc import Sequence
 
+from ringdance.config.flags import parse_flags
+from ringdance.runtime.failures import report_unconnected
+from ringdance.runtime.joining import join_horovod
 from ringdance.training import job
-from ringdance.training.failures import report_unconnected
-from ringdance.training.flags import parse_flags
-from ringdance.training.joining import join_horovod
 from utils import RunError
 
 

@@ -22,8 +22,8 @@ def ringdance(classes: int) -> tuple[int, Step]:
     """As in the trainer, with its top-1 and its check for overflow."""
     from parallel import ShardedLinear
     from parallel.horovod_group import start_horovod
-    from ringdance.training.cpu import keep_freed_memory
-    from ringdance.training.device import take_hardware
+    from ringdance.runtime.cpu import keep_freed_memory
+    from ringdance.runtime.device import take_hardware
 
     group = start_horovod()
     take_hardware("cpu", group)

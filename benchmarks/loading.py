@@ -20,7 +20,7 @@ from benchmarks.measure import describe_machine, spread
 from benchmarks.photographs import image_folder, lay_out
 from benchmarks.trainer_input import training_batches
 from ringdance import commands
-from ringdance.training.cpu import keep_freed_memory
+from ringdance.runtime.cpu import keep_freed_memory
 
 _BATCH = 25
 _PEER = "ImageFolder"

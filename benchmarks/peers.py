@@ -25,8 +25,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.photographs import image_folder
 from parallel import SoloGroup
 from ringdance.bench.timing import clock
-from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
-from ringdance.training.gpu_sharing import pose_as_separate_hosts
+from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
+from ringdance.runtime.gpu_sharing import pose_as_separate_hosts
 from utils import say
 
 

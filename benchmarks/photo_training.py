@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from benchmarks.measure import ROOT, describe_machine, measure, spread
 from benchmarks.peers import TunedTrainer
 from benchmarks.photographs import image_folder, lay_out
-from ringdance.training.cpu import usable_cpus
+from ringdance.runtime.cpu import usable_cpus
 
 _WARM_EPOCHS = 1
 

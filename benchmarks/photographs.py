@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torchvision import datasets, transforms
 
-from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.data.files.listing import is_image_name
+from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
 
 _MOST_PHOTOGRAPHS = 1000
 

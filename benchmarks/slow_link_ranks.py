@@ -20,10 +20,10 @@ import models
 from parallel import Group, SoloGroup, TorchGroup
 from parallel.horovod_group import start_horovod
 from parallel.mpi_progress import Transfer
+from ringdance.config.flags import parse_flags
+from ringdance.runtime.cpu import keep_freed_memory
+from ringdance.strategies.gossip import GossipExchange
 from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.cpu import keep_freed_memory
-from ringdance.training.exchanges.gossip import GossipExchange
-from ringdance.training.flags import parse_flags
 from ringdance.training.run import run
 from ringdance.training.strategy import StepOutcome, Strategy
 from utils import chunks

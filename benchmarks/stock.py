@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 from torchvision import transforms
 
 from ringdance.data.images import ImageData
-from ringdance.data.sources import Source, load_data
+from ringdance.data.readers.sources import Source, load_data
 
 WARMUP_STEPS = 3
 # A part of the set is enough for timing, and keeps the peer's memory low.

@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 
 from parallel import SoloGroup
+from ringdance.config.flags import parse_flags
+from ringdance.config.resolve import combine_typed
+from ringdance.config.settings import Invocation, pick
 from ringdance.data.batches import Batches
+from ringdance.runs.placement import Placement
 from ringdance.training.feeding import make_batches, share_data
-from ringdance.training.flags import parse_flags
-from ringdance.training.placement import Placement
-from ringdance.training.resolve import combine_typed
-from ringdance.training.settings import Invocation, pick
 from ringdance.training.start import decide_start
 
 

@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from ringdance._moved import keep_old_paths
+
 if TYPE_CHECKING:
     from ringdance.inference.predicting import predict
 
 __all__ = ["__version__", "predict"]
 __version__ = "0.1.0"
+
+keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

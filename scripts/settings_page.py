@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from ringdance.training.flags import choices_of
-from ringdance.training.schema import range_of, traits
-from ringdance.training.settings import GROUPS, TIME_LIMIT_SECONDS, flags_of
+from ringdance.config.flags import choices_of
+from ringdance.config.schema import range_of, traits
+from ringdance.config.settings import GROUPS, TIME_LIMIT_SECONDS, flags_of
 
 _OPENING = """\
 # Settings

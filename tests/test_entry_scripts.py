@@ -4,7 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ringdance.training.failures import AgreedFailure
+from ringdance.runtime.failures import AgreedFailure
 from ringdance.training.strategy import Strategy
 from tests.support.launch import (
     BIN,

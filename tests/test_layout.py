@@ -1,59 +1,90 @@
 """The rules of docs/architecture.md that a program can check."""
 
 import ast
+import graphlib
 
 import pytest
 
 from models.classifier import BLOCK_ROWS
 from parallel import sharded_linear
-from tests.support.launch import ROOT
+from ringdance._moved import MOVED
+from tests.support.launch import PYTHON, ROOT, launch
 
-_LIBRARIES = {"utils", "models", "parallel"}
-_BELOW_TRAINING = {*_LIBRARIES, "ringdance", "disk", "data", "kernels"}
-MAY_IMPORT = {
-    "utils": set(),
-    "models": set(),
-    "parallel": set(),
-    "install": {"utils"},
-    "disk": {"utils"},
-    "recipes": set(),
-    "kernels": {"utils", "disk", "models"},
-    "data": {"utils", "disk", "parallel"},
-    "training": _BELOW_TRAINING,
-    "inference": {*_BELOW_TRAINING, "training"},
-    "reports": {*_BELOW_TRAINING, "training"},
-    "bench": {*_BELOW_TRAINING, "training"},
-    "commands": {*_BELOW_TRAINING, "training", "inference", "reports", "bench", "install"},
-    "ringdance": {"inference"},
-    "main": {"utils", "training"},
-    "main_horovod": {"utils", "training"},
+# A part may import only from the rows above its own, and nothing from its own row.
+ROWS = [
+    {"utils", "models", "parallel"},
+    {"disk", "recipes", "install"},
+    {"data", "kernels"},
+    {"config"},
+    {"optim", "runs"},
+    {"runtime"},
+    {"strategies"},
+    {"training"},
+    {"inference", "reports", "bench"},
+    {"commands", "main", "main_horovod"},
+]
+# Narrower rules, for parts that must work without the rest.
+ONLY = {"install": {"utils"}, "disk": {"utils"}, "optim": {"utils", "models", "config"}}
+SOURCES = ("*.py", "models/**/*.py", "parallel/**/*.py", "ringdance/**/*.py")
+FILES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for pattern in SOURCES
+    for file in ROOT.glob(pattern)
 }
-OUTSIDE = {"tests", "benchmarks"}
+# The package's front door has the version, and imports the rest only when it is asked for.
+FRONT_DOOR = ("ringdance", "ringdance._moved")
 
 
 def part_of(module):
-    first, second, *_ = [*module.split("."), None]
-    is_package = first == "ringdance" and second and (ROOT / first / second).is_dir()
-    return second if is_package else first
+    return module.removeprefix("ringdance.").partition(".")[0]
 
 
 def imported(file):
+    """Every module that a file names, also within functions and for type checking."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{file} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}"
+                yield name if name in FILES or name in MOVED else node.module
 
 
-@pytest.mark.parametrize("pattern", ["*.py", "models/*.py", "parallel/*.py", "ringdance/**/*.py"])
-def test_imports_point_one_way(pattern):
-    files = list(ROOT.glob(pattern))
-    assert files
-    for file in files:
-        own = part_of(".".join(file.relative_to(ROOT).with_suffix("").parts))
-        used = set(map(part_of, imported(file))) & {*MAY_IMPORT, *OUTSIDE}
-        assert used - {own} <= MAY_IMPORT[own], file
+@pytest.fixture(scope="module")
+def imports():
+    return {module: set(imported(file)) for module, file in FILES.items()}
+
+
+def test_imports_point_one_way(imports):
+    row_of = {part: number for number, row in enumerate(ROWS) for part in row}
+    for module in imports.keys() - FRONT_DOOR:
+        own = part_of(module)
+        others = {part_of(name) for name in imports[module] & FILES.keys() - set(FRONT_DOOR)}
+        for other in others - {own}:
+            assert row_of[other] < row_of[own], f"{module} imports {other}"
+            assert other in ONLY.get(own, row_of), f"{module} imports {other}"
+        if own in ROWS[0]:
+            assert not imports[module] & set(FRONT_DOOR), module
+        assert not {"tests", "benchmarks"} & set(map(part_of, imports[module])), module
+
+
+def test_no_files_import_one_another_in_a_circle(imports):
+    graph = {module: used & FILES.keys() for module, used in imports.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # Its error names the circle.
+
+
+def test_the_project_uses_no_path_of_an_earlier_release():
+    folders = ("benchmarks", "scripts", "tests")
+    others = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    for file in (*FILES.values(), *others):
+        assert not MOVED.keys() & set(imported(file)), file
+
+
+@pytest.mark.slow
+def test_the_settings_need_no_torch():
+    modules = ", ".join(module for module in FILES if part_of(module) == "config")
+    launch(PYTHON, ("-c", f"import sys, {modules}; assert 'torch' not in sys.modules")).succeeded()
 
 
 def test_the_two_libraries_draw_a_classifier_in_the_same_blocks():

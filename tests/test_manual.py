@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ringdance import commands
-from ringdance.training.flags import parse_flags
+from ringdance.config.flags import parse_flags
 from tests.support.launch import ROOT
 from tests.support.pictures import CLASSES, TINY
 

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ringdance.config.files import format_config, read_config, recipe_names
+from ringdance.config.resolve import Ranks, resolve_new
+from ringdance.config.settings import Options, Settings, check_layer
 from ringdance.data.files.label_files import read_labels
 from ringdance.data.order import BatchPlan, epoch_order, epoch_views
-from ringdance.data.source import Source, find_files
-from ringdance.data.sources import load_data
-from ringdance.training.config_files import format_config, read_config, recipe_names
-from ringdance.training.resolve import Ranks, resolve_new
-from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Options, Settings, check_layer
+from ringdance.data.readers.source import Source, find_files
+from ringdance.data.readers.sources import load_data
+from ringdance.optim.schedule import learning_rate
 from tests.support.cifar_files import pack, pictures, write_cifar
 from utils import UserError
 

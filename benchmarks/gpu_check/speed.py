@@ -17,7 +17,7 @@ from benchmarks.gpu_check.processes import launcher_words
 from benchmarks.gpu_check.trial import Finding, Trial
 from benchmarks.measure import ROOT, spread
 from benchmarks.photographs import lay_out
-from ringdance.training.cpu import usable_cpus
+from ringdance.runtime.cpu import usable_cpus
 
 _PEER_ENGINES = {"tuned DDP": "ddp", "stock Horovod": "horovod"}
 

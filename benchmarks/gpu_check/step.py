@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.gpu_check.trial import Finding, Trial
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
-from ringdance.data.shared_batches import SharedBatches
+from ringdance.data.loaders.shared_batches import SharedBatches
 from ringdance.training.preparation import prepared
 from ringdance.training.strategy import StepOutcome, Strategy
 

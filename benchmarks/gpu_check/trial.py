@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.gpu_check.pictures import write_coloured_classes
 from parallel import Group
+from ringdance.config.flags import parse_flags
+from ringdance.config.settings import Layer
 from ringdance.data import uploads
+from ringdance.runtime.failures import AgreedFailure
 from ringdance.training import gate
-from ringdance.training.failures import AgreedFailure
-from ringdance.training.flags import parse_flags
 from ringdance.training.run import run
-from ringdance.training.settings import Layer
 from utils import RunError, say
 
 T = TypeVar("T")

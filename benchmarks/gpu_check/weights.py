@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu_check.trial import Finding, Trial, read_summary, read_weights
 from parallel import horovod_group
-from ringdance.training.failures import from_first_rank
+from ringdance.runtime.failures import from_first_rank
 
 TOLERANCE = 1e-9
 _EXACT = "--precision fp64 --warmup-epochs 0 --lr 0.02 --overwrite"

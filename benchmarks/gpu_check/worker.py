@@ -17,9 +17,9 @@ from benchmarks.gpu_check.parts import ONE_PROCESS, Check
 from benchmarks.gpu_check.trial import Finding, Trial
 from benchmarks.gpu_check.workspace import Workspace
 from parallel import Group
+from ringdance.runtime.failures import AgreedFailure
+from ringdance.runtime.joining import join_as_launched, join_torch
 from ringdance.training import job
-from ringdance.training.failures import AgreedFailure
-from ringdance.training.joining import join_as_launched, join_torch
 from utils import say
 
 # The warnings of fast paths that gave way to plain ones: ringdance's, SyncBatchNorm's and dynamo's.

@@ -13,16 +13,16 @@ import torch
 from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
 from ringdance.bench.timing import allreduce_seconds, clock, wire_seconds
+from ringdance.config.flags import parse_flags
+from ringdance.config.launcher import launcher_size
+from ringdance.config.settings import Layer, Stopping, pick
 from ringdance.data.batches import Batch
+from ringdance.runtime.cpu import peak_resident_mib
+from ringdance.runtime.failures import report_unconnected
+from ringdance.runtime.joining import join_as_launched, join_torch
+from ringdance.runtime.pulse import PULSE
 from ringdance.training import job as process
-from ringdance.training.cpu import peak_resident_mib
-from ringdance.training.failures import report_unconnected
-from ringdance.training.flags import parse_flags
-from ringdance.training.joining import join_as_launched, join_torch
-from ringdance.training.launcher import launcher_size
-from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.preparation import Job, prepared
-from ringdance.training.settings import Layer, Stopping, pick
 from ringdance.training.strategy import Strategy
 from ringdance.training.summary import versions
 from utils import RunError, say

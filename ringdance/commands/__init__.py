@@ -19,7 +19,7 @@ from ringdance.commands import (
     runs,
 )
 from ringdance.commands.subcommands import add_subcommands
-from ringdance.training.known_errors import explained
+from ringdance.runtime.known_errors import explained
 from utils import RunError, printable, say
 
 _SUBCOMMANDS = {

@@ -103,8 +103,8 @@ def _write(results: dict[str, Any], files: list[Path], overwrite: bool) -> None:
 
 def _trainer_flags(words: list[str], outputs: list[Path]) -> list[str]:
     """Check the trainer's flags, also against the `outputs`, and add synthetic data if need be."""
-    from ringdance.training.flags import parse_flags
-    from ringdance.training.resolve import combine_typed
+    from ringdance.config.flags import parse_flags
+    from ringdance.config.resolve import combine_typed
 
     flags = parse_flags(words)
     typed = combine_typed(flags)

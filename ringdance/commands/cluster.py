@@ -9,8 +9,8 @@ import torch
 from parallel import Group
 from ringdance.bench.timing import allreduce_seconds
 from ringdance.commands.finding import Finding
-from ringdance.training.device import take_hardware
-from ringdance.training.failures import AgreedFailure
+from ringdance.runtime.device import take_hardware
+from ringdance.runtime.failures import AgreedFailure
 from ringdance.training.summary import versions
 from utils import some_of
 

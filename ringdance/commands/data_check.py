@@ -8,18 +8,18 @@ from utils import UserError, printable, say
 
 if TYPE_CHECKING:
     from ringdance.data.files.file_list import FileData
-    from ringdance.data.source import Source
+    from ringdance.data.readers.source import Source
     from ringdance.data.splits import Data
 
 add_arguments = add_source_arguments
 
 
 def run(options: argparse.Namespace) -> int:
-    from ringdance.data.source import find_files
+    from ringdance.data.readers.source import find_files
 
     source = source_of(options)
     if (files := find_files(source)) is None:
-        from ringdance.data.sources import load_data
+        from ringdance.data.readers.sources import load_data
 
         say(_counts(load_data(source)))
         return 0
@@ -58,7 +58,7 @@ def _counts(data: "Data") -> str:
 def _problems(source: "Source", files: "FileData", workers: int) -> list[str]:
     from ringdance.data.files.scan import broken_files
     from ringdance.data.packs.manifest import checksum, read_manifest
-    from ringdance.data.source import reading
+    from ringdance.data.readers.source import reading
 
     problems = []
     with progress("checked", len(files.train) + len(files.val)) as advance:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ringdance.training import cpu
-from ringdance.training.ranges import MOST_COUNT, MOST_WORKERS, whole_number
+from ringdance.config.ranges import MOST_COUNT, MOST_WORKERS, whole_number
+from ringdance.runtime import cpu
 from utils import UserError, progress_bar, say
 
 if TYPE_CHECKING:
-    from ringdance.data.source import Source
+    from ringdance.data.readers.source import Source
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -46,7 +46,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_of(options: argparse.Namespace) -> "Source":
     from ringdance.data.pixels.decoding import DEFAULT_MAX_PIXELS, Decoding
-    from ringdance.data.source import Source
+    from ringdance.data.readers.source import Source
 
     if not (options.data or options.train_dir or options.val_dir):
         raise UserError("No data is named.\nGive DATA, or --train-dir and --val-dir.")

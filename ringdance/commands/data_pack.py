@@ -19,7 +19,7 @@ from utils import UserError, printable, say, warn
 if TYPE_CHECKING:
     from ringdance.data.packs.packer import Packer
     from ringdance.data.packs.plans import Plan
-    from ringdance.data.source import Source
+    from ringdance.data.readers.source import Source
 
 _OTHER_FOLDER = "Name another folder for the pack."
 
@@ -97,7 +97,7 @@ def _plan(source: "Source", target: Path, shard_bytes: int) -> "Plan":
     from ringdance.data.packs.overlap import refuse_inputs, refuse_listed_inputs
     from ringdance.data.packs.parquet import find_parquet, plan_parquet
     from ringdance.data.packs.plans import plan_files
-    from ringdance.data.source import find_files, reading
+    from ringdance.data.readers.source import find_files, reading
 
     with reading(source):
         named = (source.pack, source.path, source.train_dir, source.val_dir, source.val_labels)

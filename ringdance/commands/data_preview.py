@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ringdance.training.flags import parse_flags
-    from ringdance.training.resolve import combine_typed
+    from ringdance.config.flags import parse_flags
+    from ringdance.config.resolve import combine_typed
 
     flags = parse_flags(options.trainer_flags)
     refuse_inputs(options.out, flags["config"])
@@ -34,8 +34,8 @@ def run(options: argparse.Namespace) -> int:
     if flags.get("evaluate"):
         raise UserError("--evaluate has no training images to draw.\nLeave it out.")
     from parallel import SoloGroup
-    from ringdance.data.thumbnails import contact_sheet, to_picture
-    from ringdance.training.failures import AgreedFailure
+    from ringdance.reports.thumbnails import contact_sheet, to_picture
+    from ringdance.runtime.failures import AgreedFailure
     from ringdance.training.preparation import prepared
 
     try:

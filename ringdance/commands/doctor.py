@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import ringdance
 from ringdance.commands.finding import Finding
-from ringdance.training import cpu
-from ringdance.training.launcher import launcher_size
+from ringdance.config.launcher import launcher_size
+from ringdance.runtime import cpu
 from utils import say
 
 if TYPE_CHECKING:
@@ -175,8 +175,8 @@ def run(_options: argparse.Namespace) -> int:
     if launcher_size() == 1:
         return _show(_findings())
     # Not at the top: alone, the doctor must run even where the trainer's packages are missing.
+    from ringdance.runtime.joining import join_as_launched
     from ringdance.training.job import supervised
-    from ringdance.training.joining import join_as_launched
 
     work = functools.partial(_on_ranks, share_gpu=getattr(_options, "share_gpu", False))
     return supervised(join_as_launched, work, _PROBE_TIMEOUT_SECONDS)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from ringdance.training.gpu_problems import (
+from ringdance.runtime.gpu_problems import (
     broken_gpu_problem,
     unseen_gpus_problem,
     usable_gpu_count,
 )
-from ringdance.training.nvml import MismatchedDriver, find_driver
+from ringdance.runtime.nvml import MismatchedDriver, find_driver
 
 
 def survey_gpus() -> dict[str, Any]:

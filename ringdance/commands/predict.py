@@ -43,8 +43,8 @@ def run(options: argparse.Namespace) -> int:
     from ringdance.inference.pictures import Pictures
     from ringdance.inference.predicting import find_device, label
     from ringdance.inference.trained import checkpoint_of, load_trained
-    from ringdance.training.cpu import keep_freed_memory
-    from ringdance.training.precision import has_fast_bf16
+    from ringdance.runtime.cpu import keep_freed_memory
+    from ringdance.runtime.precision import has_fast_bf16
 
     pictures, device = Pictures(options.pictures), find_device(options.device)
     if not len(pictures):

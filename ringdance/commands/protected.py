@@ -61,7 +61,7 @@ def files_named_by(settings: Mapping[str, Any]) -> list[Path]:
 def refuse_training_data(file: Path, settings: Mapping[str, Any]) -> None:
     """Raise `UserError` if a run with these `settings` reads `file`, or would once it exists."""
     from ringdance.data.files.listing import is_image_name
-    from ringdance.data.source import Source, find_files, reading
+    from ringdance.data.readers.source import Source, find_files, reading
 
     refuse_inputs(file, files_named_by(settings))
     if not is_image_name(file.name):
@@ -86,7 +86,7 @@ def refuse_training_data(file: Path, settings: Mapping[str, Any]) -> None:
 
 
 def _refuse_split(file: Path, files: "FileList", allow_beside_classes: bool) -> None:
-    from ringdance.data.links import all_links, is_in_folders, linked_folders
+    from ringdance.data.files.links import all_links, is_in_folders, linked_folders
 
     if not is_in_folders(files):
         return

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ringdance.training.config_files import read_recipe, recipe_names, recipe_text
+    from ringdance.config.files import read_recipe, recipe_names, recipe_text
 
     if options.name:
         # Settings that it leaves out would otherwise come from the default recipe.

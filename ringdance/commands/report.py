@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ringdance.commands.data_options import path
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.protected import files_named_by, refuse_inputs
-from ringdance.training.records import RunRecords
+from ringdance.runs.records import RunRecords
 from utils import RunError, printable, require, say, warn
 
 if TYPE_CHECKING:
@@ -47,9 +47,9 @@ def _review(named: Path, options: argparse.Namespace) -> "Review | str":
     """Or why there is none. The curves are still worth a page."""
     if options.curves_only:
         return "The report was made with --curves-only."
+    from ringdance.config.settings import check_layer
     from ringdance.inference.trained import checkpoint_of
     from ringdance.reports.mistakes import review
-    from ringdance.training.settings import check_layer
 
     typed = check_layer({n: value for n in ("data", "device") if (value := getattr(options, n))})
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ringdance.commands.data_options import path
 from ringdance.disk import staging
 from ringdance.disk.walking import levels
-from ringdance.training.records import RunRecords, is_run
+from ringdance.runs.records import RunRecords, is_run
 from utils import UserError, printable, say
 
 _DEPTH = 3

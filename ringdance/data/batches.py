@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringdance.data.augment import Augmentation, Preprocessor
 from ringdance.data.images import ImageData
-from ringdance.data.loader import Loader
-from ringdance.data.mixing import Mixing
+from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
+from ringdance.data.transforms.augment import Augmentation, Preprocessor
+from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
 from utils import chunks
 

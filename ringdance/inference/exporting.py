@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ringdance.inference.trained import Trained
-from ringdance.training.checkpoint_file import portable
+from ringdance.runs.checkpoint_file import portable
 from utils import RunError, UserError, require
 
 FORMAT_VERSION = 1

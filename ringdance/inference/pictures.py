@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringdance.data.augment import Preprocessor
 from ringdance.data.files.file_list import FileList, Location
 from ringdance.data.files.listing import list_images
 from ringdance.data.pixels.decoding import Decoding, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
+from ringdance.data.transforms.augment import Preprocessor
 from ringdance.data.workers import Workers
 from ringdance.disk.reading import cannot_read
 from ringdance.inference.trained import Trained
-from ringdance.training.precision import weight_type
+from ringdance.runtime.precision import weight_type
 from utils import UserError, printable, some_of
 
 

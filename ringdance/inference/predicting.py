@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
+from ringdance.config.settings import Invocation
 from ringdance.inference.pictures import Pictures, input_batches
 from ringdance.inference.trained import Trained, load_trained
 from ringdance.kernels.layers import use_kernels
-from ringdance.training import cpu
+from ringdance.runtime import cpu
+from ringdance.runtime.device import device_for_tool
+from ringdance.runtime.precision import at_least_float32, autocast, wants_kernels
 from ringdance.training.conversions import kernel_difference, warn_of_plain_layers
-from ringdance.training.device import device_for_tool
 from ringdance.training.feeding import default_workers
-from ringdance.training.precision import at_least_float32, autocast, wants_kernels
-from ringdance.training.settings import Invocation
 from utils import UserError
 
 PathLike = str | os.PathLike[str]

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 import models
-from ringdance.data.augment import Preprocessing
-from ringdance.training.checkpoint_file import DamagedCheckpoint, best_part
-from ringdance.training.earlier_norms import report_lost_activations
-from ringdance.training.head_files import StoredHead
-from ringdance.training.initial_weights import model_errors
-from ringdance.training.open_checkpoint import OpenCheckpoint, open_checkpoint
-from ringdance.training.precision import weight_type
-from ringdance.training.run_folder import RunFolder
-from ringdance.training.settings import Settings, check_layer, pick
+from ringdance.config.settings import Settings, check_layer, pick
+from ringdance.data.transforms.augment import Preprocessing
+from ringdance.runs.checkpoint_file import DamagedCheckpoint, best_part
+from ringdance.runs.earlier_norms import report_lost_activations
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.head_files import StoredHead
+from ringdance.runs.initial_weights import model_errors
+from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
+from ringdance.runtime.precision import weight_type
 from utils import UserError
 
 

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 
 from parallel import SoloGroup
+from ringdance.config.settings import Layer
 from ringdance.data.batches import Batches
 from ringdance.data.files.file_list import FileList
-from ringdance.data.loader import VALIDATION
-from ringdance.data.thumbnails import to_picture
-from ringdance.training.failures import AgreedFailure
-from ringdance.training.precision import at_least_float32
+from ringdance.data.loaders.loader import VALIDATION
+from ringdance.reports.thumbnails import to_picture
+from ringdance.runtime.failures import AgreedFailure
+from ringdance.runtime.precision import at_least_float32
 from ringdance.training.preparation import Job, prepared
-from ringdance.training.settings import Layer
 
 _MOST_PICTURES = 24
 

@@ -10,7 +10,7 @@ import jinja2
 from PIL import Image
 
 from ringdance.reports.charts import colour, draw_charts
-from ringdance.training.records import RunRecords
+from ringdance.runs.records import RunRecords
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review

@@ -1,1 +1,1 @@
-"""Settings, the one loop, and what surrounds it. `run.run` is the way in."""
+"""The training loop, and putting a run together for it. `job.train` is the way in."""

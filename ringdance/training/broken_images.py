@@ -5,9 +5,9 @@ import torch
 from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.data.files.broken import refuse_over_budget
-from ringdance.data.loader import TRAINING, VALIDATION
-from ringdance.training.failures import AgreedFailure
-from ringdance.training.late_sums import LateSums
+from ringdance.data.loaders.loader import TRAINING, VALIDATION
+from ringdance.runtime.failures import AgreedFailure
+from ringdance.runtime.late_sums import LateSums
 from utils import UserError, printable, warn
 
 _CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}

@@ -1,6 +1,8 @@
 """What a checkpoint holds: taking it from the live run, and putting it back."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,19 +15,20 @@ import models
 from parallel import Group, ShardedLogits
 from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
-from ringdance.training.background_write import BackgroundWrite
-from ringdance.training.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
-from ringdance.training.checkpoint_layout import loading_training_state
-from ringdance.training.earlier_norms import count_converted_norms
-from ringdance.training.failures import together
-from ringdance.training.head_files import remove_unused_folders
+from ringdance.runs.background_write import BackgroundWrite
+from ringdance.runs.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
+from ringdance.runs.earlier_norms import count_converted_norms
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.head_files import remove_unused_folders
+from ringdance.runs.progress import Progress
+from ringdance.runtime.failures import together
+from ringdance.runtime.known_errors import explained
+from ringdance.runtime.pulse import PULSE
 from ringdance.training.head_state import HeadState
-from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.progress import Progress
 from ringdance.training.report import Report
-from ringdance.training.run_folder import RunFolder
 from ringdance.training.start import Start
 from ringdance.training.strategy import Strategy, diverged
+from utils import UserError
 
 _PROBE_IMAGES = 4
 
@@ -48,7 +51,7 @@ class Checkpoints:
         torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
         self.strategy.steps_taken = self.start.progress.step
         if self.start.checkpoint is not None:
-            with loading_training_state():
+            with _loading_training_state():
                 self._load(self.start.checkpoint)
 
     def _load(self, checkpoint: Checkpoint) -> None:
@@ -137,6 +140,21 @@ class Checkpoints:
         output = output.features if isinstance(output, ShardedLogits) else output
         if not all(tensor.isfinite().all() for tensor in (*state.values(), output)):
             raise diverged(progress.step)
+
+
+@contextlib.contextmanager
+def _loading_training_state() -> Iterator[None]:
+    """Explain a failure to load the parts whose layout depends on the network and the strategy."""
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if explained(error):  # Such as lack of memory.
+            raise
+        detail = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise UserError(
+            f"The checkpoint's training state does not fit its own settings ({detail}).\n"
+            "Name an unchanged checkpoint, or start a new run from this one with --weights."
+        ) from error
 
 
 def _write(folder: RunFolder, content: Checkpoint, is_best: bool) -> None:

@@ -4,13 +4,13 @@ import torch
 
 import models
 from parallel import Group
+from ringdance.config.settings import Invocation, Settings, flag
 from ringdance.data.images import ImageData
 from ringdance.data.splits import Data
+from ringdance.runs.initial_weights import model_errors
 from ringdance.training.combinations import check_combination
-from ringdance.training.initial_weights import model_errors
 from ringdance.training.memory_needs import refuse_oversized_synthetic_data
 from ringdance.training.run_data import source_of
-from ringdance.training.settings import Invocation, Settings, flag
 from ringdance.training.sharded_head import refuse_oversized_head
 from utils import UserError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from parallel import Group, TorchGroup
-from ringdance.training.settings import Invocation, Options, Settings
+from ringdance.config.settings import Invocation, Options, Settings
 from utils import UserError
 
 _GOSSIP, _POWERSGD, _ZERO = "--strategy gossip", "--strategy powersgd", "--strategy zero"

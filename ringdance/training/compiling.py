@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from models.whitening import PatchWhitening
 from parallel import Group
+from ringdance.config.settings import Invocation, Settings
+from ringdance.runtime.failures import together
 from ringdance.training.compile_check import compiled_difference
-from ringdance.training.failures import together
-from ringdance.training.settings import Invocation, Settings
 from utils import UserError, warn
 
 BACKEND = "inductor"

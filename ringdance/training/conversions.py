@@ -9,16 +9,16 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from models.ghost_norm import use_ghost_norms
 from parallel import Group, SoloGroup, convert_sync_batch_norm
+from ringdance.config.settings import Invocation, Settings
 from ringdance.kernels.layers import WinogradConv2d, use_kernels
-from ringdance.training.failures import together
-from ringdance.training.initial_weights import model_errors
+from ringdance.runs.initial_weights import model_errors
+from ringdance.runtime.failures import together
 from ringdance.training.same_function import (
     GROUP_IMAGES,
     conversion_difference,
     trial_copy,
     trial_images,
 )
-from ringdance.training.settings import Invocation, Settings
 from utils import UserError, warn
 
 _SYNC_REMEDY = "Give --no-sync-bn, or choose another network."

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ringdance.training.cpu import peak_resident_mib
-from ringdance.training.optimizers import optimizer_copies
+from ringdance.optim.optimizers import optimizer_copies
+from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.training.preparation import Job
 
 _PROBE_IMAGES = (2, 3)

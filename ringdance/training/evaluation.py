@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,28 +9,12 @@ from torch import Tensor, nn
 
 from parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.data.batches import Pass
-from ringdance.data.tta import views
-from ringdance.training.activities import VALIDATING, loading
-from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.precision import at_least_float32
+from ringdance.data.transforms.tta import views
+from ringdance.runs.progress import Scores
+from ringdance.runtime.activities import VALIDATING, loading
+from ringdance.runtime.precision import at_least_float32
+from ringdance.runtime.pulse import PULSE
 from ringdance.training.strategy import Strategy
-
-
-@dataclass(frozen=True)
-class Scores:
-    """`top1` and `top5` in percent; `loss` is the mean cross-entropy without smoothing."""
-
-    count: int
-    correct1: int
-    top1: float
-    top5: float
-    loss: float
-
-    def __str__(self) -> str:
-        return (
-            f"val loss {self.loss:.4f}  top-1 {self.top1:.2f}% ({self.correct1}/{self.count})  "
-            f"top-5 {self.top5:.2f}%"
-        )
 
 
 def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:

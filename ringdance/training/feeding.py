@@ -8,27 +8,27 @@ from pathlib import Path
 import torch
 
 from parallel import Group
-from ringdance.data.augment import Augmentation, Preprocessor
+from ringdance.config.settings import Invocation, Settings
 from ringdance.data.batches import Batches
 from ringdance.data.files.file_list import FileData
 from ringdance.data.images import ImageData, broadcast_data
-from ringdance.data.loader import Engine, Loader
-from ringdance.data.mixing import Mixing
+from ringdance.data.loaders.loader import Engine, Loader
+from ringdance.data.loaders.shared_batches import SharedBatches
 from ringdance.data.order import BatchPlan
 from ringdance.data.packs.manifest import read_manifest
 from ringdance.data.packs.preload import copy_folder, preload
 from ringdance.data.pixels.views import Rendering
-from ringdance.data.shared_batches import SharedBatches
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
+from ringdance.data.transforms.augment import Augmentation, Preprocessor
+from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
-from ringdance.training import cpu
-from ringdance.training.activities import PREPARING_DATA, during
-from ringdance.training.failures import from_first_rank, together
+from ringdance.runtime import cpu
+from ringdance.runtime.activities import PREPARING_DATA, during
+from ringdance.runtime.failures import from_first_rank, together
+from ringdance.runtime.precision import weight_type
 from ringdance.training.memory_needs import refuse_oversized_batches
-from ringdance.training.precision import weight_type
 from ringdance.training.run_data import source_of
-from ringdance.training.settings import Invocation, Settings
 from ringdance.training.start import Start
 from utils import UserError, printable
 
@@ -146,7 +146,7 @@ def _engine(
 ) -> Engine:
     """`shapes` are the count and the side of the largest batches."""
     if uses_dali:
-        from ringdance.data.dali import DaliBatches
+        from ringdance.data.loaders.dali import DaliBatches
 
         return DaliBatches(rendering, max(1, workers), max(count for count, _ in shapes), device)
     batch_bytes = max(count * side * side * 3 for count, side in shapes)

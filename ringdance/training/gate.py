@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from parallel.buckets import in_memory_order
-from ringdance.training.exchanges.base import gradients_of
-from ringdance.training.late_read import LateRead
-from ringdance.training.muon import Muon
-from ringdance.training.optimizers import Optimizer
-from ringdance.training.sutskever import SutskeverSGD
+from ringdance.optim.muon import Muon
+from ringdance.optim.optimizers import Optimizer
+from ringdance.optim.sutskever import SutskeverSGD
+from ringdance.runtime.late_read import LateRead
+from ringdance.strategies.base import gradients_of
 
 DEVICES = {"cuda"}
 """On a CPU the answer costs no wait, and the plain way is cheaper."""

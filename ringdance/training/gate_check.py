@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from models.errors import first_line
-from ringdance.training.exchanges.base import gradient_norm, gradients_of, scale_gradients
+from ringdance.optim.optimizers import Optimizer
+from ringdance.strategies.base import gradient_norm, gradients_of, scale_gradients
 from ringdance.training.gate import Gate, Snapshot
-from ringdance.training.optimizers import Optimizer
 
 # The two ways round the gradient's factor differently, and Muon magnifies that.
 _TOLERATED_SHARE_OF_UPDATE = 0.01

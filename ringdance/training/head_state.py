@@ -13,17 +13,17 @@ from torch import Tensor, nn
 import models
 from parallel import Group, ShardedLinear
 from parallel.head_layout import HeadLayout
-from ringdance.training.checkpoint_file import Checkpoint
-from ringdance.training.failures import together
-from ringdance.training.head_files import (
+from ringdance.config.settings import Settings
+from ringdance.runs.checkpoint_file import Checkpoint
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.head_files import (
     HeadFiles,
     HeadWriter,
     Key,
     StoredHead,
     remove_unused_folders,
 )
-from ringdance.training.run_folder import RunFolder
-from ringdance.training.settings import Settings
+from ringdance.runtime.failures import together
 from ringdance.training.strategy import diverged
 from utils import UserError
 

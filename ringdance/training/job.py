@@ -7,15 +7,15 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ringdance.training.ancestry import Lineage
-from ringdance.training.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
-from ringdance.training.foreign_flags import Launch
-from ringdance.training.joining import join_torch
-from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.lifetime.signals import catching_signals, keeping_signals, stop_signals
-from ringdance.training.lifetime.watchdog import Watchdog
-from ringdance.training.rendezvous import find_rendezvous
-from ringdance.training.settings import Layer, Stopping, pick
+from ringdance.config.foreign_flags import Launch
+from ringdance.config.settings import Layer, Stopping, pick
+from ringdance.runtime.ancestry import Lineage
+from ringdance.runtime.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
+from ringdance.runtime.joining import join_torch
+from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.rendezvous import find_rendezvous
+from ringdance.runtime.signals import catching_signals, keeping_signals, stop_signals
+from ringdance.runtime.watchdog import Watchdog
 from utils import RunError, say
 
 if TYPE_CHECKING:
@@ -98,9 +98,9 @@ def train_on_each_gpu(flags: Layer, count: int | None = None) -> int:
 
 
 def _ranks_of_this_node(flags: Layer) -> int:
-    from ringdance.training.device import refuse_unseen_gpus
-    from ringdance.training.early_settings import typed_settings
-    from ringdance.training.gpu_problems import usable_gpu_count
+    from ringdance.runs.early_settings import typed_settings
+    from ringdance.runtime.device import refuse_unseen_gpus
+    from ringdance.runtime.gpu_problems import usable_gpu_count
 
     if typed_settings(flags).get("device") == "cpu":
         return 0

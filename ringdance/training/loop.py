@@ -3,18 +3,18 @@
 from collections.abc import Callable
 
 from parallel import Group
+from ringdance.config.settings import Settings, Stopping
 from ringdance.data.batches import Batches
-from ringdance.training.averaging import update_weight
+from ringdance.optim.ema import update_weight
+from ringdance.optim.schedule import learning_rate
+from ringdance.runs.progress import Progress, Stop
+from ringdance.runtime.alarms import Alarms
+from ringdance.runtime.late_sums import without_waiting
+from ringdance.runtime.pulse import PULSE
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.evaluation import evaluate, ways_to_score
-from ringdance.training.late_sums import without_waiting
-from ringdance.training.lifetime.alarms import Alarms
-from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.progress import Progress, Stop
 from ringdance.training.report import Report
-from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Settings, Stopping
 from ringdance.training.strategy import Strategy
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel import ShardedLogits
 from ringdance.data.batches import Pass
-from ringdance.training.precision import at_least_float32
+from ringdance.runtime.precision import at_least_float32
 
 # Beyond these, finding a shard's five best classes would slow the step for the sake of one curve.
 _MOST_CLASSES_FOR_TOP5 = 50_000

@@ -5,10 +5,10 @@ import math
 import torch
 
 from parallel import Group
-from ringdance.data.generated import synthetic_bytes
+from ringdance.config.settings import Invocation, Settings
 from ringdance.data.host_limits import require_memory
-from ringdance.training.precision import weight_type
-from ringdance.training.settings import Invocation, Settings
+from ringdance.data.readers.generated import synthetic_bytes
+from ringdance.runtime.precision import weight_type
 
 # For each sample: its place in the epoch's order, and the hashes that are sorted to give it.
 _ORDER_BYTES = 24

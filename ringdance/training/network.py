@@ -10,20 +10,20 @@ import models
 from models.ghost_norm import ghost_groups
 from parallel import Group, ShardedLogits, distribute_state_dict
 from parallel.group import broadcast_tensors
+from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
-from ringdance.training.activities import BUILDING, during
-from ringdance.training.checkpoint_file import Checkpoint
-from ringdance.training.conversions import convert_norms
-from ringdance.training.earlier_norms import (
+from ringdance.runs.checkpoint_file import Checkpoint
+from ringdance.runs.earlier_norms import (
     keep_earlier_ghost_norms,
     report_activations_in_norms,
     report_lost_activations,
 )
-from ringdance.training.failures import together
+from ringdance.runs.initial_weights import model_errors
+from ringdance.runtime.activities import BUILDING, during
+from ringdance.runtime.failures import together
+from ringdance.runtime.precision import weight_type
+from ringdance.training.conversions import convert_norms
 from ringdance.training.head_state import HeadState
-from ringdance.training.initial_weights import model_errors
-from ringdance.training.precision import weight_type
-from ringdance.training.settings import Settings
 from ringdance.training.sharded_head import (
     cannot_shard,
     check_sharding,

@@ -9,25 +9,25 @@ from pathlib import Path
 import torch
 
 from parallel import Group
+from ringdance.config.foreign_flags import Launch
+from ringdance.config.resolve import combine_typed
+from ringdance.config.settings import Invocation, Layer, Settings, Stopping, pick
 from ringdance.data.batches import Batches
 from ringdance.kernels import library
+from ringdance.runs.placement import Placement, data_behind_resume
+from ringdance.runtime.cpu import keep_freed_memory
+from ringdance.runtime.device import take_hardware
+from ringdance.runtime.failures import from_first_rank, together
+from ringdance.runtime.precision import wants_kernels
+from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.same_job import refuse_differing_ranks
+from ringdance.strategies.transport import warn_of_slow_transport
 from ringdance.training.compiling import compile_training
 from ringdance.training.conversions import convert_to_kernels
-from ringdance.training.cpu import keep_freed_memory
-from ringdance.training.device import take_hardware
-from ringdance.training.failures import from_first_rank, together
 from ringdance.training.feeding import make_batches, share_data
-from ringdance.training.foreign_flags import Launch
-from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.network import build_network
-from ringdance.training.placement import Placement, data_behind_resume
-from ringdance.training.precision import wants_kernels
-from ringdance.training.resolve import combine_typed
-from ringdance.training.same_job import refuse_differing_ranks
-from ringdance.training.settings import Invocation, Layer, Settings, Stopping, pick
 from ringdance.training.start import Start, decide_start
 from ringdance.training.strategy import Strategy
-from ringdance.training.transport import warn_of_slow_transport
 
 
 @dataclass(frozen=True)

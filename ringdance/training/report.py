@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from parallel import Group
+from ringdance.config.settings import Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
-from ringdance.training.console import Console
-from ringdance.training.history import History, Record
-from ringdance.training.late_read import LateRead
-from ringdance.training.late_sums import LateSums, without_waiting
-from ringdance.training.progress import Progress
-from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Settings
+from ringdance.optim.schedule import learning_rate
+from ringdance.runs.console import Console
+from ringdance.runs.history import History, Record
+from ringdance.runs.progress import Progress
+from ringdance.runtime.late_read import LateRead
+from ringdance.runtime.late_sums import LateSums, without_waiting
 from ringdance.training.strategy import StepOutcome
 
 

@@ -4,20 +4,20 @@ import re
 from dataclasses import replace
 
 from parallel import Group
+from ringdance.config.files import format_config
+from ringdance.config.settings import Layer
+from ringdance.runs.folder import RunFolder, to_json
+from ringdance.runs.progress import Stop
+from ringdance.runtime.alarms import Alarms
+from ringdance.runtime.failures import together
+from ringdance.runtime.pulse import PULSE
 from ringdance.training import loop
 from ringdance.training.broken_images import BrokenImages
 from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.config_files import format_config
 from ringdance.training.dry_run import estimate_lines
 from ringdance.training.evaluation import evaluate, ways_to_score
-from ringdance.training.failures import together
-from ringdance.training.lifetime.alarms import Alarms
-from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.preparation import Job, prepared
-from ringdance.training.progress import Stop
 from ringdance.training.report import Report, Tally
-from ringdance.training.run_folder import RunFolder, to_json
-from ringdance.training.settings import Layer
 from ringdance.training.summary import closing_line, opening_lines, summarise
 from ringdance.training.takeover import Takeover
 from utils import say

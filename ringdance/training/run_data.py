@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ringdance.config.settings import Invocation, Layer, Settings
 from ringdance.data.pixels.decoding import Decoding
-from ringdance.data.source import CIFAR, GENERATED, Source
+from ringdance.data.readers.source import CIFAR, GENERATED, Source
 from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
-from ringdance.training.checkpoint_file import Checkpoint
-from ringdance.training.settings import Invocation, Layer, Settings
+from ringdance.runs.checkpoint_file import Checkpoint
 from utils import UserError, printable, some_of
 
 DEFAULT_VAL_FRACTION = 0.1

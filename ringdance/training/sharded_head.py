@@ -10,10 +10,10 @@ from models.classifier import BLOCK_ROWS, draw_block
 from models.registry import create_meta_model
 from parallel import Group, ShardedLinear
 from parallel.head_layout import layout_obstacle
-from ringdance.training import cpu
-from ringdance.training.optimizers import optimizer_copies
-from ringdance.training.precision import weight_type
-from ringdance.training.settings import Settings
+from ringdance.config.settings import Settings
+from ringdance.optim.optimizers import optimizer_copies
+from ringdance.runtime import cpu
+from ringdance.runtime.precision import weight_type
 from utils import UserError
 
 _CLASSES_WORTH_A_CHECK = 20_000

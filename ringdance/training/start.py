@@ -9,25 +9,26 @@ import torch
 
 import models
 from parallel import Group
-from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from ringdance.config.recipe_fit import Hints
+from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
+from ringdance.config.settings import Invocation, Layer, Settings, check_layer, pick
 from ringdance.data.files.file_list import FileList
 from ringdance.data.images import ImageData
-from ringdance.data.source import Source
-from ringdance.data.sources import Found, find_data, load_data
+from ringdance.data.readers.source import Source
+from ringdance.data.readers.sources import Found, find_data, load_data
 from ringdance.data.splits import Data
+from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.disk.paths import real_path
-from ringdance.training import cpu
-from ringdance.training.checkpoint_file import Checkpoint
+from ringdance.runs.checkpoint_file import Checkpoint
+from ringdance.runs.console import wants_bar
+from ringdance.runs.head_files import StoredHead
+from ringdance.runs.initial_weights import InitialWeights, match_classes, read_initial_weights
+from ringdance.runs.placement import Placement
+from ringdance.runs.progress import Progress
+from ringdance.runtime import cpu
+from ringdance.runtime.precision import fastest_precision
 from ringdance.training.checks import check_fit, check_settings
-from ringdance.training.console import wants_bar
-from ringdance.training.head_files import StoredHead
 from ringdance.training.head_state import take_out_head
-from ringdance.training.initial_weights import InitialWeights, match_classes, read_initial_weights
-from ringdance.training.placement import Placement
-from ringdance.training.precision import fastest_precision
-from ringdance.training.progress import Progress
-from ringdance.training.recipe_fit import Hints
-from ringdance.training.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.training.run_data import (
     PATHS,
     as_stored,
@@ -36,7 +37,6 @@ from ringdance.training.run_data import (
     with_validation,
     without_replaced_paths,
 )
-from ringdance.training.settings import Invocation, Layer, Settings, check_layer, pick
 from utils import UserError
 
 

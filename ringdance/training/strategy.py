@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from parallel import Group, ShardedLinear
+from ringdance.config.settings import Invocation, Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
-from ringdance.data.prefetch import Prefetcher
-from ringdance.training.activities import BUILDING, COMPILING, UPDATING, during, loading
-from ringdance.training.averaging import Average
-from ringdance.training.exchanges import make_exchange
-from ringdance.training.exchanges.base import Setup, copy_all, gradient_norm
-from ringdance.training.failures import AgreedFailure
+from ringdance.data.loaders.prefetch import Prefetcher
+from ringdance.optim.ema import Average
+from ringdance.optim.whitening_bias import WhiteningBias
+from ringdance.runtime.activities import BUILDING, COMPILING, UPDATING, during, loading
+from ringdance.runtime.failures import AgreedFailure
+from ringdance.runtime.precision import LossScale, autocast
+from ringdance.runtime.pulse import PULSE
+from ringdance.strategies import make_exchange
+from ringdance.strategies.base import Setup, copy_all, gradient_norm
 from ringdance.training.gate import Gate, Snapshot, Verdict
 from ringdance.training.gate_check import GateCheck
-from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.loss import loss_and_sums
-from ringdance.training.precision import LossScale, autocast
-from ringdance.training.settings import Invocation, Settings
-from ringdance.training.whitening_bias import WhiteningBias
 from utils import RunError, printable, warn
 
 # More than it takes the loss scale to fall from its largest value to one.

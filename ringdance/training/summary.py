@@ -12,16 +12,16 @@ import torch
 
 import ringdance
 from parallel import Group, ShardedLinear
+from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
-from ringdance.data.loader import Loader
+from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
-from ringdance.training.exchanges.powersgd import start_epoch
-from ringdance.training.progress import Progress
+from ringdance.runs.progress import Progress
+from ringdance.strategies.powersgd import start_epoch
+from ringdance.strategies.transport import transport_line
 from ringdance.training.report import Tally
-from ringdance.training.settings import Settings
 from ringdance.training.start import Start
 from ringdance.training.strategy import Strategy
-from ringdance.training.transport import transport_line
 from utils import printable
 
 FORMAT_VERSION = 1

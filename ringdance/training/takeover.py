@@ -7,17 +7,17 @@ overwritten or resumed stays as it is until the call has taken one step.
 import sys
 from dataclasses import replace
 
+from ringdance.config.files import format_config
+from ringdance.runs.console import Console, wants_bar
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.history import History
+from ringdance.runs.placement import Placement
+from ringdance.runs.wandb_log import WandbLog
+from ringdance.runtime.failures import together
+from ringdance.runtime.pulse import PULSE
 from ringdance.training.checkpoints import Checkpoints, note_last_save
-from ringdance.training.config_files import format_config
-from ringdance.training.console import Console, wants_bar
-from ringdance.training.failures import together
-from ringdance.training.history import History
-from ringdance.training.lifetime.pulse import PULSE
-from ringdance.training.placement import Placement
 from ringdance.training.preparation import Job
 from ringdance.training.report import Report
-from ringdance.training.run_folder import RunFolder
-from ringdance.training.wandb_log import WandbLog
 from utils import say
 
 

@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 import ringdance
+from ringdance.config.files import recipe_names
+from ringdance.config.resolve import Ranks, combine_typed, resolve_new
 from ringdance.reports.mistakes import Review
 from ringdance.reports.page import render
-from ringdance.training.config_files import recipe_names
-from ringdance.training.records import RunRecords
-from ringdance.training.resolve import Ranks, combine_typed, resolve_new
-from ringdance.training.run_folder import RunFolder
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.records import RunRecords
 from tests.commands.conftest import ODD_CLASSES
 from tests.support.pictures import TINY
 from tests.support.runs import load, records

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as reference
 
-from ringdance.data.augment import Augmentation, Preprocessing, Preprocessor
 from ringdance.data.batches import Batches
-from ringdance.data.generated import demo_data, synthetic_data
 from ringdance.data.images import ImageData, Split
 from ringdance.data.order import BatchPlan, _mix, epoch_order
+from ringdance.data.readers.generated import demo_data, synthetic_data
+from ringdance.data.transforms.augment import Augmentation, Preprocessing, Preprocessor
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.25, 0.3)
 IMAGES = torch.from_numpy(np.random.default_rng(0).integers(1, 256, (103, 8, 8, 3), np.uint8))

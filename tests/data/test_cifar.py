@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ringdance.data import safe_pickle
-from ringdance.data.sources import Source, load_data
+from ringdance.data.readers import safe_pickle
+from ringdance.data.readers.sources import Source, load_data
 from tests.support.cifar_files import FOLDERS, pack, pictures, write_cifar
 from tests.support.launch import ROOT
 from tests.support.runs import snapshot

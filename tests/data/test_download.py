@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ringdance.data.download import download, is_damaged_download
+from ringdance.data.readers.download import download, is_damaged_download
 from tests.support.cifar_files import pack, write_cifar
 from tests.support.file_faults import FAULTS, after_each_fault
 from tests.support.launch import MAIN_HOROVOD, horovodrun, launch, mpirun

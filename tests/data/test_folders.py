@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 from ringdance.data.files import list_cache as cache
 from ringdance.data.files import listing
 from ringdance.data.images import ImageData
-from ringdance.data.source import Source, find_files
+from ringdance.data.readers.source import Source, find_files
 from ringdance.data.splits import held_out
 from tests.support.pictures import (
     CLASSES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ringdance.data.files.class_map import imagenet_classes
-from ringdance.data.source import Source, find_files
+from ringdance.data.readers.source import Source, find_files
 from tests.support.imagenet_files import (
     VAL_NAMES,
     VAL_WNIDS,

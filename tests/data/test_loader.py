@@ -14,13 +14,13 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from ringdance.data.augment import IMAGENET_MEAN, IMAGENET_STD
-from ringdance.data.dali import DaliBatches
 from ringdance.data.files import file_list
 from ringdance.data.files.file_list import Location
 from ringdance.data.files.pooled_reader import PooledReader
+from ringdance.data.loaders.dali import DaliBatches
 from ringdance.data.order import BatchPlan
 from ringdance.data.pixels.views import Rendering
+from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.data.workers import Workers, plain_job
 from ringdance.training.feeding import default_workers
 from tests.support.pictures import (

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ringdance.data import uploads
+from ringdance.data.loaders.prefetch import Prefetcher
+from ringdance.data.loaders.shared_batches import Request, SharedBatches
 from ringdance.data.pixels.views import Rendering, View
-from ringdance.data.prefetch import Prefetcher
-from ringdance.data.shared_batches import Request, SharedBatches
 from ringdance.training import gate
 from tests.support.pictures import TINY, cut_short
 from tests.support.runs import assert_bit_equal, load, records

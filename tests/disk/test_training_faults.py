@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import main
-from ringdance.training.open_checkpoint import open_checkpoint
+from ringdance.runs.open_checkpoint import open_checkpoint
 from tests.support.cifar_files import write_cifar
 from tests.support.file_faults import FAULTS, after_each_fault
 from tests.support.launch import Outcome

@@ -8,10 +8,10 @@ from torch import nn
 
 from parallel import AdasumReducer, GradientReducer, convert_sync_batch_norm
 from parallel.group import broadcast_tensors, mean_over_ranks
+from tests.runtime.sharing_checks import check_gpu_sharing
+from tests.strategies.transport_checks import check_transport
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.runs import assert_close
-from tests.training.sharing_checks import check_gpu_sharing
-from tests.training.transport_checks import check_transport
 
 pytestmark = pytest.mark.slow
 

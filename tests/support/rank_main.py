@@ -3,8 +3,8 @@
 import importlib
 import sys
 
+from ringdance.runtime.joining import join_as_launched
 from ringdance.training.job import supervised
-from ringdance.training.joining import join_as_launched
 
 
 def work(group):

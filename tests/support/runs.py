@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ringdance.training.flags import parse_flags
+from ringdance.config.flags import parse_flags
 from ringdance.training.run import run
 from ringdance.training.strategy import Strategy
 from tests.support.launch import Outcome

@@ -12,11 +12,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import models
 from models.ghost_norm import GhostBatchNorm2d, use_ghost_norms
 from parallel import SoloGroup, SyncBatchNorm, sync_bn
+from ringdance.config.settings import Settings
 from ringdance.kernels import norm as norm_kernel
 from ringdance.kernels import winograd
 from ringdance.training.conversions import convert_norms, kernel_difference
 from ringdance.training.same_function import conversion_difference
-from ringdance.training.settings import Settings
 from tests.commands.test_predict import assert_scores_as_logged
 from tests.parallel.test_sync_bn import (
     Doubling,

@@ -11,7 +11,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ringdance.training import checkpoint_file
+from ringdance.runs import checkpoint_file
 from ringdance.training.strategy import Strategy
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun

@@ -10,7 +10,7 @@ import pytest
 
 import models
 from parallel import SoloGroup
-from ringdance.training.failures import AgreedFailure
+from ringdance.runtime.failures import AgreedFailure
 from ringdance.training.strategy import Strategy
 from tests.support.imagenet_files import kaggle_table
 from tests.support.launch import horovodrun, mpirun, on_ranks

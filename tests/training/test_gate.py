@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringdance.data import uploads
+from ringdance.runtime.pulse import PULSE
 from ringdance.training import gate
 from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.lifetime.pulse import PULSE
 from ringdance.training.strategy import Strategy
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.pictures import TINY

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ringdance.training.console import Console
-from ringdance.training.evaluation import Scores
-from ringdance.training.progress import Progress
+from ringdance.runs.console import Console
+from ringdance.runs.progress import Progress, Scores
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, Outcome, horovodrun, launch
 from tests.support.runs import load, records, summary

@@ -10,12 +10,12 @@ import models
 from models.ghost_norm import use_ghost_norms
 from models.registry import create_meta_model
 from parallel import SoloGroup
-from ringdance.data.mixing import Mixing
-from ringdance.training import precision
-from ringdance.training.optimizers import Optimizer
-from ringdance.training.resolve import Ranks, resolve_new
-from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Invocation
+from ringdance.config.resolve import Ranks, resolve_new
+from ringdance.config.settings import Invocation
+from ringdance.data.transforms.mixing import Mixing
+from ringdance.optim.optimizers import Optimizer
+from ringdance.optim.schedule import learning_rate
+from ringdance.runtime import precision
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import horovodrun, on_ranks, torchrun
 from tests.support.runs import (

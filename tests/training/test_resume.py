@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ringdance.runs.folder import RunFolder
+from ringdance.runs.progress import Scores
 from ringdance.training import loop
-from ringdance.training.evaluation import Scores
-from ringdance.training.run_folder import RunFolder
 from tests.support.cifar_files import write_cifar
 from tests.support.runs import (
     assert_bit_equal,

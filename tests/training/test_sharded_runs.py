@@ -8,8 +8,9 @@ import torch
 
 import models
 from parallel import ShardedLinear, SoloGroup, head_layout
-from ringdance.training import head_files, head_state
-from ringdance.training.failures import AgreedFailure
+from ringdance.runs import head_files
+from ringdance.runtime.failures import AgreedFailure
+from ringdance.training import head_state
 from ringdance.training.strategy import Strategy
 from tests.models.test_zoo import FAMILIES
 from tests.support.launch import MAIN_HOROVOD, horovodrun, launch, mpirun, on_ranks

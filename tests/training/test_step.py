@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import models
-from ringdance.training.muon import orthogonalise
-from ringdance.training.optimizers import Optimizer
-from ringdance.training.precision import LossScale
-from ringdance.training.schedule import learning_rate
-from ringdance.training.settings import Settings
+from ringdance.config.settings import Settings
+from ringdance.optim.muon import orthogonalise
+from ringdance.optim.optimizers import Optimizer
+from ringdance.optim.schedule import learning_rate
+from ringdance.runtime.precision import LossScale
 from tests.support.cifar_files import pictures, write_cifar
 from tests.support.runs import assert_close, load, summary
 

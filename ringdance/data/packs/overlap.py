@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ringdance.data.files.file_list import FileList
-from ringdance.data.links import all_links, is_in_folders
+from ringdance.data.files.links import all_links, is_in_folders
 from ringdance.data.packs.ownership import HIDDEN_NAMES, own_files
 from ringdance.disk.paths import real_path, refuse_overlap
 from utils import UserError, printable

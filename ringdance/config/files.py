@@ -1,0 +1,86 @@
+"""Settings as TOML: users' files, the shipped recipes, and a run's config.toml."""
+
+import io
+import tomllib
+from importlib import resources
+from pathlib import Path
+
+import tomli_w
+
+from ringdance.config.settings import GROUPS, Layer, Options, Settings, check_layer, flags_of
+from ringdance.disk import limits
+from ringdance.disk.reading import cannot_read, parse_toml, read_file
+from utils import UserError, decode_text, did_you_mean
+
+FORMAT_VERSION = 1
+_RECIPES = resources.files("ringdance.recipes")
+
+
+def _key(spelling: str) -> str:
+    return spelling.lstrip("-").replace("-", "_")
+
+
+_NAMES = {_key(f): name for name in Options.model_fields for f in flags_of(name) if f[1] == "-"}
+
+
+def read_config(path: Path) -> Layer:
+    try:
+        content = read_file(path, limits.CONFIG_FILE, allow_pipe=True)
+        return _parse(decode_text(content), str(path))
+    except OSError as error:
+        raise UserError(f"--config {cannot_read(error, path, 'Name a TOML file.')}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text.\nSave it again as UTF-8.") from error
+
+
+def _parse(text: str, file: str) -> Layer:
+    try:
+        entries = parse_toml(io.StringIO(text, newline=None).read(), file)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(
+            f"{file} is not valid TOML: {error}.\n"
+            "Write one key = value on each line, with a decimal point in numbers, and text and "
+            "paths in straight single quotes."
+        ) from error
+    version = entries.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format_version {version!r}, and this ringdance reads {FORMAT_VERSION}.\n"
+            "Update ringdance."
+        )
+    layer: Layer = {}
+    for spelling, value in entries.items():
+        name = _NAMES.get(_key(spelling), spelling)
+        if name in layer:
+            raise UserError(f"{file} sets {name} twice, once as {spelling}.\nRemove one of them.")
+        layer[name] = value
+    return check_layer(layer, file)
+
+
+def recipe_names() -> list[str]:
+    files = (entry.name for entry in _RECIPES.iterdir())
+    return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
+
+
+def read_recipe(name: str) -> Layer:
+    return _parse(recipe_text(name), f"the recipe {name}")
+
+
+def recipe_text(name: str) -> str:
+    known = recipe_names()
+    if name not in known:
+        raise UserError(
+            f"There is no recipe {name}.{did_you_mean(name, known)}\n"
+            f"The recipes are {', '.join(known)}. Give a file of your own with --config."
+        )
+    return (_RECIPES / f"{name}.toml").read_text("utf-8")
+
+
+def format_config(settings: Settings) -> str:
+    """TOML that repeats the run when given to --config."""
+    values = settings.model_dump(exclude_none=True)
+    sections = [f"format_version = {FORMAT_VERSION}\n"]
+    for group in GROUPS:
+        if entries := {name: values[name] for name in group.model_fields if name in values}:
+            sections.append(f"# {group.__doc__}\n{tomli_w.dumps(entries)}")
+    return "\n".join(sections)

@@ -1,0 +1,192 @@
+"""From what was typed to a run's settings: precedence, and the rules for batch and rate."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ringdance.config.files import read_config
+from ringdance.config.recipe_fit import RATE_RULE, Hints, fitted_recipe
+from ringdance.config.settings import (
+    Derivation,
+    Layer,
+    Options,
+    Settings,
+    check_derived,
+    flag,
+    pick,
+    traits,
+)
+from ringdance.data.order import BatchPlan
+from utils import UserError
+
+_RATES = {"peak_lr", "base_lr", "reference_lr"}
+_STARTS = {"weights", "pretrained"}
+_OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
+_OF_GOSSIP = ("topology", "gossip_order", "gossip_average_every")
+# Settings that serve one choice, with the setting and the value that make it.
+_SERVES: dict[str, tuple[str, object]] = {
+    **dict.fromkeys(_OF_SHARDS, ("enable_model_parallel", True)),
+    **dict.fromkeys(_OF_GOSSIP, ("strategy", "gossip")),
+    **dict.fromkeys(("powersgd_rank", "powersgd_start_epoch"), ("strategy", "powersgd")),
+}
+_MOST_MUON_GOSSIP_BOOST = 1.5
+_PASSES = {"batch_size", "batches_per_allreduce"}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """`count` ranks, of which `adasum_averaged` are averaged before Adasum combines them."""
+
+    count: int
+    adasum_averaged: int = 1
+
+    def averaged(self, use_adasum: bool) -> int:
+        """How many ranks' gradients are averaged, which is what the rate is scaled for."""
+        return self.adasum_averaged if use_adasum else self.count
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """`derivation` keeps the typed rules, so that a resume can tell a repeat from a change."""
+
+    settings: Settings
+    rate_rule: str
+    derivation: Layer
+    notes: list[str] = field(default_factory=list)
+
+
+def combine_typed(flags: Layer) -> Layer:
+    """The --config files in their order, then the flags."""
+    flags = {name: value for name, value in flags.items() if name != "launch"}
+    typed: Layer = {}
+    for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
+        if layer.get("compile") is False:
+            layer = {"compile_on_gpu": False} | layer
+        # Where several settings say one thing in different ways, the later source replaces all.
+        synonyms = [_RATES, _STARTS, *([_PASSES] if "global_batch_size" in typed | layer else [])]
+        replaced = {name for names in synonyms if layer.keys() & names for name in names}
+        typed = {name: value for name, value in typed.items() if name not in replaced} | layer
+    return typed
+
+
+def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resolved:
+    recipe, notes = fitted_recipe(typed, hints or Hints())
+    merged = recipe | typed
+    options = check_derived(Options, merged)
+    global_size, largest_pass = _resolve_batch(recipe, typed, ranks.count)
+    plan = BatchPlan(global_size, largest_pass, ranks.count)
+    peak_lr, rule = _resolve_rate(options, typed, plan, ranks)
+    resolved = {"global_batch_size": global_size, "batch_size": largest_pass, "peak_lr": peak_lr}
+    is_larger = global_size > options.reference_batch_size
+    if options.warmup_from_reference and is_larger and "warmup_start_factor" not in typed:
+        resolved["warmup_start_factor"] = options.reference_batch_size / global_size
+    resolved |= _left_behind(options.model_dump(), typed)
+    settings = check_derived(Settings, pick(merged, Settings) | resolved)
+    _refuse_idle_settings(settings, typed)
+    return Resolved(settings, rule, pick(typed, Derivation), notes)
+
+
+def _resolve_batch(recipe: Layer, typed: Layer, ranks: int) -> tuple[int, int]:
+    """The global batch, and the most samples in one forward pass."""
+    sizes = typed if typed.keys() & {"batch_size", "global_batch_size"} else recipe
+    per_pass, global_size = sizes.get("batch_size"), sizes.get("global_batch_size")
+    passes = typed.get("batches_per_allreduce")
+    if global_size is None:
+        return sizes["batch_size"] * ranks * (passes or 1), sizes["batch_size"]
+    if per_pass is None or (passes and "batch_size" not in typed):
+        return global_size, math.ceil(global_size / (ranks * (passes or 1)))
+    if passes and passes != BatchPlan(global_size, per_pass, ranks).passes:
+        raise UserError(
+            f"-b {per_pass} on {ranks} rank(s) with --batches-per-allreduce {passes} makes "
+            f"{per_pass * ranks * passes} samples, not --global-batch-size {global_size}.\n"
+            "Give two of the three."
+        )
+    return global_size, per_pass
+
+
+def _resolve_rate(
+    options: Options, typed: Layer, plan: BatchPlan, ranks: Ranks
+) -> tuple[float, str]:
+    if "peak_lr" in typed:
+        return options.peak_lr, "as typed"
+    averaged = ranks.averaged(options.use_adasum)
+    adasum = ", as Adasum needs no more" if averaged != ranks.count else ""
+    if options.base_lr is not None:
+        rule = (
+            f"--base-lr {options.base_lr:g} x {averaged} rank(s) x {plan.passes} pass(es){adasum}"
+        )
+        return options.base_lr * averaged * plan.passes, rule
+    batch = plan.global_size * averaged / ranks.count
+    power = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[options.lr_scaling]
+    rule = f"{options.reference_lr:g} at batch {options.reference_batch_size}, " + (
+        f"{options.lr_scaling} scaling to {batch:g}{adasum}" if power else "not scaled"
+    )
+    rate = options.reference_lr * (batch / options.reference_batch_size) ** power
+    if (options.strategy, options.optimizer) == ("gossip", "muon") and ranks.count > 1:
+        # Each rank's step has a fixed length, and the mean of noisy ones is shorter.
+        boost = min(_MOST_MUON_GOSSIP_BOOST, ranks.count**0.5)
+        return rate * boost, f"{rule}, x {boost:.3g} for Muon under gossip"
+    return rate, rule
+
+
+def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
+    """The stored settings, with each one that was typed differently applied or refused."""
+    before = stored.settings.model_dump()
+    wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto"}
+    new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
+    global_size, rule = stored.settings.global_batch_size, stored.rate_rule
+    for name, about in Settings.model_fields.items():
+        if traits(about)["fixed"] and wanted[name] != before[name]:
+            raise UserError(
+                f"This run has {flag(name)} {before[name]}, which cannot change to "
+                f"{wanted[name]}.\n"
+                "Leave that setting out to resume, or start a new run without a resume flag."
+            )
+    wanted |= _left_behind(wanted, typed)
+    if "model_parallel_size" not in typed and ranks.count % (wanted["model_parallel_size"] or 1):
+        wanted["model_parallel_size"] = None
+    if "batches_per_allreduce" in new_rules:
+        passes = new_rules["batches_per_allreduce"]
+        fitting = math.ceil(global_size / (ranks.count * passes))
+        wanted["batch_size"] = min(fitting, typed.get("batch_size", fitting))
+    if "peak_lr" in typed:
+        rule = rule if wanted["peak_lr"] == before["peak_lr"] else "as typed"
+    elif new_rules.keys() & RATE_RULE:
+        raise UserError(
+            f"{flag(min(new_rules.keys() & RATE_RULE))} acts only when a run begins.\n"
+            "Change a resumed run's rate with --lr."
+        )
+    elif "base_lr" in new_rules:
+        plan = BatchPlan(global_size, wanted["batch_size"], ranks.count)
+        options = check_derived(Options, wanted | new_rules)
+        wanted["peak_lr"], rule = _resolve_rate(options, typed, plan, ranks)
+    settings = check_derived(Settings, wanted)
+    changed = {name: value for name, value in wanted.items() if value != before[name]}
+    _refuse_idle_settings(settings, changed)
+    notes = [f"{flag(name)} changes from {before[name]} to {new}" for name, new in changed.items()]
+    derivation = stored.derivation | new_rules
+    if "peak_lr" in changed and "peak_lr" in typed:
+        derivation.pop("base_lr", None)
+    return Resolved(settings, rule, derivation, notes)
+
+
+def _left_behind(wanted: Layer, typed: Layer) -> Layer:
+    """The defaults of what a recipe or a stored run has set for a choice that is now another."""
+    idle = (name for name, (choice, value) in _SERVES.items() if wanted[choice] != value)
+    return {name: Settings.model_fields[name].default for name in idle if name not in typed}
+
+
+def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
+    """A setting that would silently do nothing is more likely a mistake."""
+    for name, needed, value in (
+        ("lr_milestones", "schedule", "step"),
+        ("lr_knots", "schedule", "linear"),
+        ("synthetic_samples", "dataset", "synthetic"),
+        *((name, *choice) for name, choice in _SERVES.items()),
+    ):
+        is_set = name in typed and typed[name] != Settings.model_fields[name].default
+        if is_set and getattr(settings, needed) != value:
+            lacking = flag(needed) if value is True else f"{flag(needed)} {value}"
+            raise UserError(
+                f"{flag(name)} has no effect without {lacking}.\nAdd that, or leave it out."
+            )

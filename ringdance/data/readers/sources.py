@@ -1,0 +1,108 @@
+"""From what a user names (a path, a data set, or nothing) to data in memory or a file list."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ringdance.data.files.file_list import FileData
+from ringdance.data.images import ImageData
+from ringdance.data.packs.parquet import find_parquet
+from ringdance.data.readers.cifar import read_cifar
+from ringdance.data.readers.cifar_layouts import find_copy
+from ringdance.data.readers.download import download, is_damaged_download
+from ringdance.data.readers.generated import demo_data, synthetic_data
+from ringdance.data.readers.small_images import fits_in_memory, into_memory, small_size
+from ringdance.data.readers.source import CIFAR, DEFAULT_FOLDER, Source, find_files, reading
+from ringdance.data.splits import Data
+from utils import UserError
+
+__all__ = ["DEFAULT_FOLDER", "Found", "Source", "find_data", "load_data"]
+
+_OFFICIAL_SITE = "https://www.cs.toronto.edu/~kriz"
+_ARCHIVES = {
+    "cifar10": ("cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    "cifar100": ("cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+}
+
+
+class Found(NamedTuple):
+    """What is known of the data before any is loaded. `small_size` is that of small `files`."""
+
+    files: FileData | None
+    small_size: int | None = None
+
+
+def find_data(source: Source) -> Found:
+    files = find_files(source)
+    return Found(files, small_size(files, source.decoding) if files else None)
+
+
+def load_data(
+    source: Source, show_bar: bool = False, found: Found | None = None, cores: int = 1
+) -> Data:
+    """Large images stay on disk. Small ones are decoded into memory, on `cores`."""
+    files, size = found or find_data(source)
+    if files and size and fits_in_memory(files, size):
+        return into_memory(files, size, source.decoding, source.max_broken, cores)
+    if files:
+        return files
+    if source.location:
+        with reading(source):
+            return _load_cifar(source, source.location, show_bar)
+    if source.path:
+        raise UserError(
+            f"--dataset {source.dataset} is made by the program, but {source.path} was named too.\n"
+            "Leave out one of the two."
+        )
+    if source.dataset == "demo":
+        return demo_data()
+    return synthetic_data(source.synthetic_count, source.class_count, source.image_size)
+
+
+def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
+    is_default = source.path is None
+    dataset = source.dataset or ("cifar10" if is_default else None)
+    if dataset not in (None, *CIFAR):
+        raise _no_data(path, dataset)
+    name, checksum = _ARCHIVES[dataset or "cifar10"]
+    # A path that does not exist is more likely a slip than a wish to download 170 MB.
+    may_download = is_default or source.mirror or (dataset and path.is_dir())
+    try:
+        copy = find_copy(path, dataset) if path.exists() else None
+    except UserError:
+        if not (may_download and source.may_download and is_damaged_download(path / name)):
+            raise
+        copy = None
+    if copy is None and may_download and not path.is_file():
+        if not source.may_download:
+            raise UserError(
+                f"CIFAR is not in {path} yet, and this call downloads nothing.\n"
+                "Name the data, or let a run download it: --stop-after-steps 0 does no more."
+            )
+        url = f"{(source.mirror or _OFFICIAL_SITE).removesuffix(name).rstrip('/')}/{name}"
+        download(url, path / name, source.mirror_checksum or checksum, show_bar)
+        copy = find_copy(path / name, dataset)
+    if copy is not None:
+        return read_cifar(copy)
+    raise _no_data(path, dataset)
+
+
+def _no_data(path: Path, dataset: str | None) -> UserError:
+    if path.is_symlink() and not path.exists():
+        return UserError(f"The data {path} is a link that leads nowhere.\nCorrect the link.")
+    if not path.exists():
+        return UserError(
+            f"The data {path} does not exist.\n"
+            "Correct the path. To download into it, make the folder and add --dataset cifar10."
+        )
+    if find_parquet(path):
+        return UserError(
+            f"{path} holds parquet files, from which single images cannot be read quickly.\n"
+            f"Run `ringdance data pack {path} PACK` once, and train on PACK."
+        )
+    cifar = " No CIFAR-10 or CIFAR-100 was found in it either." if dataset in (None, *CIFAR) else ""
+    return UserError(
+        f"{path} holds no folders of images.{cifar}\n"
+        "Name a folder with train/<class>/ and val/<class>/, a folder of class folders, a pack, or "
+        "CIFAR or its archive. Unpack other archives. To download CIFAR into a folder, add "
+        "--dataset cifar10 or cifar100."
+    )

@@ -1,0 +1,1 @@
+"""Augmentation and preprocessing of whole batches, on the device that holds them."""

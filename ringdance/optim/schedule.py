@@ -1,0 +1,33 @@
+"""The learning rate as a pure function of the run's position."""
+
+import math
+
+import numpy as np
+
+from ringdance.config.settings import Settings
+
+
+def learning_rate(settings: Settings, epochs_done: float) -> float:
+    """The rate of the step that begins after `epochs_done` epochs, fractions included."""
+    return settings.peak_lr * _warmup(settings, epochs_done) * _course(settings, epochs_done)
+
+
+def _warmup(settings: Settings, epochs_done: float) -> float:
+    if epochs_done >= settings.warmup_epochs:
+        return 1.0
+    start = settings.warmup_start_factor
+    return start + (1 - start) * epochs_done / settings.warmup_epochs
+
+
+def _course(settings: Settings, epochs_done: float) -> float:
+    if settings.schedule == "step":
+        milestones = settings.lr_milestones or (settings.epochs / 2, settings.epochs * 3 / 4)
+        return settings.lr_gamma ** sum(epochs_done >= milestone for milestone in milestones)
+    if settings.schedule == "linear" and settings.lr_knots:
+        epochs, shares = zip(*settings.lr_knots, strict=True)
+        return float(np.interp(epochs_done, epochs, shares))
+    if epochs_done <= settings.warmup_epochs:
+        return 1.0
+    gone = (epochs_done - settings.warmup_epochs) / (settings.epochs - settings.warmup_epochs)
+    left = 1 - gone if settings.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
+    return settings.final_lr_factor + (1 - settings.final_lr_factor) * left

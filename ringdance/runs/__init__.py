@@ -1,0 +1,1 @@
+"""A run on disk: its folder, checkpoint files, records and loggers. It has no collectives."""

@@ -1,0 +1,104 @@
+"""Reading and writing one checkpoint file. docs/checkpoints.md describes the format."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from ringdance.disk.archives import open_zip
+from ringdance.disk.limits import Refused
+from ringdance.disk.reading import cannot_read, open_file, within_memory
+from ringdance.runs.checkpoint_layout import check_layout
+from utils import UserError, atomic_write
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+
+# What resuming needs beyond the model. best.pt is a checkpoint without these.
+_TRAINING_KEYS = (
+    *("optimizer", "live_model", "loss_scale", "skipped_steps", "skips_in_a_row"),
+    *("report", "powersgd", "ranks"),
+)
+
+
+class DamagedCheckpoint(UserError):
+    """The file is not as it was written. An earlier one may serve instead."""
+
+
+def portable(value: Any, copy: bool = False) -> Any:
+    """`value` with each tensor on the host and in plain layout, so that any machine loads it."""
+    if isinstance(value, torch.Tensor):
+        return (
+            value.detach().to("cpu", memory_format=torch.contiguous_format, copy=copy).contiguous()
+        )
+    if isinstance(value, dict):
+        return {key: portable(entry, copy) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [portable(entry, copy) for entry in value]
+    return value
+
+
+def best_part(content: Checkpoint) -> Checkpoint:
+    """What best.pt holds of a checkpoint. It shares the tensors, but not the dicts around them."""
+    best = {key: value for key, value in content.items() if key not in _TRAINING_KEYS}
+    best["model"] = dict(content["model"])
+    model_files = [entry for entry in best.pop("head_files", ()) if entry["key"][0] == "model"]
+    if model_files:
+        best["head_files"] = model_files
+    return best
+
+
+def write_checkpoint(path: Path, content: Checkpoint, keep_old_as: Path | None = None) -> None:
+    """Raises OSError if the file cannot be written, and then leaves the old one in place."""
+    with atomic_write(path, keep_old_as) as file:
+        _save({"format_version": FORMAT_VERSION, **content}, file)
+
+
+def _save(content: Checkpoint, file: BinaryIO) -> None:
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:
+        # torch hides a failed write behind its own failure to close the archive.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """The file's content. It runs no code, and there is no retry that would."""
+    try:
+        with open_file(path) as file, within_memory(path):
+            content = _load(file, path)
+    except OSError as error:
+        raise cannot_read(error, path, "Check its permissions.") from error
+    not_ours = f"{path} is not a ringdance checkpoint.\nName a run's folder or its last.pt."
+    if not isinstance(content, dict) or not {"format_version", "model", "settings"} <= set(content):
+        raise UserError(not_ours)
+    if content["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {content['format_version']!r}, and this ringdance reads "
+            f"{FORMAT_VERSION}.\nUpdate ringdance."
+        )
+    check_layout(content, path)
+    return content
+
+
+def _load(file: BinaryIO, path: Path) -> Any:
+    """None if the file holds objects that only code could make."""
+    try:
+        # torch.load itself does not notice changed bytes inside a tensor.
+        if member := open_zip(file, path).testzip():
+            raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return None
+    except (MemoryError, Refused):
+        raise
+    except Exception as error:  # A damaged archive raises nearly any exception.
+        # A sound file must not count as damaged, or a resume would fall back to an earlier one.
+        if "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or no checkpoint") from error

@@ -1,0 +1,186 @@
+"""A run's folder: finding it, owning it, and its newest sound checkpoint. Only rank 0 uses it."""
+
+import contextlib
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ringdance.disk.paths import set_aside
+from ringdance.runs.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from ringdance.runs.head_files import remove_unused_folders
+from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
+from ringdance.runs.records import RunRecords
+from utils import RunError, UserError, atomic_write, try_lock, warn
+
+RUNS_HOME = Path("checkpoints")
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """One JSON document and a newline. NaN and infinity, which JSON lacks, become null."""
+
+    def finite(entry: Any) -> Any:
+        if isinstance(entry, dict):
+            return {key: finite(inner) for key, inner in entry.items()}
+        return None if isinstance(entry, float) and not math.isfinite(entry) else entry
+
+    return f"{json.dumps(finite(value), indent=indent)}\n".encode()
+
+
+class RunFolder:
+    is_staged = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.last, self.previous, self.best = (
+            path / f"{n}.pt" for n in ("last", "previous", "best")
+        )
+        self.config = path / "config.toml"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.tensorboard = path / "tensorboard"
+        self.lock_file = path / ".lock"
+        self._lock: BinaryIO | None = None
+        self._last_is_damaged = False
+
+    @classmethod
+    def newest(cls) -> "RunFolder | None":
+        runs = [run for run in map(cls, RUNS_HOME.glob("*")) if run.resumable_files]
+        return max(runs, key=lambda run: run.resumable_files[0].stat().st_mtime_ns, default=None)
+
+    @classmethod
+    def make_new(cls, name: str) -> "RunFolder":
+        """Makes checkpoints/<name>[-N]. Jobs that start at once get different folders."""
+        with cls(RUNS_HOME).writing(UserError):
+            RUNS_HOME.mkdir(exist_ok=True)
+            for number in itertools.count(1):
+                path = RUNS_HOME / (name if number == 1 else f"{name}-{number}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        return cls(path)
+
+    @property
+    def resumable_files(self) -> list[Path]:
+        return [file for file in (self.last, self.previous) if file.is_file()]
+
+    @property
+    def run_files(self) -> list[Path]:
+        """The files here that a new run would destroy."""
+        files = [self.config, self.metrics, self.best, self.previous, self.last]
+        if not self._summary_is_of_an_evaluation():
+            files.append(self.summary)
+        return [file for file in files if file.exists()]
+
+    def _summary_is_of_an_evaluation(self) -> bool:
+        """`--evaluate --out` leaves such a summary, and may be repeated in the same folder."""
+        summary = RunRecords.read(self.path).summary if self.summary.is_file() else {}
+        return summary.get("status") == "evaluated" and "format_version" in summary
+
+    @contextlib.contextmanager
+    def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = f"{self.resumable_files[0]} is untouched. " if self.resumable_files else ""
+            raise failure(
+                f"{self.path} cannot be written: {error.strerror or error}.\n"
+                f"{kept}Free some space or check the permissions, or choose another --out."
+            ) from error
+
+    def lock(self) -> None:
+        """Make the folder if need be, and keep other jobs out until this process ends."""
+        if self._lock:
+            return
+        with self.writing(UserError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self.lock_file.open("ab")
+        if not try_lock(lock):
+            lock.close()
+            raise UserError(
+                f"Another job is running in {self.path}.\n"
+                "Wait for it to end, or choose another --out."
+            )
+        self._lock = lock
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def read_newest(self) -> Checkpoint:
+        """last.pt, or with a warning previous.pt."""
+        opened = self.open_newest()
+        opened.head_files.close()
+        return opened.content
+
+    def open_newest(self) -> OpenCheckpoint:
+        """As `read_newest`, with the classifier's files open."""
+        problem = f"{self.last} is missing"
+        try:
+            if self.last.exists():
+                return open_checkpoint(self.last)
+        except DamagedCheckpoint as damage:
+            problem, self._last_is_damaged = str(damage), True
+        try:
+            if not self.previous.exists():
+                raise DamagedCheckpoint("there is no earlier checkpoint")
+            opened = open_checkpoint(self.previous)
+        except DamagedCheckpoint as damage:
+            raise UserError(
+                f"{problem}, and {damage}.\n"
+                "Restore it from a copy, or start again with --overwrite and no resume flag."
+            ) from damage
+        warn(
+            f"{problem}. Falling back to {self.previous}, at step {opened.step}: "
+            "later steps are lost."
+        )
+        return opened
+
+    def set_damaged_aside(self) -> None:
+        """Otherwise the next save would keep the damaged file in place of the sound one."""
+        if self._last_is_damaged:
+            set_aside(self.last, "damaged")
+            self._last_is_damaged = False
+
+    def best_top1(self) -> float | None:
+        with contextlib.suppress(UserError):
+            return read_checkpoint(self.best)["progress"]["val"]["top1"]
+        return None
+
+    def event_files(self) -> list[Path]:
+        """With any that a kill has left half written, which TensorBoard would read too."""
+        patterns = ("events.out.tfevents.*.ringdance", ".events.out.tfevents.*.ringdance.partial")
+        return [file for pattern in patterns for file in self.tensorboard.glob(pattern)]
+
+    def own_files(self) -> list[Path]:
+        """All that a run has written here, apart from a large classifier's folders."""
+        files = {self.summary, *self.event_files(), *self.run_files}
+        return sorted(file for file in files if file.exists())
+
+    def remove_run(self) -> None:
+        """Delete the run's own files and no others."""
+        for file in self.own_files():
+            file.unlink(missing_ok=True)
+        remove_unused_folders(self.path)
+
+    def write(self, file: Path, content: bytes) -> None:
+        with self.writing(), atomic_write(file) as output:
+            output.write(content)
+
+
+class StagedRun(RunFolder):
+    """The hidden folder in `home` where a new run's first files wait until they are all whole."""
+
+    is_staged = True
+
+    def __init__(self, path: Path, home: RunFolder) -> None:
+        super().__init__(path)
+        self._home = home
+
+    @contextlib.contextmanager
+    def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
+        with self._home.writing(failure):  # Errors name the folder that the user knows.
+            yield

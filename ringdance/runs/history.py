@@ -1,0 +1,94 @@
+"""A run's records: metrics.jsonl, and the TensorBoard events that mirror it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from ringdance.disk import limits
+from ringdance.disk.reading import cannot_read, read_file
+from ringdance.runs.folder import RunFolder, to_json
+from ringdance.runs.records import parse_records
+from utils import atomic_write, warn
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+Mirror = Callable[[int, dict[str, float]], None]
+"""A further logger, which takes each new record's step and values."""
+_TAGS = {
+    "lr": "train/lr",
+    "consensus_distance": "train_epoch/consensus_distance",
+    "images_per_second": "speed/images_per_second",
+    "data_wait_fraction": "speed/data_wait_fraction",
+}
+
+
+class History:
+    """Opens the records as they stood at `step`: anything later is from work that was lost.
+
+    The events are written again from metrics.jsonl, so every reader of them sees each step once.
+    Writes are synchronous, since a background writer would lose its queue in a kill.
+    """
+
+    def __init__(
+        self, folder: RunFolder, step: int, mirror: Mirror | None = None, is_logged: bool = True
+    ) -> None:
+        """Unless `is_logged`, the record of `step` itself is still to come."""
+        self._folder, self._mirror = folder, mirror
+        self._warned = False
+        self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
+        with folder.writing():
+            records = records_until(folder, step, is_logged)
+            folder.write(folder.metrics, b"".join(map(to_json, records)))
+            folder.tensorboard.mkdir(exist_ok=True)
+            old_files = folder.event_files()
+            with atomic_write(self._events) as file:
+                first = Event(wall_time=time.time(), file_version="brain.Event:2")
+                for event in (first, *map(_event, records)):
+                    RecordWriter(file).write(event.SerializeToString())
+            for old in old_files:
+                old.unlink()
+
+    def add(self, record: Record) -> None:
+        record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
+        if self._mirror:
+            self._mirror(record["step"], _scalars(record) | {"epoch": record["epoch"]})
+        try:
+            with self._folder.metrics.open("ab") as file:
+                file.write(to_json(record))
+            with self._events.open("ab") as file:
+                RecordWriter(file).write(_event(record).SerializeToString())
+        except OSError as error:
+            if not self._warned:
+                warn(f"Metrics cannot be written to {self._folder.path}: {error.strerror}.")
+            self._warned = True
+
+
+def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[Record]:
+    """The folder's records up to `step`. Unless `is_logged`, without that of `step` itself."""
+    if not folder.metrics.exists():
+        return []
+    try:
+        content = read_file(folder.metrics, limits.METRICS_FILE)
+    except OSError as error:
+        raise cannot_read(error, folder.metrics, "Check its permissions.") from error
+    last_step = step if is_logged else step - 1
+    records = parse_records(content)
+    return [record for record in records if record["step"] <= last_step]
+
+
+def _scalars(record: Record) -> dict[str, float]:
+    scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
+    train_group = "train" if record["kind"] == "step" else "train_epoch"
+    for key, group in (("train", train_group), ("val", "val"), ("val_tta", "val_tta")):
+        for name in ("loss", "top1", "top5"):
+            scalars[f"{group}/{name}"] = record.get(key, {}).get(name)
+    return {tag: value for tag, value in scalars.items() if value is not None}
+
+
+def _event(record: Record) -> Event:
+    values = [Summary.Value(tag=tag, simple_value=x) for tag, x in _scalars(record).items()]
+    return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))

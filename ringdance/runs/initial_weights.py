@@ -1,0 +1,154 @@
+"""What --weights and --pretrained bring to a new run: network, preprocessing and classes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError
+
+import models
+from ringdance.config.settings import Layer, Settings, check_layer
+from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
+from ringdance.data.splits import Data, classes_with_images, with_classes
+from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
+from utils import UserError, some_of, warn
+
+_IMAGENET_PREPROCESSING: Layer = {
+    "image_size": 224,
+    "resize": 256,
+    "interpolation": "bilinear",
+    "mean": IMAGENET_MEAN,
+    "std": IMAGENET_STD,
+}
+
+
+class _Preprocessing(BaseModel):
+    image_size: StrictInt = Field(gt=0, lt=2**31)
+    resize: StrictInt = Field(gt=0, lt=2**31)
+    mean: list[float]
+    std: list[float]
+
+
+class _Description(BaseModel):
+    """The types of what a file of weights, or the config.json beside it, says about them."""
+
+    arch: str | None
+    stem: Literal["small", "large"] | None
+    classes: list[str] | None
+    preprocessing: _Preprocessing | None
+
+
+def _check_description(weights: models.Weights, typed: Layer) -> None:
+    try:
+        _Description.model_validate(weights, from_attributes=True)
+    except ValidationError as error:
+        entry = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(
+            f"{weights.source}, or the config.json beside it, has a damaged entry {entry}.\n"
+            "Download or copy it again."
+        ) from error
+    if weights.preprocessing:
+        used = [name for name in ("image_size", "mean", "std") if name not in typed]
+        check_layer({name: weights.preprocessing[name] for name in used}, weights.source)
+
+
+@contextlib.contextmanager
+def model_errors() -> Iterator[None]:
+    try:
+        yield
+    except models.ModelError as error:
+        raise UserError(str(error)) from error
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    """`rows` is the number of classes that `weights` have a classifier for."""
+
+    weights: models.Weights
+    arch: str
+    stem: str
+    rows: int | None
+    keep_classifier: bool = False
+
+    @property
+    def published(self) -> Layer:
+        """The settings that go with the weights: above the recipe's, and below typed ones."""
+        layer: Layer = {"arch": self.arch, "stem": self.stem}
+        is_imagenets = self.rows == len(imagenet_classes()) and self.stem == "large"
+        if steps := self.weights.preprocessing or (is_imagenets and _IMAGENET_PREPROCESSING):
+            layer |= {name: steps[name] for name in ("image_size", "mean", "std")}
+            layer["val_resize"] = max(steps["resize"], steps["image_size"])
+            layer["interpolation"] = (
+                "bilinear" if steps["interpolation"] == "bilinear" else "bicubic"
+            )
+        return layer
+
+
+def read_initial_weights(settings: Settings, typed: Layer) -> InitialWeights | None:
+    if not (settings.weights or settings.pretrained):
+        return None
+    with model_errors():
+        if "arch" in typed:
+            models.architecture(settings.arch)  # Before a download.
+        if settings.weights:
+            weights = models.read_weights(settings.weights)
+        else:
+            weights = models.pretrained_weights(settings.arch)
+        _check_description(weights, typed)
+        arch = typed.get("arch") or weights.arch or settings.arch
+        if weights.arch and weights.arch.removeprefix("timm:") != arch.removeprefix("timm:"):
+            warn(f"{weights.source} was saved from {weights.arch}, and -a names {arch}.")
+        published = weights.preprocessing or {}
+        if "crop_mode" in published:
+            warn(
+                f"{weights.source} was scored with timm's crop mode {published['crop_mode']!r}, "
+                "and ringdance cuts out the centre. Scores may differ from the published ones."
+            )
+        size = typed.get("image_size") or published.get("image_size") or settings.image_size
+        stem = weights.stem if settings.stem == "auto" else settings.stem
+        stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))
+        return InitialWeights(weights, arch, *models.fit_weights(weights, arch, stems, size))
+
+
+def match_classes(
+    initial: InitialWeights, data: Data, evaluate: bool
+) -> tuple[InitialWeights, Data, str]:
+    """Whether the weights' classifier stays, the data under its class map, and a note on it."""
+    known, source = _known_classes(initial, data), initial.weights.source
+    needed = classes_with_images(data) if evaluate else set(data.classes)
+    if known is None:
+        keep, how = initial.rows == len(data.classes), "taken to be in the order of the data's"
+    else:
+        keep = needed <= set(known) if evaluate else needed == set(known)
+        how = "matched by name"
+    if keep:
+        note = f"weights from {source}; their {initial.rows:,} classes are {how}"
+        return (
+            replace(initial, keep_classifier=True),
+            with_classes(data, known or data.classes),
+            note,
+        )
+    theirs = f"{initial.rows:,} classes" if initial.rows else "no classifier"
+    if not evaluate:
+        note = (
+            f"weights from {source}, which have {theirs}; the classifier is made anew for the "
+            f"data's {len(data.classes):,}"
+        )
+        return initial, data, note
+    unknown = some_of(sorted(needed - set(known or ())))
+    raise UserError(
+        f"{source} has {theirs}, and cannot score the data's {len(data.classes):,} ({unknown}).\n"
+        "Name the class folders as the weights' classes (for ImageNet, by wnid), or train first."
+    )
+
+
+def _known_classes(initial: InitialWeights, data: Data) -> list[str] | None:
+    """The names of the classifier's rows, as far as the weights or the data's names tell."""
+    if initial.weights.classes:
+        return initial.weights.classes
+    if initial.rows != len(imagenet_classes()) or len(data.classes) == initial.rows:
+        return None
+    if are_wnids(data.classes):
+        return imagenet_classes()
+    return [str(row) for row in range(initial.rows)] if are_numbers(data.classes) else None

@@ -1,0 +1,62 @@
+"""Reading a checkpoint together with its classifier's files, also while its run goes on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ringdance.disk.paths import real_path
+from ringdance.runs.checkpoint_file import Checkpoint, read_checkpoint
+from ringdance.runs.head_files import HeadFiles, folders_named_by
+
+_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class OpenCheckpoint:
+    """The `content` of `path`. Its `head_files` stay readable until they are closed."""
+
+    path: Path
+    content: Checkpoint
+    head_files: HeadFiles
+
+    @property
+    def step(self) -> int:
+        return self.content["progress"]["step"]
+
+
+def open_checkpoint(path: Path) -> OpenCheckpoint:
+    """Read `path`, as `read_checkpoint` does, and open the files that it names."""
+    attempts_left = _ATTEMPTS
+    while True:
+        # The files come first, since a live run may delete them while the checkpoint loads.
+        version, head_files = _version(path), _open_head_files(path)
+        try:
+            content = read_checkpoint(path)
+        except BaseException:
+            head_files.close()
+            raise
+        attempts_left -= 1
+        is_complete = head_files.holds(content.get("head_files", ()))
+        if is_complete or _version(path) == version or not attempts_left:
+            return OpenCheckpoint(path, content, head_files)
+        head_files.close()  # A save came between the two steps.
+
+
+def _open_head_files(checkpoint: Path) -> HeadFiles:
+    """They lie beside the checkpoint, or beside the file that it is a link to."""
+    for file in (checkpoint, real_path(checkpoint)):
+        try:
+            folders = folders_named_by(file)
+        except OSError:  # Reading the checkpoint will report it.
+            break
+        if folders:
+            return HeadFiles(file.parent, folders)
+    return HeadFiles(checkpoint.parent)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,260 @@
+"""What --out and the resume flags mean together: what is read, and where the run is written."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ringdance.config.settings import Invocation, Layer
+from ringdance.data.readers.source import looks_like_data
+from ringdance.disk.paths import is_same, real_path, refuse_overlap
+from ringdance.disk.staging import Staging
+from ringdance.runs.best_model import BestModel
+from ringdance.runs.checkpoint_file import Checkpoint, DamagedCheckpoint
+from ringdance.runs.checkpoint_layout import check_resumable
+from ringdance.runs.folder import RUNS_HOME, RunFolder, StagedRun, to_json
+from ringdance.runs.head_files import HeadFiles, remove_unused_folders
+from ringdance.runs.history import records_until
+from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
+from ringdance.runs.progress import Progress
+from utils import UserError
+
+
+def data_behind_resume(typed: Layer) -> Layer:
+    """In `--resume data`, the flag has swallowed DATA."""
+    path = Path(typed.get("resume") or "")
+    is_free = typed.get("resume") and "data" not in typed and os.path.exists(path)
+    if is_free and looks_like_data(path) and not _holds_a_run(RunFolder(path)):
+        return typed | {"data": typed["resume"], "resume": ""}
+    return typed
+
+
+def _holds_a_run(folder: RunFolder) -> bool:
+    """A summary.json alone may well be a data set's."""
+    return any(file != folder.summary for file in folder.run_files)
+
+
+class Placement:
+    """Where a call reads its checkpoint and writes its run. Only rank 0 has one.
+
+    `look` reads and checks. `claim` locks the folder, and gives a new run a `staged` one for its
+    first files. `publish` is the first to change what the folder held. `release` ends it all.
+
+    `checkpoint` came from `source`, which belongs to the run `origin` unless it is a lone file.
+    `folder` is where this call writes; if none was named, `claim` makes one. `inputs` are other
+    files that the call reads, which it must not replace.
+    """
+
+    def __init__(self, call: Invocation, inputs: Sequence[Path] = ()) -> None:
+        self.call = call
+        self.folder = RunFolder(Path(call.out)) if call.out else None
+        self.source: Path | None = None
+        self.origin: RunFolder | None = None
+        self.checkpoint: Checkpoint | None = None
+        self.head_files: HeadFiles | None = None
+        self.staged: StagedRun | None = None
+        self._inputs = inputs
+        self._best: BestModel | None = None
+        self._position: Progress | None = None
+
+    @property
+    def in_place(self) -> bool:
+        return self.folder is not None and self.folder is self.origin
+
+    @property
+    def best_top1(self) -> float | None:
+        """The score of the best.pt that a resumed run goes on with."""
+        return self._best.top1 if self._best else None
+
+    def look(self) -> None:
+        try:
+            self._look()
+        except OSError as error:
+            raise UserError(
+                f"{error.filename} cannot be used: {error.strerror}.\n"
+                "Check the paths of --out and --resume, and their permissions."
+            ) from error
+
+    def _look(self) -> None:
+        self._refuse_contradictions()
+        self.source = self._find_source()
+        if self.source:
+            self._find_origin(self.source)
+        # Before reading, since a live job would go on past what was read.
+        if self.folder and self.folder.lock_file.exists() and not self.call.evaluate:
+            self.folder.lock()
+        self._refuse_replacing_inputs()
+        self._refuse_occupied()
+        if self.source:
+            opened = self._read(self.source)
+            self.checkpoint, self.head_files = opened.content, opened.head_files
+            if not self.call.evaluate:
+                self._refuse_unresumable(opened)
+                self._position = Progress.from_state_dict(opened.content["progress"])
+                self._best = BestModel(opened, self.origin, self.in_place)
+
+    def refuse_inside(self, data_folders: Iterable[Path]) -> None:
+        """Refuse an --out among the images. A run that already lies there may go on."""
+        if self.folder and not self.in_place:
+            refuse_overlap(self.folder.path, data_folders, "Choose an --out outside the data.")
+
+    def claim(self, default_name: str) -> RunFolder:
+        folder = self.folder = self.folder or RunFolder.make_new(default_name)
+        folder.lock()
+        with folder.writing(UserError):
+            staging = Staging(folder.path)
+            staging.discard()  # What a killed job has left.
+            self._refuse_occupied()  # Again: another job may have come and gone since.
+            if not (self.in_place or self.call.evaluate):
+                self.staged = StagedRun(staging.begin(), folder)
+        return folder
+
+    def carry_over(self) -> None:
+        """Give a run that goes on in another folder its records and its best weights."""
+        if not (self.staged and self._best and self._position):
+            return
+        self._best.write(self.staged)
+        if self.origin:
+            is_logged = not self._position.epoch_is_trained
+            records = records_until(self.origin, self._position.step, is_logged)
+            self.staged.write(self.staged.metrics, b"".join(map(to_json, records)))
+
+    def publish(self) -> None:
+        """Make the folder this call's: a staged run replaces the old, and a resumed one reopens."""
+        folder = self.folder
+        if folder is None:
+            return
+        with folder.writing():
+            if self.staged:
+                Staging(folder.path).publish(obsolete=folder.own_files())
+                self.staged = None
+                remove_unused_folders(folder.path)
+            elif self.in_place:
+                folder.summary.unlink(missing_ok=True)  # Its status would outlive a crash.
+                folder.set_damaged_aside()
+                if self._best:
+                    self._best.write(folder)
+        self._close_files()
+
+    def release(self) -> None:
+        self._close_files()
+        if self.folder is None:
+            return
+        if self.staged:
+            self.staged = None
+            with contextlib.suppress(OSError):  # The next job in this folder clears it away.
+                Staging(self.folder.path).discard()
+        self.folder.unlock()
+
+    def _close_files(self) -> None:
+        if self.head_files:
+            self.head_files.close()
+        if self._best:
+            self._best.close()
+
+    def _refuse_contradictions(self) -> None:
+        call = self.call
+        if call.auto_resume and not call.out:
+            raise UserError("--auto-resume needs to know the run's folder.\nAdd --out DIR.")
+        if call.overwrite and (call.auto_resume or call.resume == ""):
+            raise UserError("--overwrite would delete the run to be resumed.\nKeep one flag.")
+        if self.folder and os.path.lexists(call.out or "") and not self.folder.path.is_dir():
+            kind = "a file" if self.folder.path.exists() else "a link that leads nowhere"
+            raise UserError(f"--out {self.folder.path} is {kind}.\nName a folder.")
+
+    def _refuse_replacing_inputs(self) -> None:
+        folder = self.folder
+        if folder is None or self.in_place or self.call.evaluate:
+            return
+        replaced = folder.run_files
+        if folder.resumable_files and folder.config in replaced:
+            replaced.remove(folder.config)  # Repeating a run in its folder writes the same again.
+        if folder.resumable_files or folder.best.exists():
+            replaced.append(folder.path)  # As in --weights RUN.
+        for named in self._inputs:
+            if any(is_same(named, file) for file in replaced):
+                raise UserError(
+                    f"This run reads {named}, and --out {folder.path} would replace it.\n"
+                    "Choose another --out."
+                )
+
+    def _refuse_occupied(self) -> None:
+        if self.folder is None or self.in_place or not self.folder.run_files:
+            return
+        holds_a_run = _holds_a_run(self.folder)
+        # Validating replaces only the summary, which would leave a run with a false one.
+        may_overwrite = not (self.call.evaluate and holds_a_run)
+        if self.call.overwrite and may_overwrite:
+            return
+        remedy = "Choose another --out"
+        if may_overwrite:
+            remedy += ", or replace it with --overwrite"
+        if not self.source and self.folder.resumable_files:
+            remedy += ", or continue it with --resume"
+        found = ", ".join(file.name for file in self.folder.run_files)
+        if holds_a_run:
+            found = f"a run ({found})"
+        raise UserError(f"{self.folder.path} already holds {found}.\n{remedy}.")
+
+    def _find_source(self) -> Path | None:
+        call, out = self.call, self.folder
+        if call.auto_resume and out and (out.resumable_files or out.best.exists()):
+            return out.path
+        if call.resume:
+            if not Path(call.resume).exists():
+                raise UserError(
+                    f"--resume {call.resume} does not exist.\nCorrect the path. "
+                    "To start a run unless it exists, use --auto-resume --out DIR."
+                )
+            return Path(call.resume)
+        if call.resume is None or call.auto_resume:
+            return None
+        if run := out or RunFolder.newest():
+            return run.path
+        raise UserError(
+            f"There is nothing to resume: {RUNS_HOME.resolve()} holds no run.\n"
+            "Name one with --resume RUN, or start one without --resume."
+        )
+
+    def _find_origin(self, source: Path) -> None:
+        origin = RunFolder(source.parent if source.is_file() else source)
+        if source == origin.path and not origin.resumable_files:
+            hint = (
+                f" Validate its weights with -e -r {origin.best}." if origin.best.exists() else ""
+            )
+            raise UserError(
+                f"There is nothing to resume: {source} holds no last.pt.\n"
+                f"Name another run, or start one without a resume flag.{hint}"
+            )
+        if source in (origin.path, origin.last, origin.previous, origin.best):
+            self.origin = origin
+            if self.folder is None or is_same(self.folder.path, origin.path):
+                self.folder = origin
+        else:
+            self._find_origin_of_link(source)
+
+    def _find_origin_of_link(self, link: Path) -> None:
+        """A run's checkpoint under another name, such as latest.pt, still belongs to that run."""
+        for run in (self.folder, RunFolder(real_path(link).parent), RunFolder(link.parent)):
+            for file in (run.last, run.previous, run.best) if run else ():
+                if is_same(link, file):
+                    self.origin, self.source = run, file
+                    return
+
+    def _read(self, source: Path) -> OpenCheckpoint:
+        if self.origin and source in (self.origin.path, self.origin.last):
+            opened = self.origin.open_newest()
+        else:
+            try:
+                opened = open_checkpoint(source)
+            except DamagedCheckpoint as damage:
+                raise UserError(f"{damage}.\nName a run's folder or a whole file.") from damage
+        return opened
+
+    def _refuse_unresumable(self, opened: OpenCheckpoint) -> None:
+        if "optimizer" not in opened.content:
+            raise UserError(
+                f"{self.source} holds weights alone, and no optimizer state to go on from.\n"
+                "Resume the run's folder, or validate this file with --evaluate."
+            )
+        check_resumable(opened.content, opened.path)

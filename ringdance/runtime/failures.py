@@ -1,0 +1,98 @@
+"""How a job fails: with one message, the right exit code, and no rank left waiting."""
+
+import contextlib
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from ringdance.config.launcher import launcher_rank
+from ringdance.runtime.activities import PREPARING, during
+from ringdance.runtime.known_errors import explained
+from utils import RunError, say
+
+if TYPE_CHECKING:
+    from parallel import Group
+
+T = TypeVar("T")
+_FIRST_RANK_LEAD_SECONDS = 10
+INTERRUPTED_EARLY = "Interrupted. --resume goes on from the last checkpoint."
+
+
+class AgreedFailure(Exception):
+    """Raised on all ranks at once, so they can end in good order."""
+
+    def __init__(self, error: RunError) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+@contextlib.contextmanager
+def together(group: "Group") -> Iterator[None]:
+    """A block without collectives. If it raises `RunError` on any rank, all ranks fail with it."""
+    own: RunError | None = None
+    try:
+        yield
+    except RunError as error:
+        own = error
+    for rank, (host, failure) in enumerate(group.allgather_object((socket.gethostname(), own))):
+        if failure:
+            where = f"On rank {rank} ({host}): " if rank else ""
+            raise AgreedFailure(type(failure)(f"{where}{failure}")) from own
+
+
+def from_first_rank(group: "Group", work: Callable[[], T]) -> T:
+    """Do `work` on rank 0, and give every rank its result or its failure."""
+    with together(group):
+        result = work() if group.rank == 0 else None
+    return group.broadcast_object(result)
+
+
+def report_unconnected(error: RunError) -> int:
+    """Report a failure of ranks that cannot talk to each other. Returns the exit code."""
+    if launcher_rank():
+        # Rank 0 most likely has the same failure, and its exit makes the launcher end this rank.
+        time.sleep(_FIRST_RANK_LEAD_SECONDS)
+    say(f"error: {error}", sys.stderr)
+    return error.exit_code
+
+
+def _exit_code_of(group: "Group", work: Callable[[], object]) -> int:
+    try:
+        with during(PREPARING):  # All later work notes an activity of its own.
+            result = work()
+    except AgreedFailure as agreed:
+        if group.rank == 0:
+            say(f"error: {agreed.error}", sys.stderr)
+        return agreed.error.exit_code
+    return result if isinstance(result, int) else 0
+
+
+def run_guarded(
+    group: "Group", work: Callable[[], object], before_closing: Callable[[], object] = tuple
+) -> int:
+    """Do `work` on this rank and return the exit code, which `work` may give.
+
+    A lone failure ends the whole job.
+    """
+    try:
+        exit_code = _exit_code_of(group, work)
+        group.barrier()  # The first rank to exit may get the others killed.
+        before_closing()
+    except KeyboardInterrupt:
+        say(INTERRUPTED_EARLY, sys.stderr)
+        group.abort(1)
+    except BaseException as raised:  # SystemExit too: the others would wait for ever.
+        error = raised if isinstance(raised, RunError) else explained(raised)
+        if error and group.size == 1:
+            return report_unconnected(error)
+        if error:
+            say(f"error on rank {group.rank} ({socket.gethostname()}): {error}", sys.stderr)
+            group.abort(error.exit_code)
+        where = f"rank {group.rank} of {group.size} ({socket.gethostname()})"
+        say(f"error on {where}:\n{traceback.format_exc()}", sys.stderr)
+        group.abort(1)
+    group.close()
+    return exit_code

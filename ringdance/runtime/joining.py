@@ -1,0 +1,102 @@
+"""Making this process one of a group of ranks: through Horovod, or through torch.distributed."""
+
+import os
+from typing import TYPE_CHECKING
+
+from ringdance.config.foreign_flags import Launch
+from ringdance.config.launcher import launcher_rank, launcher_size, refuse_lone_ranks
+from ringdance.config.settings import Layer
+from ringdance.runtime.rendezvous import Rendezvous, find_rendezvous, gloo_interface
+from ringdance.runtime.watchdog import CONNECTING_REMEDY, Watchdog
+from utils import RunError, UserError, say
+
+if TYPE_CHECKING:
+    from parallel import Group
+
+
+def _announce(rank: int, size: int) -> None:
+    """So that a job which hangs here is not silent."""
+    if rank == 0 and size > 1:
+        say(f"connecting {size} ranks")
+
+
+def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
+    launch = flags.get("launch", Launch())
+    if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
+        raise UserError(
+            "Horovod's elastic mode repeats and skips samples when ranks come and go.\n"
+            "Leave out --min-np, --max-np and --host-discovery-script, and start the job again "
+            "with --auto-resume: a run goes on exactly on any number of ranks."
+        )
+    if launch != Launch(gpu=launch.gpu):
+        raise UserError(
+            "--multiprocessing-distributed, --dist-url, --dist-backend and the flags for ranks are "
+            "for main.py.\nLeave them out: here the launcher connects the ranks."
+        )
+    _announce(launcher_rank(), launcher_size())
+    from parallel.horovod_group import HorovodUnavailable, UnsuitableMpi, start_horovod
+    from ringdance.runs.early_settings import guess_settings, may_split_ranks
+
+    guess = guess_settings(flags)
+    known = guess or flags
+    try:
+        with watchdog.connecting():
+            group = start_horovod(
+                sums_gradients=known.get("strategy") != "gossip",
+                sums_in_layers=bool(known.get("sync_bn")),
+                may_split=may_split_ranks(guess),
+            )
+    except UnsuitableMpi as cause:
+        if launcher_rank() != 0:  # All ranks have this error, and MPI ends when rank 0 has said it.
+            raise SystemExit(UserError.exit_code) from cause
+        raise UserError(str(cause)) from cause
+    except HorovodUnavailable as cause:
+        raise RunError(
+            f"Horovod or MPI cannot be loaded: {cause}.\n"
+            "Build them with `ringdance install-horovod`, or in a checkout with scripts/install.sh "
+            "(add --rebuild if that was done before). To train without them, run ringdance-train "
+            "or main.py."
+        ) from cause
+    try:
+        refuse_lone_ranks(group.size)
+    except RunError:
+        group.close()
+        raise
+    return group
+
+
+def join_as_launched(watchdog: Watchdog, flags: Layer | None = None) -> "Group":
+    flags = flags or {}
+    if meeting := find_rendezvous(Launch()):
+        return join_torch(meeting, None, flags.get("device") == "cpu", watchdog)
+    return join_horovod(flags, watchdog)
+
+
+def join_torch(
+    meeting: Rendezvous | None, backend: str | None, on_cpus: bool, watchdog: Watchdog
+) -> "Group":
+    """Without a `meeting`, the group is this process alone."""
+    if meeting is None:
+        refuse_lone_ranks(group_size=1)
+    else:
+        _announce(meeting.rank, meeting.size)
+    # torch takes seconds to import, which --help and a mistyped flag should not wait for.
+    import torch
+
+    from parallel import SoloGroup
+    from parallel.torch_group import start_torch
+
+    if meeting is None:
+        return SoloGroup()
+    has_nccl = not on_cpus and torch.cuda.is_available() and torch.distributed.is_nccl_available()
+    if backend == "nccl" and not has_nccl:
+        raise UserError("--dist-backend nccl needs GPUs, and a torch with NCCL.\nLeave it out.")
+    if meeting.host and (interface := gloo_interface(meeting.host)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    place = (meeting.url, meeting.rank, meeting.size, meeting.local_rank)
+    try:
+        with watchdog.connecting():
+            return start_torch(*place, has_nccl and backend != "gloo", watchdog.connecting_seconds)
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RunError(f"The ranks did not connect: {cause}.\n{CONNECTING_REMEDY}") from error

@@ -1,0 +1,80 @@
+"""Number formats, and loss scaling for float16."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import models.registry
+from ringdance.config.settings import Invocation, Settings
+from ringdance.kernels.layers import suits_winograd
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_GROWTH_INTERVAL_STEPS = 2000
+_LARGEST_SCALE = 2.0**24
+# The kernels share out strips of 16 channels, so narrow layers leave further threads idle.
+_MOST_KERNEL_THREADS = 8
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _cpu_has("avx512_bf16")
+
+
+def _cpu_has(feature: str) -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and feature in info.read_text()
+
+
+def wants_kernels(settings: Settings, call: Invocation, device: torch.device) -> bool:
+    is_float32 = settings.precision == "fp32"
+    if device.type != "cpu" or not is_float32 or settings.compile or call.cpu_kernels == "off":
+        return False
+    return call.cpu_kernels == "on" or torch.get_num_threads() <= _MOST_KERNEL_THREADS
+
+
+def fastest_precision(settings: Settings, call: Invocation, device: torch.device) -> str:
+    """Without matrix units, bf16 at best halves the time. Winograd's method in fp32 does more."""
+    if not has_fast_bf16(device):
+        return "fp32"
+    in_float32 = settings.model_copy(update={"precision": "fp32"})
+    if not wants_kernels(in_float32, call, device) or _cpu_has("amx_bf16"):
+        return "bf16"
+    model = models.registry.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
+    return "fp32" if suits_winograd(model) else "bf16"
+
+
+def weight_type(precision: str) -> torch.dtype:
+    """Of weights, gradients and inputs. Half precision is for the activations alone."""
+    return torch.float64 if precision == "fp64" else torch.float32
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if precision not in _AUTOCAST_TYPES:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, _AUTOCAST_TYPES[precision])
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass
+class LossScale:
+    """Halves on an overflow and doubles after many steps without one.
+
+    All ranks agree, because they decide on the same reduced gradient.
+    """
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps += 1
+        if overflowed:
+            self.value, self.good_steps = max(1.0, self.value / 2), 0
+        elif self.good_steps == _GROWTH_INTERVAL_STEPS:
+            self.value, self.good_steps = min(_LARGEST_SCALE, self.value * 2), 0

@@ -1,0 +1,73 @@
+"""Every rank takes the same step on the sum of all gradients."""
+
+import math
+from typing import TypeVar
+
+from parallel import AdasumReducer, GradientReducer
+from parallel.buckets import Bucket, step_parameters
+from ringdance.optim.optimizers import Optimizer
+from ringdance.strategies.base import Exchange, Setup
+
+Reducer = TypeVar("Reducer", bound=GradientReducer)
+
+
+class Allreduce(Exchange):
+    steps_plainly = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._reducer = self._make_reducer()
+        self.optimizer = self._make_optimizer()
+
+    def _make_reducer(self) -> GradientReducer:
+        if self._settings.use_adasum:
+            return AdasumReducer(self.parameters, self._group, self._settings.fp16_allreduce)
+        return self._summing(GradientReducer)
+
+    def _summing(self, kind: type[Reducer]) -> Reducer:
+        return kind(
+            self.parameters,
+            self._group,
+            self._bucket_bytes,
+            compress=self._settings.fp16_allreduce,
+            predivide_factor=self._settings.gradient_predivide_factor,
+        )
+
+    def _make_optimizer(self) -> Optimizer:
+        return Optimizer(self._model, self._settings)
+
+    def begin_step(self, steps_taken: int) -> None:
+        self._reducer.begin_step()
+
+    def expect_last_pass(self) -> None:
+        self._reducer.expect_last_pass()
+
+    def finish_reduction(self) -> None:
+        self._reducer.finish_step()
+
+
+class StepInBackward(Allreduce):
+    """Each bucket steps when its sum arrives, so each is also judged, and skipped, by itself."""
+
+    steps_plainly = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._reducer.on_sum = self._step_bucket
+        self._norms: list[float] = []
+
+    def _step_bucket(self, bucket: Bucket) -> None:
+        self._norms.append(bucket.flat.norm().item())
+        if math.isfinite(self._norms[-1]):
+            step_parameters(self.optimizer.parts, bucket.parameters)
+
+    def begin_step(self, steps_taken: int) -> None:
+        super().begin_step(steps_taken)
+        self._norms.clear()
+
+    def finish_gradients(self, scale: float) -> float:
+        self._reducer.finish_step()
+        return math.hypot(*self._norms)
+
+    def update(self, factor: float) -> None:
+        assert factor == 1, "clipping and loss scaling are refused with --step-in-backward"

@@ -1,0 +1,61 @@
+"""Allreduce at first, and then every rank takes the same step on a low-rank estimate."""
+
+from parallel import PowerSgd
+from ringdance.config.settings import Settings
+from ringdance.strategies.allreduce import Allreduce
+from ringdance.strategies.base import Setup, State
+
+_UNCOMPRESSED_SHARE = 0.1
+
+
+def start_epoch(settings: Settings) -> float:
+    if settings.powersgd_start_epoch is not None:
+        return settings.powersgd_start_epoch
+    return max(settings.warmup_epochs, _UNCOMPRESSED_SHARE * settings.epochs)
+
+
+class PowerSgdExchange(Allreduce):
+    steps_plainly = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        rank, seed = setup.settings.powersgd_rank, setup.settings.seed
+        self._powersgd = PowerSgd(self._named.items(), self._group, rank, seed)
+        self._first_step = round(start_epoch(setup.settings) * setup.steps_per_epoch)
+        self._compresses = self._has_state = False
+        self._scale = 1.0
+
+    def begin_step(self, steps_taken: int) -> None:
+        if not self._compresses and steps_taken >= self._first_step:
+            self._compresses = self._has_state = True
+            self._reducer.close()
+        super().begin_step(steps_taken)
+
+    def finish_gradients(self, scale: float) -> float:
+        if not self._compresses:
+            return super().finish_gradients(scale)
+        # The residual outlives any one loss scale, so it is kept without.
+        self._scale = scale
+        return self._powersgd.reduce(scale / self._group.size) * scale
+
+    def update(self, factor: float) -> None:
+        if self._compresses:
+            self._powersgd.accept()
+        super().update(factor * self._scale)
+
+    def state_dict(self) -> State:
+        own = {"powersgd": self._powersgd.state_dict(pooled=True)} if self._has_state else {}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.load_own_state(state)
+
+    def own_state(self) -> State:
+        is_own = self._has_state and self._group.size > 1
+        return {"powersgd": self._powersgd.state_dict()} if is_own else {}
+
+    def load_own_state(self, own: State) -> None:
+        if "powersgd" in own:
+            self._powersgd.load_state_dict(own["powersgd"])
+            self._has_state = True

@@ -1,1 +1,0 @@
-"""How a job ends when something outside the loop says so: signals, clocks, stalls, launchers."""
