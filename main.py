@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.failures import report_unconnected
 from ringdance.training import job
-from utils import RunError
+from ringdance.utils import RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -26,7 +26,7 @@ from ringdance.config.flags import parse_flags
 from ringdance.runtime.failures import report_unconnected
 from ringdance.runtime.joining import join_horovod
 from ringdance.training import job
-from utils import RunError
+from ringdance.utils import RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -22,10 +22,10 @@ from parallel.horovod_group import start_horovod
 from parallel.mpi_progress import Transfer
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.cpu import keep_freed_memory
-from ringdance.strategies.gossip import GossipExchange
+from ringdance.strategies.gossip import GossipStrategy
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.run import run
-from ringdance.training.strategy import StepOutcome, Strategy
+from ringdance.training.step import StepOutcome, TrainStep
 from utils import chunks
 
 _WARMUP_STEPS = 2
@@ -62,10 +62,10 @@ class Clock:
 def _train(
     options: argparse.Namespace, flags: str, group: Group, clock: Clock, meet: Callable[[], object]
 ) -> None:
-    step = Strategy.step
-    strategies: list[Strategy] = []
+    step = TrainStep.step
+    strategies: list[TrainStep] = []
 
-    def timed_step(strategy: Strategy, *arguments: Any) -> StepOutcome:
+    def timed_step(strategy: TrainStep, *arguments: Any) -> StepOutcome:
         if not strategies:
             strategies.append(strategy)
             meet()
@@ -75,13 +75,13 @@ def _train(
     common += " --cpu-kernels off"  # The peer has torch's layers, and this compares the exchange.
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(Strategy, "step", timed_step),
+        patch.object(TrainStep, "step", timed_step),
         patch.object(Checkpoints, "save"),  # It is not timed, and is long on a slow link.
     ):
         run(
             parse_flags([*common.split(), f"--stop-after-steps={clock.steps}", "--out", out]), group
         )
-    if isinstance(exchange := strategies[0].exchange, GossipExchange):
+    if isinstance(exchange := strategies[0].strategy, GossipStrategy):
         exchange.gossip.settle()
 
 

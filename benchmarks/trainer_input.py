@@ -10,8 +10,8 @@ from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Invocation, pick
 from ringdance.data.batches import Batches
 from ringdance.runs.placement import Placement
-from ringdance.training.feeding import make_batches, share_data
-from ringdance.training.start import decide_start
+from ringdance.training.input import make_batches, share_data
+from ringdance.training.plan import decide_start
 
 
 def training_batches(data: Path, *flags: str) -> Batches:

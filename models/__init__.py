@@ -1,25 +1,45 @@
 """The zoo: one registry, one file per family. Imports nothing else of the project."""
 
-from models.errors import ModelError
-from models.fitting import apply_weights, fit_weights
-from models.pretrained import pretrained_weights
-from models.registry import ZOO, Architecture, architecture, create_model, stem_for
-from models.sources import read_weights
-from models.weights import Weights, load_weights
-from models.whitening import initialise_from_data
+from . import timm_models, torchvision_models
+from .checkpoint_layouts import has_earlier_sync_norms
+from .classifier import BLOCK_ROWS, draw_block
+from .counting import count
+from .errors import ModelError, first_line
+from .fitting import apply_weights, fit_weights
+from .ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm, use_ghost_norms
+from .pretrained import pretrained_weights
+from .registry import ZOO, Architecture, architecture, create_meta_model, create_model, stem_for
+from .sources import read_weights
+from .timm_models import is_norm_with_activation
+from .weights import Weights, load_weights
+from .whitening import PatchWhitening, initialise_from_data
 
 __all__ = [
+    "BLOCK_ROWS",
     "ZOO",
     "Architecture",
+    "GhostBatchNorm2d",
     "ModelError",
+    "PatchWhitening",
     "Weights",
     "apply_weights",
     "architecture",
+    "count",
+    "create_meta_model",
     "create_model",
+    "draw_block",
+    "first_line",
     "fit_weights",
+    "ghost_groups",
+    "has_earlier_sync_norms",
     "initialise_from_data",
+    "is_norm_with_activation",
+    "is_usual_norm",
     "load_weights",
     "pretrained_weights",
     "read_weights",
     "stem_for",
+    "timm_models",
+    "torchvision_models",
+    "use_ghost_norms",
 ]

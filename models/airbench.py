@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from models.layers import Scale, shift_only_norm
-from models.whitening import PatchWhitening
+from .layers import Scale, shift_only_norm
+from .whitening import PatchWhitening
 
 Norm = Callable[[int], nn.BatchNorm2d]
 

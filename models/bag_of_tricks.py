@@ -4,8 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from models.layers import Scale, shift_only_norm
-from models.whitening import PatchWhitening
+from .layers import Scale, shift_only_norm
+from .whitening import PatchWhitening
 
 
 def _unit(in_channels: int, out_channels: int, size: int = 3, pools: bool = False) -> nn.Module:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from models import timm_models, torchvision_models
-from models.errors import ModelError
-from models.weights import Weights, unwrapped
+from . import timm_models, torchvision_models
+from .errors import ModelError
+from .weights import Weights, unwrapped
 
 _RINGDANCE_FORMAT_VERSION = 1
 _PREPROCESSING_KEYS = ("image_size", "resize", "interpolation", "mean", "std")

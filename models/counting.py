@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from models.errors import ModelError, first_line
-from models.registry import create_meta_model, stem_for
+from .errors import ModelError, first_line
+from .registry import create_meta_model, stem_for
 
 
 class Counts(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.layers import convolution
+from .layers import convolution
 
 NAMES = ("densenet121", "densenet161", "densenet169", "densenet201")
 

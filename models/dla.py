@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.layers import convolution
+from .layers import convolution
 
 # The output channels and the depth of each tree.
 _TREES = {

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from models.errors import ModelError
-from models.registry import Architecture, architecture, create_meta_model
-from models.weights import Weights, first_few, load_weights, mismatches, unwrapped
+from .errors import ModelError
+from .registry import Architecture, architecture, create_meta_model
+from .weights import Weights, first_few, load_weights, mismatches, unwrapped
 
 State = dict[str, Tensor]
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from models.errors import ModelError
-from models.timm_models import is_norm_with_activation
+from .errors import ModelError
+from .timm_models import is_norm_with_activation
 
 
 def ghost_groups(images: int, ghost_size: int) -> list[int]:

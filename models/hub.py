@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from models import timm_models
-from models.errors import ModelError, first_line
-from models.weight_files import open_regular
-from models.weights import Weights
+from . import timm_models
+from .errors import ModelError, first_line
+from .weight_files import open_regular
+from .weights import Weights
 
 PREFIX = "hf:"
 CONFIG_NAME = "config.json"

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.layers import remove_strides
+from .layers import remove_strides
 
 
 def mobilenet_v2(small_stem: bool) -> nn.Module:

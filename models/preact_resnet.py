@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.layers import convolution, resnet_stem
+from .layers import convolution, resnet_stem
 
 _DEPTHS = {
     "preact_resnet18": (2, 2, 2, 2),

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from models import resnet, timm_models, torchvision_models
-from models.checkpoint_layouts import weights_in
-from models.errors import ModelError, first_line
-from models.registry import architecture
-from models.weight_files import read_file
-from models.weights import Weights
+from . import resnet, timm_models, torchvision_models
+from .checkpoint_layouts import weights_in
+from .errors import ModelError, first_line
+from .registry import architecture
+from .weight_files import read_file
+from .weights import Weights
 
 
 def pretrained_weights(name: str) -> Weights:

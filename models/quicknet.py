@@ -1,5 +1,5 @@
 """Another name for `models.airbench.quicknet`, which programs may import."""
 
-from models.airbench import quicknet
+from .airbench import quicknet
 
 __all__ = ["quicknet"]

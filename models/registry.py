@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import nn
 
-from models import (
+from . import (
     densenet,
     dla,
     preact_resnet,
@@ -21,15 +21,15 @@ from models import (
     vgg,
     wide_resnet,
 )
-from models.airbench import airbench94, airbench96, quicknet
-from models.alexnet import alexnet
-from models.bag_of_tricks import resnet_bag_of_tricks
-from models.classifier import classifier_like
-from models.errors import ModelError, first_line
-from models.lenet import lenet
-from models.meta import on_meta
-from models.mobilenet import mobilenet_v2
-from models.zero_init import zero_init_residuals
+from .airbench import airbench94, airbench96, quicknet
+from .alexnet import alexnet
+from .bag_of_tricks import resnet_bag_of_tricks
+from .classifier import classifier_like
+from .errors import ModelError, first_line
+from .lenet import lenet
+from .meta import on_meta
+from .mobilenet import mobilenet_v2
+from .zero_init import zero_init_residuals
 
 STEMS = ("small", "large")
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.layers import remove_strides
+from .layers import remove_strides
 
 _SIZES = ("400mf", "800mf", "1_6gf", "3_2gf", "8gf", "16gf", "32gf")
 NAMES = tuple(f"regnet_{kind}_{size}" for kind in "xy" for size in _SIZES)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.layers import resnet_stem
+from .layers import resnet_stem
 
 NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from models.layers import convolution, resnet_stem
+from .layers import convolution, resnet_stem
 
 TORCHVISION_NAMES = ("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d")
 NAMES = ("resnext29_2x64d", "resnext29_8x64d", "resnext29_32x4d")

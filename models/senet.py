@@ -6,7 +6,7 @@ Layers are named and sized as in timm, so that its weights load.
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.resnet import resnet
+from .resnet import resnet
 
 NAMES = ("seresnet18", "seresnet34", "seresnet50", "seresnet101", "seresnext50_32x4d")
 

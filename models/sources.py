@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from models import hub
-from models.checkpoint_layouts import is_ringdance_checkpoint, weights_in
-from models.errors import ModelError
-from models.weight_files import read_file
-from models.weights import Weights
+from . import hub
+from .checkpoint_layouts import is_ringdance_checkpoint, weights_in
+from .errors import ModelError
+from .weight_files import read_file
+from .weights import Weights
 
 _NAMES_IN_A_FOLDER = ("best.pt", "last.pt", *hub.WEIGHT_NAMES)
 

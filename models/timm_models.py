@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from models import densenet, dla, preact_resnet, resnet, resnext, senet, wide_resnet
-from models.errors import ModelError, first_line
+from . import densenet, dla, preact_resnet, resnet, resnext, senet, wide_resnet
+from .errors import ModelError, first_line
 
 PREFIX = "timm:"
 

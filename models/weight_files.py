@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from models.errors import ModelError
+from .errors import ModelError
 
 _FETCH_AGAIN = "Download or copy it again."
 # The limits of docs/limits.md on what a compressed file unpacks to.

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.preact_resnet import preactivation_network
+from .preact_resnet import preactivation_network
 
 TORCHVISION_NAMES = ("wide_resnet50_2", "wide_resnet101_2")
 NAMES = ("wrn_16_8", "wrn_28_2", "wrn_28_10", "wrn_40_2", "wrn_40_4")

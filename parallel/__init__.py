@@ -1,31 +1,48 @@
 """Groups of ranks, and what is built on them. Imports nothing else of the project."""
 
-from parallel.accum_adam import AccumAdam, AccumAdamW
-from parallel.allreduce import AdasumReducer, GradientReducer
-from parallel.gossip import Gossip
-from parallel.group import Group, SoloGroup
-from parallel.mpi_group import MpiGroup
-from parallel.powersgd import PowerSgd
-from parallel.sharded_linear import ShardedLinear, ShardedLogits
-from parallel.sharded_models import (
+from .accum_adam import AccumAdam, AccumAdamW
+from .allreduce import AdasumReducer, GradientReducer
+from .buckets import Bucket, in_memory_order, step_parameters
+from .gossip import Gossip
+from .group import Group, SoloGroup, Wait, broadcast_tensors, mean_over_ranks
+from .head_layout import HeadLayout, layout_obstacle
+from .horovod_group import (
+    MOST_BYTES_BESIDE_NCCL,
+    HorovodGroup,
+    HorovodUnavailable,
+    UnsuitableMpi,
+    start_horovod,
+)
+from .mpi_buffers import passes_gpu_memory
+from .mpi_group import MpiGroup
+from .notices import Notices
+from .powersgd import PowerSgd
+from .sharded_linear import ShardedLinear, ShardedLogits
+from .sharded_models import (
     collect_state_dict,
     distribute_state_dict,
     replicated_parameters,
     shard_classifier,
 )
-from parallel.sync_bn import SyncBatchNorm, convert_sync_batch_norm
-from parallel.topology import Topology, TopologyError, make_topology
-from parallel.torch_group import TorchGroup
-from parallel.zero import ZeroReducer
+from .sync_bn import SyncBatchNorm, convert_sync_batch_norm
+from .topology import Topology, TopologyError, make_topology
+from .torch_group import TorchGroup, start_torch
+from .zero import ZeroReducer
 
 __all__ = [
+    "MOST_BYTES_BESIDE_NCCL",
     "AccumAdam",
     "AccumAdamW",
     "AdasumReducer",
+    "Bucket",
     "Gossip",
     "GradientReducer",
     "Group",
+    "HeadLayout",
+    "HorovodGroup",
+    "HorovodUnavailable",
     "MpiGroup",
+    "Notices",
     "PowerSgd",
     "ShardedLinear",
     "ShardedLogits",
@@ -34,11 +51,21 @@ __all__ = [
     "Topology",
     "TopologyError",
     "TorchGroup",
+    "UnsuitableMpi",
+    "Wait",
     "ZeroReducer",
+    "broadcast_tensors",
     "collect_state_dict",
     "convert_sync_batch_norm",
     "distribute_state_dict",
+    "in_memory_order",
+    "layout_obstacle",
     "make_topology",
+    "mean_over_ranks",
+    "passes_gpu_memory",
     "replicated_parameters",
     "shard_classifier",
+    "start_horovod",
+    "start_torch",
+    "step_parameters",
 ]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from parallel.buckets import Bucket, make_buckets
-from parallel.group import Group, Pending, Wait
+from .buckets import Bucket, make_buckets
+from .group import Group, Pending, Wait
 
 
 class GradientReducer:

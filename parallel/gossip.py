@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from parallel.buckets import Bucket, make_buckets, step_parameters
-from parallel.group import Group, Wait, mean_over_ranks
-from parallel.topology import Clique, Topology, make_topology
+from .buckets import Bucket, make_buckets, step_parameters
+from .group import Group, Wait, mean_over_ranks
+from .topology import Clique, Topology, make_topology
 
 ORDERS = ("mix-then-step", "step-then-mix")
 

@@ -10,7 +10,7 @@ from typing import Generic, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
-from parallel.notices import Notices
+from .notices import Notices
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from parallel.group import Group, SoloGroup
+from .group import Group, SoloGroup
 
 _PIECE_VALUES = 2**23
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel.head_layout import HeadLayout
+from .head_layout import HeadLayout
 
 Targets = Tensor | Sequence[tuple[Tensor, float | Tensor]]
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from parallel.group import Group, Pending, Wait
-from parallel.horovod_variables import DYNAMIC_SETS, adopt_first_ranks_variables, tuned_variables
-from parallel.mpi_buffers import cuda_aware_mistake
-from parallel.mpi_group import MpiGroup
-from parallel.notices import Notices, StoredNotices
+from .group import Group, Pending, Wait
+from .horovod_variables import DYNAMIC_SETS, adopt_first_ranks_variables, tuned_variables
+from .mpi_buffers import cuda_aware_mistake
+from .mpi_group import MpiGroup
+from .notices import Notices, StoredNotices
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from parallel.mpi_buffers import CUDA_AWARE_VARIABLE
+from .mpi_buffers import CUDA_AWARE_VARIABLE
 
 DYNAMIC_SETS = "HOROVOD_DYNAMIC_PROCESS_SETS"
 

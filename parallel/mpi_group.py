@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel.group import Group, Pending, SoloGroup, Wait
-from parallel.mpi_buffers import as_buffer, passes_gpu_memory, stays_on_gpu
-from parallel.mpi_progress import Transfer
-from parallel.notices import MpiNotices, Notices
+from .group import Group, Pending, SoloGroup, Wait
+from .mpi_buffers import as_buffer, passes_gpu_memory, stays_on_gpu
+from .mpi_progress import Transfer
+from .notices import MpiNotices, Notices
 
 T = TypeVar("T")
 

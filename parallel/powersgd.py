@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parallel.buckets import in_memory_order
-from parallel.group import Group, mean_over_ranks
+from .buckets import in_memory_order
+from .group import Group, mean_over_ranks
 
 # A matrix whose factors are not at least so many times smaller travels whole.
 _LEAST_RATIO = 2

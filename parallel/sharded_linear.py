@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parallel import head_step
-from parallel.group import Group
-from parallel.head_layout import HeadLayout
-from parallel.head_pass import HeadPass, Shard, Targets, differentiable
+from . import head_step
+from .group import Group
+from .head_layout import HeadLayout
+from .head_pass import HeadPass, Shard, Targets, differentiable
 
 Draw = Callable[[range], Tensor]
 """Gives these global rows, with the bias as a last column."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from parallel.group import Group
-from parallel.head_layout import HeadLayout
-from parallel.sharded_linear import ShardedLinear
+from .group import Group
+from .head_layout import HeadLayout
+from .sharded_linear import ShardedLinear
 
 
 def shard_classifier(

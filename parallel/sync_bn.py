@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from parallel.group import Group
-from parallel.sync_bn_gpu import normalise_on_gpu, per_channel
+from .group import Group
+from .sync_bn_gpu import normalise_on_gpu, per_channel
 
 _GPU_TYPES = ("cuda",)
 # By name, since timm is optional. After the norm, these apply the layers `drop` and `act`.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from parallel.group import Group
+from .group import Group
 
 # Any positive value serves, since it is subtracted again. It keeps a constant channel finite.
 _STATISTICS_EPS = 1e-12

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parallel.group import Group, Pending, SoloGroup, Wait
-from parallel.notices import Notices, StoredNotices
+from .group import Group, Pending, SoloGroup, Wait
+from .notices import Notices, StoredNotices
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from parallel.allreduce import GradientReducer
-from parallel.buckets import Bucket, in_memory_order, make_buckets
-from parallel.group import Wait
+from .allreduce import GradientReducer
+from .buckets import Bucket, in_memory_order, make_buckets
+from .group import Wait
 
 
 class ZeroReducer(GradientReducer):

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ringdance._moved import keep_old_paths
+from ringdance._compat import keep_old_names
+from ringdance._siblings import share_siblings
 
 if TYPE_CHECKING:
     from ringdance.inference.predicting import predict
@@ -10,7 +11,8 @@ if TYPE_CHECKING:
 __all__ = ["__version__", "predict"]
 __version__ = "0.1.0"
 
-keep_old_paths()
+share_siblings()
+keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.launch import (
     BIN,
     MAIN,
@@ -126,9 +126,9 @@ def test_importing_starts_nothing_and_the_libraries_stand_alone(tmp_path_factory
 
 
 def train_without_forking(group, data):
-    forks, step = [], Strategy.step
+    forks, step = [], TrainStep.step
     os.register_at_fork(before=lambda: forks.append("fork"))
-    Strategy.step = lambda *step_arguments: (
+    TrainStep.step = lambda *step_arguments: (
         forks.extend(psutil.Process().children()) or step(*step_arguments)
     )
     train(group, data, SHORT, "--workers 2")

@@ -2,21 +2,22 @@
 
 import ast
 import graphlib
+import importlib.util
 
 import pytest
 
 from models.classifier import BLOCK_ROWS
 from parallel import sharded_linear
-from ringdance._moved import MOVED
+from ringdance._compat.names import MOVED
 from tests.support.launch import PYTHON, ROOT, launch
 
 # A part may import only from the rows above its own, and nothing from its own row.
 ROWS = [
     {"utils", "models", "parallel"},
-    {"disk", "recipes", "install"},
+    {"disk", "recipes", "install", "registry"},
     {"data", "kernels"},
     {"config"},
-    {"optim", "runs"},
+    {"optim", "objectives", "runs"},
     {"runtime"},
     {"strategies"},
     {"training"},
@@ -24,7 +25,12 @@ ROWS = [
     {"commands", "main", "main_horovod"},
 ]
 # Narrower rules, for parts that must work without the rest.
-ONLY = {"install": {"utils"}, "disk": {"utils"}, "optim": {"utils", "models", "config"}}
+ONLY = {
+    "install": {"utils"},
+    "disk": {"utils"},
+    "registry": {"utils"},
+    "optim": {"utils", "models", "parallel", "registry", "config"},
+}
 SOURCES = ("*.py", "models/**/*.py", "parallel/**/*.py", "ringdance/**/*.py")
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -32,7 +38,7 @@ FILES = {
     for file in ROOT.glob(pattern)
 }
 # The package's front door has the version, and imports the rest only when it is asked for.
-FRONT_DOOR = ("ringdance", "ringdance._moved")
+FRONT_DOOR = ("ringdance", "ringdance._siblings", *(name for name in FILES if "._compat" in name))
 
 
 def part_of(module):
@@ -45,10 +51,11 @@ def imported(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{file} has a relative import"
+            package = ".".join(file.relative_to(ROOT).parts[:-1])
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             for alias in node.names:
-                name = f"{node.module}.{alias.name}"
-                yield name if name in FILES or name in MOVED else node.module
+                name = f"{module}.{alias.name}"
+                yield name if name in FILES or name in MOVED else module
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +71,20 @@ def test_imports_point_one_way(imports):
         for other in others - {own}:
             assert row_of[other] < row_of[own], f"{module} imports {other}"
             assert other in ONLY.get(own, row_of), f"{module} imports {other}"
-        if own in ROWS[0]:
+        if module.partition(".")[0] in ROWS[0]:
             assert not imports[module] & set(FRONT_DOOR), module
         assert not {"tests", "benchmarks"} & set(map(part_of, imports[module])), module
+
+
+def test_ringdance_never_imports_a_name_that_a_users_module_could_hide(imports):
+    for module, used in imports.items():
+        if part_of(module) not in ROWS[0]:
+            assert not {name.partition(".")[0] for name in used} & ROWS[0], module
+
+
+def test_only_the_front_door_imports_the_old_names(imports):
+    for module in imports.keys() - set(FRONT_DOOR):
+        assert not any("._compat" in name for name in imports[module]), module
 
 
 def test_no_files_import_one_another_in_a_circle(imports):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ringdance._moved import MOVED
+from ringdance._compat.names import MOVED
 from tests.support.launch import PYTHON, launch
 
 RELEASED = Path(__file__).with_name("released_names.txt")

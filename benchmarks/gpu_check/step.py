@@ -14,7 +14,7 @@ from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.data.loaders.shared_batches import SharedBatches
 from ringdance.training.preparation import prepared
-from ringdance.training.strategy import StepOutcome, Strategy
+from ringdance.training.step import StepOutcome, TrainStep
 
 # Some 50 ms, in which the workers would fill a slot again and the host would fetch several batches.
 _DELAY_CYCLES = 10**8
@@ -101,9 +101,9 @@ def never_synchronises(trial: Trial) -> Finding:
 
     Its traceback in the log then shows the line. Horovod's own wait for the sums is not torch's.
     """
-    step, watched_steps = Strategy.step, []
+    step, watched_steps = TrainStep.step, []
 
-    def watched_step(strategy: Strategy, batch: Batch, rate: float) -> StepOutcome:
+    def watched_step(strategy: TrainStep, batch: Batch, rate: float) -> StepOutcome:
         # From one step's start to another's. The last step is followed by the save, which waits.
         is_watched = _FIRST_WATCHED_STEP <= strategy.steps_taken + 1 < _LAST_STEP
         _forbid_synchronising(trial, is_watched)
@@ -119,7 +119,7 @@ def never_synchronises(trial: Trial) -> Finding:
         f"--dataset demo --recipe cifar-94 --no-compile --global-batch-size 20 {small}",
     )
     length = f"--log-every 2 --stop-after-steps {_LAST_STEP}"
-    with mock.patch.object(Strategy, "step", watched_step):
+    with mock.patch.object(TrainStep, "step", watched_step):
         for number, flags in enumerate(runs):
             trial.train(f"{flags} {length} --out run-{number}")
     turns = sum(watched_steps)

@@ -14,10 +14,10 @@ import torch
 from benchmarks.gpu_check.pictures import write_coloured_classes
 from parallel import Group
 from ringdance.config.flags import parse_flags
-from ringdance.config.settings import Layer
+from ringdance.config.settings import Overrides
 from ringdance.data import uploads
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training import gate
+from ringdance.training import device_guard
 from ringdance.training.run import run
 from utils import RunError, say
 
@@ -72,12 +72,12 @@ class Trial:
         """In a rehearsal, the CPU takes the paths of a GPU within this block."""
         devices = {self.device}
         with (
-            mock.patch.object(gate, "DEVICES", devices),
+            mock.patch.object(device_guard, "DEVICES", devices),
             mock.patch.object(uploads, "DEVICES", devices),
         ):
             yield
 
-    def flags(self, text: str, device: str | None = None) -> Layer:
+    def flags(self, text: str, device: str | None = None) -> Overrides:
         # --share-gpu changes nothing where each rank has a GPU of its own.
         common = f"--device {device or self.device} --share-gpu --cpu-kernels off --progress lines"
         say(f"$ {text} {common}")
@@ -92,7 +92,7 @@ class Trial:
         """Runs the trainer on CPUs, in the plain way."""
         self._train(self.flags(flags, "cpu"))
 
-    def _train(self, flags: Layer) -> None:
+    def _train(self, flags: Overrides) -> None:
         if run(flags, self.group) != 0:
             raise AgreedFailure(RunError("A signal or a time limit interrupted the run."))
         self.group.barrier()  # Any rank may now read the run's files.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from utils import RunError, UserError
+from ringdance.utils import RunError, UserError
 
 MARK = "ringdance-bench: "
 _TAG = re.compile(r"\[\d+(,\d+)?\]<std(out|err)>:")

@@ -10,22 +10,22 @@ from typing import Any
 
 import torch
 
-from parallel import Group, SoloGroup
 from ringdance.bench.launching import MARK
 from ringdance.bench.timing import allreduce_seconds, clock, wire_seconds
 from ringdance.config.flags import parse_flags
 from ringdance.config.launcher import launcher_size
-from ringdance.config.settings import Layer, Stopping, pick
+from ringdance.config.settings import Overrides, Stopping, pick
 from ringdance.data.batches import Batch
+from ringdance.parallel import Group, SoloGroup
 from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.runtime.failures import report_unconnected
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.joining import join_as_launched, join_torch
-from ringdance.runtime.pulse import PULSE
 from ringdance.training import job as process
 from ringdance.training.preparation import Job, prepared
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from ringdance.training.summary import versions
-from utils import RunError, say
+from ringdance.utils import RunError, say
 
 WARMUP_STEPS = 3
 _MESSAGE_BYTES = (2**10, 2**16, 2**20, 2**23)
@@ -36,7 +36,7 @@ _RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge
 def _endless(job: Job) -> Iterator[Batch]:
     """From the run's last epoch on, where growing images have their final size."""
     epochs = itertools.count(job.settings.epochs - 1)
-    return PULSE.beating(batch for epoch in epochs for batch in job.batches.train(epoch, 0))
+    return HEARTBEAT.beating(batch for epoch in epochs for batch in job.batches.train(epoch, 0))
 
 
 def _time_steps(
@@ -66,10 +66,10 @@ def _time_steps(
 def _compute_seconds(job: Job, batch: Batch, count: int) -> float:
     """All ranks step at once, as before, but each by itself and on one batch."""
     plain = {"strategy": "allreduce", "step_in_backward": False, "use_adasum": False}
-    alone = Strategy(job.strategy.model, job.settings.model_copy(update=plain), SoloGroup())
+    alone = TrainStep(job.strategy.model, job.settings.model_copy(update=plain), SoloGroup())
     alone.steps_taken = job.strategy.steps_taken
     step = functools.partial(alone.step, rate=_RATE)
-    return _time_steps(job, PULSE.beating(itertools.repeat(batch)), step, count)[0]
+    return _time_steps(job, HEARTBEAT.beating(itertools.repeat(batch)), step, count)[0]
 
 
 def _peak_mib(device: torch.device) -> dict[str, float]:
@@ -98,7 +98,7 @@ def time_training(job: Job, count: int) -> dict[str, Any]:
         "compute_seconds": compute,
         "communication_seconds": max(0.0, slowest["step"] - slowest["data"] - compute),
         **{name: slowest[name] for name in peaks},
-        "gradient_bytes": sum(p.nbytes for p in strategy.exchange.parameters),
+        "gradient_bytes": sum(p.nbytes for p in strategy.strategy.parameters),
         "wire_seconds": wire_seconds(group, _MESSAGE_REPEATS),
         "allreduce_seconds": [
             (size, allreduce_seconds(group, strategy.device, size, _MESSAGE_REPEATS))
@@ -115,8 +115,8 @@ def time_input(job: Job, count: int) -> dict[str, Any]:
     }
 
 
-def measure(group: Group, what: str, count: int, flags: Layer) -> None:
-    with prepared(flags, group) as job, PULSE.doing("timing", patient=True):
+def measure(group: Group, what: str, count: int, flags: Overrides) -> None:
+    with prepared(flags, group) as job, HEARTBEAT.doing("timing", patient=True):
         result = (time_input if what == "input" else time_training)(job, count)
         device = job.strategy.device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from parallel import Group
+from ringdance.parallel import Group
 
 
 def clock(device: torch.device) -> float:

@@ -20,7 +20,7 @@ from ringdance.commands import (
 )
 from ringdance.commands.subcommands import add_subcommands
 from ringdance.runtime.known_errors import explained
-from utils import RunError, printable, say
+from ringdance.utils import RunError, printable, say
 
 _SUBCOMMANDS = {
     "runs": runs,

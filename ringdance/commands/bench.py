@@ -17,7 +17,7 @@ from ringdance.commands.outputs import (
     write_together,
 )
 from ringdance.commands.protected import refuse_inputs, refuse_training_data
-from utils import RunError, UserError, printable, say, warn
+from ringdance.utils import RunError, UserError, printable, say, warn
 
 TAKES_TRAINER_FLAGS = True
 EXAMPLES = """\

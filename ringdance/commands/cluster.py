@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
-from parallel import Group
 from ringdance.bench.timing import allreduce_seconds
 from ringdance.commands.finding import Finding
+from ringdance.parallel import Group
 from ringdance.runtime.device import take_hardware
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.training.summary import versions
-from utils import some_of
+from ringdance.utils import some_of
 
 _LARGE_BYTES = 16 * 2**20
 

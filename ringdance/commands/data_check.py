@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import add_source_arguments, progress, source_of, worker_count
-from utils import UserError, printable, say
+from ringdance.utils import UserError, printable, say
 
 if TYPE_CHECKING:
     from ringdance.data.files.file_list import FileData

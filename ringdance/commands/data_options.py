@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from ringdance.config.ranges import MOST_COUNT, MOST_WORKERS, whole_number
 from ringdance.runtime import cpu
-from utils import UserError, progress_bar, say
+from ringdance.utils import UserError, progress_bar, say
 
 if TYPE_CHECKING:
     from ringdance.data.readers.source import Source

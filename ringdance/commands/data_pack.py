@@ -14,7 +14,7 @@ from ringdance.commands.data_options import (
     worker_count,
 )
 from ringdance.commands.places import check_reachable, check_writable
-from utils import UserError, printable, say, warn
+from ringdance.utils import UserError, printable, say, warn
 
 if TYPE_CHECKING:
     from ringdance.data.packs.packer import Packer

@@ -6,7 +6,7 @@ import itertools
 from ringdance.commands.data_options import at_least
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.protected import refuse_inputs, refuse_training_data
-from utils import UserError, printable, say
+from ringdance.utils import UserError, printable, say
 
 TAKES_TRAINER_FLAGS = True
 EXAMPLES = """\
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.out, options.overwrite, tuple(_KINDS))
     if flags.get("evaluate"):
         raise UserError("--evaluate has no training images to draw.\nLeave it out.")
-    from parallel import SoloGroup
+    from ringdance.parallel import SoloGroup
     from ringdance.reports.thumbnails import contact_sheet, to_picture
     from ringdance.runtime.failures import AgreedFailure
     from ringdance.training.preparation import prepared

@@ -19,10 +19,10 @@ import ringdance
 from ringdance.commands.finding import Finding
 from ringdance.config.launcher import launcher_size
 from ringdance.runtime import cpu
-from utils import say
+from ringdance.utils import say
 
 if TYPE_CHECKING:
-    from parallel import Group
+    from ringdance.parallel import Group
 
 _INSTALL = "Run `ringdance install-horovod`, or in a checkout scripts/install.sh."
 _REBUILD = "Run `ringdance install-horovod --rebuild`."

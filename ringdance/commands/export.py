@@ -12,7 +12,7 @@ from ringdance.commands.outputs import (
     writing,
 )
 from ringdance.commands.protected import refuse_inputs
-from utils import printable, say
+from ringdance.utils import printable, say
 
 EXAMPLES = """\
   ringdance export checkpoints/folder-resnet18 -o model.onnx

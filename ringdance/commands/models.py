@@ -3,7 +3,7 @@
 import argparse
 import fnmatch
 
-from utils import UserError, say
+from ringdance.utils import UserError, say
 
 # Pixels and classes: CIFAR-10's and ImageNet's.
 _INPUTS = ((32, 10), (224, 1000))
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    import models
+    from ringdance import models
 
     try:
         matches = [name for pattern in options.patterns for name in _matching(pattern)]
@@ -42,8 +42,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _matching(pattern: str) -> list[str]:
-    import models
-    from models import timm_models, torchvision_models
+    from ringdance import models
+    from ringdance.models import timm_models, torchvision_models
 
     if not set(pattern) & set("*?["):
         models.architecture(pattern)
@@ -56,8 +56,7 @@ def _matching(pattern: str) -> list[str]:
 
 
 def _counts(name: str, image_size: int, num_classes: int) -> str:
-    from models import ModelError
-    from models.counting import count
+    from ringdance.models import ModelError, count
 
     try:
         parameters, multiply_adds = count(name, num_classes, image_size)

@@ -12,7 +12,15 @@ from ringdance.commands.places import check_reachable, check_writable
 from ringdance.commands.protected import refuse_own_files
 from ringdance.commands.streams import is_stream, open_stream
 from ringdance.disk.staging import Staging
-from utils import Busy, RunError, UserError, atomic_write, close_on_windows, open_locked, printable
+from ringdance.utils import (
+    Busy,
+    RunError,
+    UserError,
+    atomic_write,
+    close_on_windows,
+    open_locked,
+    printable,
+)
 
 _OTHER_PLACE = "Name another place with -o."
 # The hidden files beside an output are called .NAME.partial and .NAME.staging.

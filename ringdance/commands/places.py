@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 
 def check_writable(path: Path, remedy: str, added_bytes: int = 0) -> None:

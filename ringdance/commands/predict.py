@@ -14,7 +14,7 @@ from ringdance.commands.places import check_reachable
 from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
 from ringdance.commands.streams import is_stream
 from ringdance.inference.tables import FORMATS, lines
-from utils import UserError, printable, say, warn, write_line
+from ringdance.utils import UserError, printable, say, warn, write_line
 
 if TYPE_CHECKING:
     from ringdance.inference.predicting import Prediction

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ringdance.disk.paths import is_same, lies_within, real_path
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 if TYPE_CHECKING:
     from ringdance.data.files.file_list import FileList

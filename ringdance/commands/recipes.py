@@ -2,7 +2,7 @@
 
 import argparse
 
-from utils import say
+from ringdance.utils import say
 
 EXAMPLES = "  ringdance recipes finetune > mine.toml"
 

@@ -9,7 +9,7 @@ from ringdance.commands.data_options import path
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.protected import files_named_by, refuse_inputs
 from ringdance.runs.records import RunRecords
-from utils import RunError, printable, require, say, warn
+from ringdance.utils import RunError, printable, require, say, warn
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review

@@ -9,7 +9,7 @@ from ringdance.commands.data_options import path
 from ringdance.disk import staging
 from ringdance.disk.walking import levels
 from ringdance.runs.records import RunRecords, is_run
-from utils import UserError, printable, say
+from ringdance.utils import UserError, printable, say
 
 _DEPTH = 3
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ringdance.disk.paths import real_path
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 _DESCRIPTOR_FOLDER = re.compile(r"/proc/\d+(/task/\d+)?/fd|/dev/fd")
 _MOST_LINKS = 40  # As many as Linux follows.

@@ -83,6 +83,9 @@ class AugmentationSettings(SettingsGroup):
         1.0, "train on random boxes of at least this share of the image; 1 takes the centre"
     )
     trivial_augment: bool = setting(False, "one random operation of TrivialAugment Wide per image")
+    augment: Text | None = setting(
+        None, "Your own augmentation of each training image, as module:function."
+    )
     erase_prob: Fraction = setting(0.0, "the chance that a random box of an image is erased")
     cutout: Count = setting(0, "erase a square of this side from every image; 0 is off")
     mixup_alpha: Factor = setting(0.0, "blend pairs of images; 0 is off")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import tomli_w
 
-from ringdance.config.settings import GROUPS, Layer, Options, Settings, check_layer, flags_of
+from ringdance.config.settings import GROUPS, Options, Overrides, Settings, check_layer, flags_of
 from ringdance.disk import limits
 from ringdance.disk.reading import cannot_read, parse_toml, read_file
-from utils import UserError, decode_text, did_you_mean
+from ringdance.utils import UserError, decode_text, did_you_mean
 
 FORMAT_VERSION = 1
 _RECIPES = resources.files("ringdance.recipes")
@@ -23,7 +23,7 @@ def _key(spelling: str) -> str:
 _NAMES = {_key(f): name for name in Options.model_fields for f in flags_of(name) if f[1] == "-"}
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> Overrides:
     try:
         content = read_file(path, limits.CONFIG_FILE, allow_pipe=True)
         return _parse(decode_text(content), str(path))
@@ -33,7 +33,7 @@ def read_config(path: Path) -> Layer:
         raise UserError(f"{path} is not UTF-8 text.\nSave it again as UTF-8.") from error
 
 
-def _parse(text: str, file: str) -> Layer:
+def _parse(text: str, file: str) -> Overrides:
     try:
         entries = parse_toml(io.StringIO(text, newline=None).read(), file)
     except tomllib.TOMLDecodeError as error:
@@ -48,7 +48,7 @@ def _parse(text: str, file: str) -> Layer:
             f"{file} has format_version {version!r}, and this ringdance reads {FORMAT_VERSION}.\n"
             "Update ringdance."
         )
-    layer: Layer = {}
+    layer: Overrides = {}
     for spelling, value in entries.items():
         name = _NAMES.get(_key(spelling), spelling)
         if name in layer:
@@ -62,7 +62,7 @@ def recipe_names() -> list[str]:
     return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
 
 
-def read_recipe(name: str) -> Layer:
+def read_recipe(name: str) -> Overrides:
     return _parse(recipe_text(name), f"the recipe {name}")
 
 

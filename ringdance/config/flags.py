@@ -10,8 +10,8 @@ from pydantic.fields import FieldInfo
 from ringdance import __version__
 from ringdance.config.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.config.launcher import launcher_rank
-from ringdance.config.settings import GROUPS, Layer, check_layer, flags_of
-from utils import UserError, did_you_mean, printable
+from ringdance.config.settings import GROUPS, Overrides, check_layer, flags_of
+from ringdance.utils import UserError, did_you_mean, printable
 
 _DESCRIPTION = """\
 Train an image classifier.
@@ -25,6 +25,7 @@ Train an image classifier.
 Most runs need only DATA, --recipe, -a, --epochs, -b, --lr and --out. --dry-run shows the rest.
 Precedence: recipe < stored run < --config files < flags.
 `ringdance --help` lists the tools that report on a run, predict with it and export it."""
+_REPEATABLE = {"plugin": "MODULE", "metrics": "NAMES", "callbacks": "NAMES"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,9 +42,15 @@ def choices_of(field: FieldInfo) -> tuple[str, ...]:
     return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
 
+def _split_at_commas(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if name in _REPEATABLE:
+        return {"action": "extend", "type": _split_at_commas, "metavar": _REPEATABLE[name]}
     if name == "resume":
         return {"nargs": "?", "const": "", "metavar": "PATH"}
     return {"metavar": "|".join(choices_of(field)) or name.rpartition("_")[2].upper()}
@@ -79,7 +86,7 @@ def _suggestion(option: str, known: list[str]) -> str:
     return did_you_mean(option, sorted(known, key=len)).strip()
 
 
-def parse_flags(arguments: Sequence[str] | None = None) -> Layer:
+def parse_flags(arguments: Sequence[str] | None = None) -> Overrides:
     """The settings that were typed, under `config` the list of files, and any `launch`."""
     parser = _build_parser()
     arguments = sys.argv[1:] if arguments is None else arguments

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from ringdance.config.ranges import MOST_RANKS, quoted, whole_number
-from ringdance.config.settings import Layer, flag
-from utils import UserError
+from ringdance.config.settings import Overrides, flag
+from ringdance.utils import UserError
 
 _PRECISIONS = {"O0": "fp32", "O1": "fp16", "O2": "fp16"}
 
@@ -62,7 +62,7 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
         add(*flags, dest=flags[0], metavar=None if value else "X", help=meaning, **how)
 
 
-def translate(typed: Layer) -> tuple[Layer, Launch]:
+def translate(typed: Overrides) -> tuple[Overrides, Launch]:
     """`typed` with ringdance's own names alone, and the launch."""
     typed = dict(typed)
     launch = Launch(**{f.name: typed.pop(f.name) for f in fields(Launch) if f.name in typed})

@@ -2,7 +2,7 @@
 
 import os
 
-from utils import UserError
+from ringdance.utils import UserError
 
 # Slurm's step size, not SLURM_NTASKS: a lone process in a large allocation sees that one too.
 _SIZE_VARIABLES = (

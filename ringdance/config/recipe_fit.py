@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from ringdance.config.files import read_recipe
-from ringdance.config.settings import Layer, OptimizerSettings
+from ringdance.config.settings import OptimizerSettings, Overrides
 
 RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling", "warmup_from_reference"}
 _SIZES = ("val_resize", "train_size", "start_size")
 _SMALLEST_SIZE = 8
 # A recipe's rate and decay suit its own optimizer alone. Another one starts from these.
-_OPTIMIZER_DEFAULTS: dict[str, Layer] = {
+_OPTIMIZER_DEFAULTS: dict[str, Overrides] = {
     "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
     "sutskever": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
     "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
@@ -25,11 +25,11 @@ class Hints:
     """`of_data` serve where the recipe is silent, and `published` replace what it says."""
 
     default_recipe: str = "cifar"
-    of_data: Layer = field(default_factory=dict)
-    published: Layer = field(default_factory=dict)
+    of_data: Overrides = field(default_factory=dict)
+    published: Overrides = field(default_factory=dict)
 
 
-def fitted_recipe(typed: Layer, hints: Hints) -> tuple[Layer, list[str]]:
+def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]:
     """The settings below the typed ones, and what to tell the user."""
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
@@ -52,7 +52,7 @@ def fitted_recipe(typed: Layer, hints: Hints) -> tuple[Layer, list[str]]:
     return recipe | _OPTIMIZER_DEFAULTS[optimizer], [note]
 
 
-def _resized(recipe: Layer, above: Layer) -> Layer:
+def _resized(recipe: Overrides, above: Overrides) -> Overrides:
     """The other sizes keep their proportion to the image size."""
     if "image_size" not in recipe or "image_size" not in above:
         return recipe
@@ -61,7 +61,7 @@ def _resized(recipe: Layer, above: Layer) -> Layer:
     return recipe | sizes
 
 
-def _stretch(recipe: Layer, factor: float) -> None:
+def _stretch(recipe: Overrides, factor: float) -> None:
     if factor == 1:
         return
     recipe["warmup_epochs"] = round(recipe.get("warmup_epochs", 0) * factor, 6)

@@ -1,5 +1,6 @@
 """From what was typed to a run's settings: precedence, and the rules for batch and rate."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,8 @@ from ringdance.config.files import read_config
 from ringdance.config.recipe_fit import RATE_RULE, Hints, fitted_recipe
 from ringdance.config.settings import (
     Derivation,
-    Layer,
     Options,
+    Overrides,
     Settings,
     check_derived,
     flag,
@@ -17,9 +18,12 @@ from ringdance.config.settings import (
     traits,
 )
 from ringdance.data.order import BatchPlan
-from utils import UserError
+from ringdance.registry import plugins
+from ringdance.registry.table import is_object_name, is_users_name
+from ringdance.utils import UserError
 
 _RATES = {"peak_lr", "base_lr", "reference_lr"}
+_NAMES_OF_PARTS = ("arch", "dataset", "augment", "loss", "optimizer", "strategy")
 _STARTS = {"weights", "pretrained"}
 _OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
 _OF_GOSSIP = ("topology", "gossip_order", "gossip_average_every")
@@ -51,14 +55,14 @@ class Resolved:
 
     settings: Settings
     rate_rule: str
-    derivation: Layer
+    derivation: Overrides
     notes: list[str] = field(default_factory=list)
 
 
-def combine_typed(flags: Layer) -> Layer:
+def combine_typed(flags: Overrides) -> Overrides:
     """The --config files in their order, then the flags."""
     flags = {name: value for name, value in flags.items() if name != "launch"}
-    typed: Layer = {}
+    typed: Overrides = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
         if layer.get("compile") is False:
             layer = {"compile_on_gpu": False} | layer
@@ -69,7 +73,14 @@ def combine_typed(flags: Layer) -> Layer:
     return typed
 
 
-def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resolved:
+def users_code(typed: Overrides) -> contextlib.AbstractContextManager[None]:
+    """Import the plugins and the `module:name` parts that the user has named, for this block."""
+    names = [typed[name] for name in _NAMES_OF_PARTS if typed.get(name)]
+    names += [*typed.get("metrics", ()), *typed.get("callbacks", ())]
+    return plugins.allowing(typed.get("plugin", ()), names)
+
+
+def resolve_new(typed: Overrides, ranks: Ranks, hints: Hints | None = None) -> Resolved:
     recipe, notes = fitted_recipe(typed, hints or Hints())
     merged = recipe | typed
     options = check_derived(Options, merged)
@@ -86,7 +97,7 @@ def resolve_new(typed: Layer, ranks: Ranks, hints: Hints | None = None) -> Resol
     return Resolved(settings, rule, pick(typed, Derivation), notes)
 
 
-def _resolve_batch(recipe: Layer, typed: Layer, ranks: int) -> tuple[int, int]:
+def _resolve_batch(recipe: Overrides, typed: Overrides, ranks: int) -> tuple[int, int]:
     """The global batch, and the most samples in one forward pass."""
     sizes = typed if typed.keys() & {"batch_size", "global_batch_size"} else recipe
     per_pass, global_size = sizes.get("batch_size"), sizes.get("global_batch_size")
@@ -105,7 +116,7 @@ def _resolve_batch(recipe: Layer, typed: Layer, ranks: int) -> tuple[int, int]:
 
 
 def _resolve_rate(
-    options: Options, typed: Layer, plan: BatchPlan, ranks: Ranks
+    options: Options, typed: Overrides, plan: BatchPlan, ranks: Ranks
 ) -> tuple[float, str]:
     if "peak_lr" in typed:
         return options.peak_lr, "as typed"
@@ -129,14 +140,17 @@ def _resolve_rate(
     return rate, rule
 
 
-def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
+def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolved:
     """The stored settings, with each one that was typed differently applied or refused."""
     before = stored.settings.model_dump()
     wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto"}
     new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
     global_size, rule = stored.settings.global_batch_size, stored.rate_rule
     for name, about in Settings.model_fields.items():
-        if traits(about)["fixed"] and wanted[name] != before[name]:
+        is_changed = wanted[name] != before[name]
+        if name in _NAMES_OF_PARTS and _may_be_one_part(before[name], wanted[name]):
+            is_changed = False
+        if traits(about)["fixed"] and is_changed:
             raise UserError(
                 f"This run has {flag(name)} {before[name]}, which cannot change to "
                 f"{wanted[name]}.\n"
@@ -170,13 +184,21 @@ def resolve_resumed(stored: Resolved, typed: Layer, ranks: Ranks) -> Resolved:
     return Resolved(settings, rule, derivation, notes)
 
 
-def _left_behind(wanted: Layer, typed: Layer) -> Layer:
+def _may_be_one_part(stored: str | None, typed: str | None) -> bool:
+    """A part that was given as an object may come again as `module:name`, or the other way."""
+    if stored is None or typed is None:
+        return False
+    both_are_users = is_users_name(stored) and is_users_name(typed)
+    return both_are_users and is_object_name(stored) != is_object_name(typed)
+
+
+def _left_behind(wanted: Overrides, typed: Overrides) -> Overrides:
     """The defaults of what a recipe or a stored run has set for a choice that is now another."""
     idle = (name for name, (choice, value) in _SERVES.items() if wanted[choice] != value)
     return {name: Settings.model_fields[name].default for name in idle if name not in typed}
 
 
-def _refuse_idle_settings(settings: Settings, typed: Layer) -> None:
+def _refuse_idle_settings(settings: Settings, typed: Overrides) -> None:
     """A setting that would silently do nothing is more likely a mistake."""
     for name, needed, value in (
         ("lr_milestones", "schedule", "step"),

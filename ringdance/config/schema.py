@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from ringdance.config.ranges import MOST_AMOUNT, MOST_COUNT, MOST_FACTOR, Range
 
-Layer = dict[str, Any]
+Overrides = dict[str, Any]
 """Some settings by name, as one source gave them."""
 
 # Every number has two bounds. A factor reaches the weights' arithmetic, and an amount does not.
@@ -27,6 +27,7 @@ Text = Annotated[str, Field(min_length=1)]
 _MOST_TEXT_LENGTH = 4096  # The longest path on Linux.
 _PATHS = ("data", "train_dir", "val_dir", "val_labels", "weights", "out", "resume", "preload")
 _LISTS = ("lr_milestones", "lr_knots", "mean", "std", "growth_epochs")
+_LISTS += ("metrics", "plugin", "callbacks")
 
 
 def setting(default: Any, help: str, *aliases: str, fixed: bool = False) -> Any:

@@ -29,7 +29,7 @@ from ringdance.config.schema import (
     Count,
     Factor,
     Fraction,
-    Layer,
+    Overrides,
     PositiveAmount,
     PositiveCount,
     PositiveFactor,
@@ -39,7 +39,7 @@ from ringdance.config.schema import (
     setting,
     traits,
 )
-from utils import UserError, did_you_mean, printable
+from ringdance.utils import UserError, did_you_mean, printable
 
 AnyGroup = TypeVar("AnyGroup", bound=SettingsGroup)
 
@@ -184,6 +184,13 @@ class OptimizerSettings(SettingsGroup):
 class StepSettings(SettingsGroup):
     """loss and gradients"""
 
+    loss: Text = setting(
+        "cross_entropy",
+        "The training loss: cross_entropy, class_weighted, or your own as module:function.",
+    )
+    metrics: tuple[Text, ...] = setting(
+        (), "Further validation scores, separated by commas: balanced_accuracy, or module:name."
+    )
     label_smoothing: BelowOne = setting(0.0, "the share of each target spread over all classes")
     clip_grad_norm: Amount = setting(0.0, "the global gradient's largest norm; 0 is off")
     fp16_allreduce: bool = setting(False, "send gradients as float16")
@@ -322,6 +329,13 @@ class Invocation(SettingsGroup):
         None, "copy the pack to this folder on each node, and read it there"
     )
     progress: Literal["auto", "bar", "lines"] = setting("auto", "auto is a bar on a terminal")
+    quiet: bool = setting(False, "Print only warnings and errors.")
+    plugin: tuple[Text, ...] = setting(
+        (), "Import this module, which has or registers parts of your own. It may be repeated."
+    )
+    callbacks: tuple[Text, ...] = setting(
+        (), "Callbacks to run during training, separated by commas, each as module:name."
+    )
     mirror: Annotated[str, Field(pattern=r"^(https?|file)://\S+$")] | None = setting(
         None, "the address of a folder to download CIFAR from"
     )
@@ -384,11 +398,11 @@ def flag(name: str) -> str:
     return "DATA" if name == "data" else flags_of(name)[-1]
 
 
-def pick(layer: Mapping[str, Any], group: type[BaseModel]) -> Layer:
+def pick(layer: Mapping[str, Any], group: type[BaseModel]) -> Overrides:
     return {name: value for name, value in layer.items() if name in group.model_fields}
 
 
-def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Layer:
+def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Overrides:
     """`layer` with typed values. Errors name the key in `file`, or else the flag."""
     if file:
         file = printable(file)
@@ -417,7 +431,7 @@ def check_derived(group: type[AnyGroup], layer: Mapping[str, Any]) -> AnyGroup:
     )
 
 
-def _cut_to_bounds(stored: Mapping[str, Any]) -> Layer:
+def _cut_to_bounds(stored: Mapping[str, Any]) -> Overrides:
     """Lower a stored run's numbers to the three general bounds, which it may predate.
 
     A number above them acts as the bound does: the event never comes, or the run diverges.

@@ -16,10 +16,10 @@ from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
-from utils import chunks
+from ringdance.utils import chunks
 
 
-class Pass(NamedTuple):
+class MicroBatch(NamedTuple):
     """What one forward pass takes: `inputs` (N x 3 x S x S) and `labels` (N)."""
 
     inputs: Tensor
@@ -31,14 +31,16 @@ class Pass(NamedTuple):
         return [(self.labels, 1.0)]
 
 
-class MixedPass(Pass):
+class MixedMicroBatch(MicroBatch):
     """Each input is `share` of an image with `labels`, and the rest one with `other_labels`."""
 
     other_labels: Tensor
     share: float
 
     @classmethod
-    def of(cls, inputs: Tensor, labels: Tensor, other_labels: Tensor, share: float) -> "MixedPass":
+    def of(
+        cls, inputs: Tensor, labels: Tensor, other_labels: Tensor, share: float
+    ) -> "MixedMicroBatch":
         if share < 0.5:
             labels, other_labels, share = other_labels, labels, 1 - share
         mixed = cls(inputs, labels)
@@ -53,7 +55,7 @@ class MixedPass(Pass):
 class Batch(NamedTuple):
     """This rank's part of one optimizer step."""
 
-    passes: list[Pass]
+    passes: list[MicroBatch]
     global_size: int
 
 
@@ -84,10 +86,10 @@ class Batches:
             inputs = self.preprocess(images, share.sizes[step])
             self.mixing.erase_(inputs, self.seed, epoch, share.views[step], self.uploader)
             own = self.mixing.mix_(inputs, self.seed, epoch, first_step + step)
-            passes = list(map(Pass, inputs.split(sizes), labels.split(sizes)))
+            passes = list(map(MicroBatch, inputs.split(sizes), labels.split(sizes)))
             if own < 1:
                 paired = zip(passes, labels.roll(1).split(sizes), strict=True)
-                passes = [MixedPass.of(*unmixed, others, own) for unmixed, others in paired]
+                passes = [MixedMicroBatch.of(*unmixed, others, own) for unmixed, others in paired]
             yield Batch(passes, self.plan.global_size)
 
     def _share(self, epoch: int, first_step: int) -> Share:
@@ -110,7 +112,7 @@ class Batches:
             images, labels = split.take(samples)
             yield self.augmentation.apply(images, shifts), labels
 
-    def val(self) -> Iterator[Pass]:
+    def val(self) -> Iterator[MicroBatch]:
         """This rank's turns among the validation batches.
 
         The batches are the same on any number of ranks, so that even their rounding is.
@@ -118,7 +120,7 @@ class Batches:
         turns = chunks(range(len(self.data.val)), self.val_batch_size)[self.rank :: self.plan.ranks]
         taken = self.loader.val(turns) if self.loader else map(self._take_val, turns)
         for images, labels in taken:
-            yield Pass(self.preprocess(images), labels)
+            yield MicroBatch(self.preprocess(images), labels)
 
     def _take_val(self, turn: range) -> tuple[Tensor, Tensor]:
         assert isinstance(self.data, ImageData)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from parallel import Group
+from ringdance.parallel import Group
 
 
 @dataclass(frozen=True)

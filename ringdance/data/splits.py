@@ -10,7 +10,7 @@ from ringdance.data.files.class_map import renumber, used_classes
 from ringdance.data.files.file_list import FileData
 from ringdance.data.images import ImageData
 from ringdance.data.order import Draw, sample_hashes
-from utils import UserError
+from ringdance.utils import UserError
 
 Data = ImageData | FileData
 AnyData = TypeVar("AnyData", bound=Data)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from utils import warn
+from ringdance.utils import warn
 
 DEVICES = {"cuda"}
 """The devices that work through a queue, behind the host. Any other gets a plain copy."""

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Generic, Self, TypeVar
 
 from ringdance.data.host_limits import require_memory
-from utils import RunError
+from ringdance.utils import RunError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

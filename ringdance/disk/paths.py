@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from utils import UserError
+from ringdance.utils import UserError
 
 
 def real_path(path: Path | str) -> Path:

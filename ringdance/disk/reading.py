@@ -17,7 +17,7 @@ from typing import IO, Any, BinaryIO
 
 from ringdance.disk import limits
 from ringdance.disk.limits import Limit, Refused, refused
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 FileName = str | os.PathLike[str]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ringdance.inference.trained import Trained
 from ringdance.runs.checkpoint_file import portable
-from utils import RunError, UserError, require
+from ringdance.utils import RunError, UserError, require
 
 FORMAT_VERSION = 1
 METADATA_NAME = "ringdance.json"

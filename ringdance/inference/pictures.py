@@ -23,7 +23,7 @@ from ringdance.data.workers import Workers
 from ringdance.disk.reading import cannot_read
 from ringdance.inference.trained import Trained
 from ringdance.runtime.precision import weight_type
-from utils import UserError, printable, some_of
+from ringdance.utils import UserError, printable, some_of
 
 
 class Pictures:

@@ -15,8 +15,8 @@ from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
 from ringdance.runtime.precision import at_least_float32, autocast, wants_kernels
 from ringdance.training.conversions import kernel_difference, warn_of_plain_layers
-from ringdance.training.feeding import default_workers
-from utils import UserError
+from ringdance.training.input import default_workers
+from ringdance.utils import UserError
 
 PathLike = str | os.PathLike[str]
 _MOST_LOGITS = 2**25

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from utils import printable
+from ringdance.utils import printable
 
 if TYPE_CHECKING:
     from ringdance.inference.predicting import Prediction

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import models
+from ringdance import models
 from ringdance.config.settings import Settings, check_layer, pick
 from ringdance.data.transforms.augment import Preprocessing
 from ringdance.runs.checkpoint_file import DamagedCheckpoint, best_part
@@ -17,7 +17,7 @@ from ringdance.runs.head_files import StoredHead
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.runtime.precision import weight_type
-from utils import UserError
+from ringdance.utils import UserError
 
 
 @dataclass(frozen=True)

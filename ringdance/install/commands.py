@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from utils import cache_home
+from ringdance.utils import cache_home
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 

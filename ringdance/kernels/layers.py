@@ -10,9 +10,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm
 from ringdance.kernels import norm, winograd
 from ringdance.kernels.library import load, suits
+from ringdance.models import GhostBatchNorm2d, ghost_groups, is_usual_norm
 
 # Tiles up to this size round about as the direct method does, so scores do not depend on them.
 _LARGEST_SCORING_TILE = 4

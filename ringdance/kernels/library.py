@@ -15,7 +15,7 @@ import filelock
 import torch
 from torch import Tensor
 
-from utils import atomic_write, cache_home, warn
+from ringdance.utils import atomic_write, cache_home, warn
 
 _SOURCES = Path(__file__).parent
 _FLAGS = (

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-import models
-from models.whitening import PatchWhitening
-from parallel import AccumAdam, AccumAdamW
+from ringdance import models
 from ringdance.config.settings import Settings
+from ringdance.models import PatchWhitening
 from ringdance.optim.muon import Muon
 from ringdance.optim.sutskever import SutskeverSGD
+from ringdance.parallel import AccumAdam, AccumAdamW
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from models.whitening import PatchWhitening
+from ringdance.models import PatchWhitening
 
 
 class WhiteningBias:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from parallel import SoloGroup
-from ringdance.config.settings import Layer
+from ringdance.config.settings import Overrides
 from ringdance.data.batches import Batches
 from ringdance.data.files.file_list import FileList
 from ringdance.data.loaders.loader import VALIDATION
+from ringdance.parallel import SoloGroup
 from ringdance.reports.thumbnails import to_picture
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.precision import at_least_float32
@@ -56,7 +56,7 @@ class Review:
         return [(self.classes[truth], self.classes[answer], n) for (truth, answer), n in chosen]
 
 
-def review(checkpoint: Path, typed: Layer) -> Review:
+def review(checkpoint: Path, typed: Overrides) -> Review:
     """On the run's own validation data, or on what `typed` names."""
     flags = {"resume": str(checkpoint), "evaluate": True, "enable_model_parallel": False}
     try:

@@ -14,7 +14,7 @@ from ringdance.runs.checkpoint_file import Checkpoint, best_part, write_checkpoi
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import HeadFiles
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
-from utils import UserError, warn
+from ringdance.utils import UserError, warn
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ringdance.disk.archives import open_zip
 from ringdance.disk.limits import Refused
 from ringdance.disk.reading import cannot_read, open_file, within_memory
 from ringdance.runs.checkpoint_layout import check_layout
-from utils import UserError, atomic_write
+from ringdance.utils import UserError, atomic_write
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]

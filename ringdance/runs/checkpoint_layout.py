@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from ringdance.config.ranges import MOST_COUNT
-from utils import UserError
+from ringdance.utils import UserError
 
 HEAD_FOLDER = r"head-\d+-[0-9a-f]{8}-(model|state)"
 

@@ -6,7 +6,7 @@ from tqdm import tqdm
 
 from ringdance.runs.history import Record
 from ringdance.runs.progress import Progress
-from utils import launcher_has_terminal, progress_bar, say, warn
+from ringdance.utils import launcher_has_terminal, progress_bar, say, warn
 
 _HIGH_WAIT_FRACTION = 0.2
 

@@ -7,13 +7,16 @@ over all but plain BatchNorm2d layers. Such a checkpoint lacks the key `converte
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from models.checkpoint_layouts import has_earlier_sync_norms
-from models.ghost_norm import is_usual_norm, use_ghost_norms
-from models.timm_models import is_norm_with_activation
-from parallel import Group, SyncBatchNorm
 from ringdance.config.settings import Settings
+from ringdance.models import (
+    has_earlier_sync_norms,
+    is_norm_with_activation,
+    is_usual_norm,
+    use_ghost_norms,
+)
+from ringdance.parallel import Group, SyncBatchNorm
 from ringdance.runs.checkpoint_file import Checkpoint
-from utils import UserError, some_of, warn
+from ringdance.utils import UserError, some_of, warn
 
 
 def count_converted_norms(model: nn.Module) -> int:

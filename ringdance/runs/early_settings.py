@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ringdance.config.files import read_config, read_recipe
 from ringdance.config.resolve import combine_typed
-from ringdance.config.settings import Layer
+from ringdance.config.settings import Overrides
 from ringdance.runs.folder import RunFolder
-from utils import UserError
+from ringdance.utils import UserError
 
 
-def typed_settings(flags: Layer) -> Layer:
+def typed_settings(flags: Overrides) -> Overrides:
     """The flags, over the --config files if this rank can read them."""
     # A pipe can be read only once.
     if all(os.path.isfile(file) for file in flags.get("config", [])):
@@ -24,7 +24,7 @@ def typed_settings(flags: Layer) -> Layer:
     return flags
 
 
-def guess_settings(flags: Layer) -> Layer | None:
+def guess_settings(flags: Overrides) -> Overrides | None:
     """What was typed, over the resumed run's settings or the recipe. None if it is unknown."""
     try:
         typed = typed_settings(flags)
@@ -38,7 +38,7 @@ def guess_settings(flags: Layer) -> Layer | None:
     return typed
 
 
-def _resumed_folder(typed: Layer) -> RunFolder | None:
+def _resumed_folder(typed: Overrides) -> RunFolder | None:
     out = RunFolder(Path(typed["out"])) if typed.get("out") else None
     if typed.get("auto_resume") and out and out.resumable_files:
         return out
@@ -50,7 +50,7 @@ def _resumed_folder(typed: Layer) -> RunFolder | None:
     return None
 
 
-def may_split_ranks(settings: Layer | None) -> bool:
+def may_split_ranks(settings: Overrides | None) -> bool:
     """Whether some of the ranks may sum among themselves. Other topologies take pairs, or all."""
     if settings is None:
         return True

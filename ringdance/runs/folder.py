@@ -13,7 +13,7 @@ from ringdance.runs.checkpoint_file import Checkpoint, DamagedCheckpoint, read_c
 from ringdance.runs.head_files import remove_unused_folders
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.runs.records import RunRecords
-from utils import RunError, UserError, atomic_write, try_lock, warn
+from ringdance.utils import RunError, UserError, atomic_write, try_lock, warn
 
 RUNS_HOME = Path("checkpoints")
 

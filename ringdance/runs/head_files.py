@@ -22,7 +22,7 @@ from torch import Tensor
 from ringdance.disk.archives import DamagedArchive, open_zip, reading_archive
 from ringdance.disk.reading import open_file
 from ringdance.runs.checkpoint_layout import HEAD_FOLDER
-from utils import UserError, atomic_write
+from ringdance.utils import UserError, atomic_write
 
 Key = tuple[str, ...]
 """The path of a tensor in a checkpoint, such as ("optimizer", "fc.weight", "momentum_buffer")."""

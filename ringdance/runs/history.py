@@ -12,7 +12,7 @@ from ringdance.disk import limits
 from ringdance.disk.reading import cannot_read, read_file
 from ringdance.runs.folder import RunFolder, to_json
 from ringdance.runs.records import parse_records
-from utils import atomic_write, warn
+from ringdance.utils import atomic_write, warn
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]

@@ -7,14 +7,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
-import models
-from ringdance.config.settings import Layer, Settings, check_layer
+from ringdance import models
+from ringdance.config.settings import Overrides, Settings, check_layer
 from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
 from ringdance.data.splits import Data, classes_with_images, with_classes
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
-from utils import UserError, some_of, warn
+from ringdance.utils import UserError, some_of, warn
 
-_IMAGENET_PREPROCESSING: Layer = {
+_IMAGENET_PREPROCESSING: Overrides = {
     "image_size": 224,
     "resize": 256,
     "interpolation": "bilinear",
@@ -39,7 +39,7 @@ class _Description(BaseModel):
     preprocessing: _Preprocessing | None
 
 
-def _check_description(weights: models.Weights, typed: Layer) -> None:
+def _check_description(weights: models.Weights, typed: Overrides) -> None:
     try:
         _Description.model_validate(weights, from_attributes=True)
     except ValidationError as error:
@@ -72,9 +72,9 @@ class InitialWeights:
     keep_classifier: bool = False
 
     @property
-    def published(self) -> Layer:
+    def published(self) -> Overrides:
         """The settings that go with the weights: above the recipe's, and below typed ones."""
-        layer: Layer = {"arch": self.arch, "stem": self.stem}
+        layer: Overrides = {"arch": self.arch, "stem": self.stem}
         is_imagenets = self.rows == len(imagenet_classes()) and self.stem == "large"
         if steps := self.weights.preprocessing or (is_imagenets and _IMAGENET_PREPROCESSING):
             layer |= {name: steps[name] for name in ("image_size", "mean", "std")}
@@ -85,7 +85,7 @@ class InitialWeights:
         return layer
 
 
-def read_initial_weights(settings: Settings, typed: Layer) -> InitialWeights | None:
+def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights | None:
     if not (settings.weights or settings.pretrained):
         return None
     with model_errors():

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ringdance.config.settings import Invocation, Layer
+from ringdance.config.settings import Invocation, Overrides
 from ringdance.data.readers.source import looks_like_data
 from ringdance.disk.paths import is_same, real_path, refuse_overlap
 from ringdance.disk.staging import Staging
@@ -17,10 +17,10 @@ from ringdance.runs.head_files import HeadFiles, remove_unused_folders
 from ringdance.runs.history import records_until
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.runs.progress import Progress
-from utils import UserError
+from ringdance.utils import UserError
 
 
-def data_behind_resume(typed: Layer) -> Layer:
+def data_behind_resume(typed: Overrides) -> Overrides:
     """In `--resume data`, the flag has swallowed DATA."""
     path = Path(typed.get("resume") or "")
     is_free = typed.get("resume") and "data" not in typed and os.path.exists(path)

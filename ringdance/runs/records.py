@@ -10,7 +10,7 @@ from typing import Any
 
 from ringdance.disk import limits
 from ringdance.disk.reading import parse_json, parse_toml, read_file, within_memory
-from utils import UserError, decode_text, printable, try_lock, warn
+from ringdance.utils import UserError, decode_text, printable, try_lock, warn
 
 Record = dict[str, Any]
 _FILES = ("config.toml", "metrics.jsonl", "summary.json", "last.pt")

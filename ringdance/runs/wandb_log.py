@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ringdance.config.settings import Settings
 from ringdance.data.workers import Workers
-from utils import RunError, printable, warn
+from ringdance.utils import RunError, printable, warn
 
 _CLOSING_SECONDS = 60
 

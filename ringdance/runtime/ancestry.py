@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from utils import say
+from ringdance.utils import say
 
 _OF_OPEN_MPI = {"mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"}
 _PROGRAMS = _OF_OPEN_MPI | {"hydra_pmi_proxy", "horovodrun", "torchrun"}

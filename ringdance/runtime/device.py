@@ -5,27 +5,27 @@ import socket
 
 import torch
 
-from parallel import Group
+from ringdance.parallel import Group
 from ringdance.runtime import cpu
-from ringdance.runtime.failures import together
+from ringdance.runtime.failures import fail_together
 from ringdance.runtime.gpu_problems import (
     broken_gpu_problem,
     unseen_gpus_problem,
     usable_gpu_count,
 )
 from ringdance.runtime.gpu_sharing import pose_as_separate_hosts
-from utils import UserError, warn
+from ringdance.utils import UserError, warn
 
 
 def take_hardware(
     wanted: str, group: Group, own_gpu: int | None = None, share_gpu: bool = False
 ) -> torch.device:
     """Pin this rank's device and set its threads. All ranks call it."""
-    with together(group):
+    with fail_together(group):
         device = _pin_device(wanted, group, own_gpu, share_gpu)
     identities = group.allgather_object(_identity(device))
     has_nccl = group.allgather_object(group.sums_by_nccl(device))
-    with together(group):
+    with fail_together(group):
         refuse_shared_gpus(identities, share_gpu)
         _refuse_partial_nccl(has_nccl)
     # Ranks that have a GPU each keep NCCL's faster ways, even with --share-gpu.

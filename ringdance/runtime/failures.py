@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, TypeVar
 from ringdance.config.launcher import launcher_rank
 from ringdance.runtime.activities import PREPARING, during
 from ringdance.runtime.known_errors import explained
-from utils import RunError, say
+from ringdance.utils import RunError, say
 
 if TYPE_CHECKING:
-    from parallel import Group
+    from ringdance.parallel import Group
 
 T = TypeVar("T")
 _FIRST_RANK_LEAD_SECONDS = 10
@@ -30,7 +30,7 @@ class AgreedFailure(Exception):
 
 
 @contextlib.contextmanager
-def together(group: "Group") -> Iterator[None]:
+def fail_together(group: "Group") -> Iterator[None]:
     """A block without collectives. If it raises `RunError` on any rank, all ranks fail with it."""
     own: RunError | None = None
     try:
@@ -45,7 +45,7 @@ def together(group: "Group") -> Iterator[None]:
 
 def from_first_rank(group: "Group", work: Callable[[], T]) -> T:
     """Do `work` on rank 0, and give every rank its result or its failure."""
-    with together(group):
+    with fail_together(group):
         result = work() if group.rank == 0 else None
     return group.broadcast_object(result)
 

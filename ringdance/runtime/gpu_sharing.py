@@ -8,7 +8,7 @@ torch.distributed still see the real hosts.
 import os
 import socket
 
-from parallel import Group
+from ringdance.parallel import Group
 
 _VARIABLES = {
     # NCCL joins hosts by a network. Sockets need no card and no plugin, and work within one host.

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from ringdance.config.foreign_flags import Launch
 from ringdance.config.launcher import launcher_rank, launcher_size, refuse_lone_ranks
-from ringdance.config.settings import Layer
+from ringdance.config.settings import Overrides
 from ringdance.runtime.rendezvous import Rendezvous, find_rendezvous, gloo_interface
 from ringdance.runtime.watchdog import CONNECTING_REMEDY, Watchdog
-from utils import RunError, UserError, say
+from ringdance.utils import RunError, UserError, say
 
 if TYPE_CHECKING:
-    from parallel import Group
+    from ringdance.parallel import Group
 
 
 def _announce(rank: int, size: int) -> None:
@@ -20,7 +20,7 @@ def _announce(rank: int, size: int) -> None:
         say(f"connecting {size} ranks")
 
 
-def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
+def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
     launch = flags.get("launch", Launch())
     if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
         raise UserError(
@@ -34,7 +34,7 @@ def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
             "for main.py.\nLeave them out: here the launcher connects the ranks."
         )
     _announce(launcher_rank(), launcher_size())
-    from parallel.horovod_group import HorovodUnavailable, UnsuitableMpi, start_horovod
+    from ringdance.parallel import HorovodUnavailable, UnsuitableMpi, start_horovod
     from ringdance.runs.early_settings import guess_settings, may_split_ranks
 
     guess = guess_settings(flags)
@@ -65,7 +65,7 @@ def join_horovod(flags: Layer, watchdog: Watchdog) -> "Group":
     return group
 
 
-def join_as_launched(watchdog: Watchdog, flags: Layer | None = None) -> "Group":
+def join_as_launched(watchdog: Watchdog, flags: Overrides | None = None) -> "Group":
     flags = flags or {}
     if meeting := find_rendezvous(Launch()):
         return join_torch(meeting, None, flags.get("device") == "cpu", watchdog)
@@ -83,8 +83,7 @@ def join_torch(
     # torch takes seconds to import, which --help and a mistyped flag should not wait for.
     import torch
 
-    from parallel import SoloGroup
-    from parallel.torch_group import start_torch
+    from ringdance.parallel import SoloGroup, start_torch
 
     if meeting is None:
         return SoloGroup()

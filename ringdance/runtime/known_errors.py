@@ -6,7 +6,7 @@ import re
 import traceback
 
 from ringdance.runtime import activities
-from utils import RunError, printable
+from ringdance.utils import RunError, printable
 
 _GPU_MEMORY = r"CUDA.* out of memory|_ALLOC_FAILED"
 _HOST_MEMORY = r"can't allocate memory|Cannot allocate memory|bad_alloc|^\w*MemoryError"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-import models.registry
+from ringdance import models
 from ringdance.config.settings import Invocation, Settings
 from ringdance.kernels.layers import suits_winograd
 
@@ -43,7 +43,7 @@ def fastest_precision(settings: Settings, call: Invocation, device: torch.device
     in_float32 = settings.model_copy(update={"precision": "fp32"})
     if not wants_kernels(in_float32, call, device) or _cpu_has("amx_bf16"):
         return "bf16"
-    model = models.registry.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
+    model = models.create_meta_model(settings.arch, 2, settings.stem, settings.image_size)
     return "fp32" if suits_winograd(model) else "bf16"
 
 

@@ -10,7 +10,7 @@ import psutil
 
 from ringdance.config.foreign_flags import Launch
 from ringdance.config.launcher import launcher_rank, launcher_size
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 _FROM_VARIABLES = "env://"
 

@@ -4,18 +4,18 @@ import contextlib
 from pathlib import Path
 
 import ringdance
-from parallel import Group
 from ringdance.config.files import read_config
-from ringdance.config.settings import Layer, flag
-from ringdance.runtime.failures import together
-from utils import UserError
+from ringdance.config.settings import Overrides, flag
+from ringdance.parallel import Group
+from ringdance.runtime.failures import fail_together
+from ringdance.utils import UserError
 
 # Hosts may differ in these. Rank 0's are used, but for the launch, which is each process's own.
 _MAY_DIFFER = {"launch", "config", "out", "resume", "progress", "mirror", "mirror_checksum"}
 _MAY_DIFFER |= {"workers", "preload", "time_limit"}
 
 
-def refuse_differing_ranks(flags: Layer, group: Group) -> None:
+def refuse_differing_ranks(flags: Overrides, group: Group) -> None:
     """Only rank 0's flags are obeyed, so another rank's would be dropped in silence."""
     if group.size == 1:
         return
@@ -31,7 +31,7 @@ def refuse_differing_ranks(flags: Layer, group: Group) -> None:
     pairs += [
         (configs[n], first_configs[n], f" in {files[n]}") for n in configs if n in first_configs
     ]
-    with together(group):
+    with fail_together(group):
         for here, there, where in pairs:
             for name in sorted(here.keys() | there.keys()):
                 if here.get(name) != there.get(name) and name not in _MAY_DIFFER:

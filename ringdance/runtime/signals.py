@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.heartbeat import HEARTBEAT
 
 # A launcher passes on the Ctrl-C that the terminal has sent to the ranks already.
 _ECHO_SECONDS = 2.0
@@ -54,9 +54,9 @@ def catching_signals() -> Iterator[Callable[[], list[str]]]:
         name = signal.Signals(number).name
         interrupts.extend([time.monotonic()] if name == "SIGINT" else [])
         is_insisting = name == "SIGINT" and interrupts[-1] - interrupts[0] > _ECHO_SECONDS
-        is_first, PULSE.stop_cause = PULSE.stop_cause is None, PULSE.stop_cause or name
+        is_first, HEARTBEAT.stop_cause = HEARTBEAT.stop_cause is None, HEARTBEAT.stop_cause or name
         # Before the loop there is nothing to save, and a download should end at once.
-        if is_insisting or (is_first and not PULSE.can_stop and name != "SIGUSR1"):
+        if is_insisting or (is_first and not HEARTBEAT.can_stop and name != "SIGUSR1"):
             raise KeyboardInterrupt
 
     def new_signals() -> list[str]:

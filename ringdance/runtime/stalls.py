@@ -7,8 +7,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from ringdance.runtime.pulse import STARTING
-from utils import some_of
+from ringdance.runtime.heartbeat import STARTING
+from ringdance.utils import some_of
 
 # While it loads libraries, a rank's watchdog cannot run either.
 _LEAST_SILENCE_AT_START_SECONDS = 30

@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from ringdance.runtime.ancestry import Lineage
-from ringdance.runtime.pulse import CONNECTING, PULSE
+from ringdance.runtime.heartbeat import CONNECTING, HEARTBEAT
 from ringdance.runtime.stalls import Notice, Stalls, Verdict, main_threads_place
-from utils import printable, say
+from ringdance.utils import printable, say
 
 if TYPE_CHECKING:
-    from parallel import Group
-    from parallel.notices import Notices
+    from ringdance.parallel import Group, Notices
 
 LEAST_CONNECTING_SECONDS = 60
 _MOST_CONNECTING_SECONDS = 10**6  # Libraries keep timeouts as integers, which can overflow.
@@ -68,7 +67,7 @@ class Watchdog:
 
     @property
     def connecting_seconds(self) -> float:
-        wanted = PULSE.stall_seconds or _MOST_CONNECTING_SECONDS
+        wanted = HEARTBEAT.stall_seconds or _MOST_CONNECTING_SECONDS
         return min(max(wanted, LEAST_CONNECTING_SECONDS), _MOST_CONNECTING_SECONDS)
 
     @contextlib.contextmanager
@@ -79,7 +78,7 @@ class Watchdog:
         # For a library that holds the interpreter's lock while it hangs.
         faulthandler.dump_traceback_later(seconds + 15, exit=True, file=2)
         try:
-            with PULSE.doing(CONNECTING, patient=True):
+            with HEARTBEAT.doing(CONNECTING, patient=True):
                 yield
         finally:
             faulthandler.cancel_dump_traceback_later()
@@ -99,7 +98,7 @@ class Watchdog:
     def detach(self) -> None:
         """All ranks call it, after a barrier. The group may then be closed."""
         self._leaving.set()
-        PULSE.can_stop = True  # The launcher signals the ranks that exit later. That is no news.
+        HEARTBEAT.can_stop = True  # The launcher signals ranks that exit later, which is no news.
         if self._group and self._messenger:
             signal.alarm(_CLOSING_SECONDS)  # No rank watches another from here on.
             self._messenger.join()
@@ -107,7 +106,9 @@ class Watchdog:
 
     def _own_notice(self) -> Notice:
         who = (next(self._numbers), socket.gethostname(), os.getpid())
-        return Notice(*who, PULSE.phase, PULSE.is_patient, PULSE.beats, *main_threads_place())
+        return Notice(
+            *who, HEARTBEAT.phase, HEARTBEAT.is_patient, HEARTBEAT.beats, *main_threads_place()
+        )
 
     def _trade(self, notices: "Notices") -> None:
         """In a thread of its own, since a broken network may block it."""
@@ -133,7 +134,7 @@ class Watchdog:
     def _note_signals(self) -> None:
         for name in self._new_signals():
             self._got_sigterm |= name == "SIGTERM"
-            if name != "SIGUSR1" and not PULSE.can_stop:
+            if name != "SIGUSR1" and not HEARTBEAT.can_stop:
                 message = f"Ended by {name}, before any step.\nNothing is lost: start it again."
                 self._deadlines.setdefault(message, self._clock + _DEAF_SECONDS)
             elif name != "SIGUSR1":
@@ -141,21 +142,21 @@ class Watchdog:
 
     def _say_what_is_kept(self, signal_name: str) -> None:
         """At once, since mpirun may kill this rank before its step ends."""
-        if self._has_said_what_is_kept or self._leaving.is_set() or not PULSE.last_save:
+        if self._has_said_what_is_kept or self._leaving.is_set() or not HEARTBEAT.last_save:
             return
         self._has_said_what_is_kept = True
         self._lineage.say_last_words(
             f"\n{signal_name}: saving after this step. If the job is killed before that ends, "
-            f"--resume goes on from {printable(PULSE.last_save)}."
+            f"--resume goes on from {printable(HEARTBEAT.last_save)}."
         )
 
     def _note_launcher(self) -> None:
         if self._lineage.is_broken():
-            PULSE.stop_cause = PULSE.stop_cause or "the end of the launcher"
+            HEARTBEAT.stop_cause = HEARTBEAT.stop_cause or "the end of the launcher"
             message = (
                 "The launcher has gone, so this rank ends.\n--resume goes on from the last save."
             )
-            self._deadlines.setdefault(message, self._clock + PULSE.can_stop * _ORPHAN_SECONDS)
+            self._deadlines.setdefault(message, self._clock + HEARTBEAT.can_stop * _ORPHAN_SECONDS)
 
     def _judge(self) -> Verdict | None:
         for message, deadline in self._deadlines.copy().items():
@@ -163,7 +164,7 @@ class Watchdog:
                 return Verdict(message, [])
         if self._group is None or self._leaving.is_set():
             return None
-        rank, seconds = self._group.rank, PULSE.stall_seconds or float("inf")
+        rank, seconds = self._group.rank, HEARTBEAT.stall_seconds or float("inf")
         self._stalls.hear(rank, self._own_notice(), self._clock)
         while not self._heard.empty():
             self._stalls.hear(*self._heard.get(), self._clock)

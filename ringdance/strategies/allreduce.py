@@ -3,15 +3,14 @@
 import math
 from typing import TypeVar
 
-from parallel import AdasumReducer, GradientReducer
-from parallel.buckets import Bucket, step_parameters
 from ringdance.optim.optimizers import Optimizer
-from ringdance.strategies.base import Exchange, Setup
+from ringdance.parallel import AdasumReducer, Bucket, GradientReducer, step_parameters
+from ringdance.strategies.base import Setup, Strategy
 
 Reducer = TypeVar("Reducer", bound=GradientReducer)
 
 
-class Allreduce(Exchange):
+class Allreduce(Strategy):
     steps_plainly = True
 
     def __init__(self, setup: Setup) -> None:

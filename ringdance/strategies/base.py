@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parallel import Group
-from parallel.group import mean_over_ranks
 from ringdance.config.settings import Settings
 from ringdance.optim.optimizers import Optimizer
+from ringdance.parallel import Group, mean_over_ranks
 
 State = dict[str, Any]
 
@@ -26,7 +25,7 @@ class Setup(NamedTuple):
     steps_per_epoch: int
 
 
-class Exchange(ABC):
+class Strategy(ABC):
     """A step is `begin_step`, the passes, `finish_gradients`, and then `update` or `skip`.
 
     All ranks call each method.

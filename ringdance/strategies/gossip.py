@@ -3,21 +3,20 @@
 import contextlib
 from typing import Any
 
-from parallel import Gossip, TopologyError, make_topology
-from parallel.group import mean_over_ranks
 from ringdance.optim.optimizers import Optimizer
+from ringdance.parallel import Gossip, TopologyError, make_topology, mean_over_ranks
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.strategies.base import (
-    Exchange,
     Setup,
     State,
+    Strategy,
     outline_of_all,
     scale_gradients,
 )
-from utils import UserError
+from ringdance.utils import UserError
 
 
-class GossipExchange(Exchange):
+class GossipStrategy(Strategy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         settings, group = setup.settings, setup.group

@@ -1,7 +1,7 @@
 """Allreduce at first, and then every rank takes the same step on a low-rank estimate."""
 
-from parallel import PowerSgd
 from ringdance.config.settings import Settings
+from ringdance.parallel import PowerSgd
 from ringdance.strategies.allreduce import Allreduce
 from ringdance.strategies.base import Setup, State
 
@@ -14,7 +14,7 @@ def start_epoch(settings: Settings) -> float:
     return max(settings.warmup_epochs, _UNCOMPRESSED_SHARE * settings.epochs)
 
 
-class PowerSgdExchange(Allreduce):
+class PowerSgdStrategy(Allreduce):
     steps_plainly = False
 
     def __init__(self, setup: Setup) -> None:

@@ -2,12 +2,18 @@
 
 import torch
 
-from parallel import Group, MpiGroup, Topology, TorchGroup
-from parallel.horovod_group import MOST_BYTES_BESIDE_NCCL, HorovodGroup
-from parallel.mpi_buffers import passes_gpu_memory
 from ringdance.config.settings import Settings
-from ringdance.strategies import Exchange, GossipExchange
-from utils import warn
+from ringdance.parallel import (
+    MOST_BYTES_BESIDE_NCCL,
+    Group,
+    HorovodGroup,
+    MpiGroup,
+    Topology,
+    TorchGroup,
+    passes_gpu_memory,
+)
+from ringdance.strategies import GossipStrategy, Strategy
+from ringdance.utils import warn
 
 _BY_NCCL = "by NCCL"
 
@@ -33,10 +39,10 @@ def _clique_sizes(topology: Topology) -> set[int]:
 
 
 def transport_line(
-    settings: Settings, exchange: Exchange, group: Group, device: torch.device
+    settings: Settings, exchange: Strategy, group: Group, device: torch.device
 ) -> str:
     """For the opening lines of a run on several ranks."""
-    if isinstance(exchange, GossipExchange):
+    if isinstance(exchange, GossipStrategy):
         sizes = _clique_sizes(exchange.gossip.topology)
         if settings.gossip_average_every:
             sizes.add(group.size)
@@ -58,7 +64,7 @@ def transport_line(
 
 
 def warn_of_slow_transport(
-    settings: Settings, exchange: Exchange, group: Group, device: torch.device
+    settings: Settings, exchange: Strategy, group: Group, device: torch.device
 ) -> None:
     """All ranks call it, and rank 0 prints."""
     if group.size == 1:
@@ -66,7 +72,7 @@ def warn_of_slow_transport(
     warnings = [_sync_bn_warning(settings, group)]
     if device.type == "cuda":
         warnings.append(_nccl_warning(group, device))
-        if isinstance(exchange, GossipExchange):
+        if isinstance(exchange, GossipStrategy):
             topology = exchange.gossip.topology
             warnings.append(_gossip_warning(settings.topology, topology, group, device))
     for warning in warnings:

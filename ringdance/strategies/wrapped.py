@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from parallel.torch_group import TorchGroup
 from ringdance.optim.optimizers import Optimizer
+from ringdance.parallel import TorchGroup
 from ringdance.runtime.precision import autocast
 from ringdance.strategies.allreduce import Allreduce
-from ringdance.strategies.base import Exchange, Setup
+from ringdance.strategies.base import Setup, Strategy
 
 
-class DdpExchange(Exchange):
+class DdpStrategy(Strategy):
     steps_plainly = True
 
     def __init__(self, setup: Setup) -> None:
@@ -69,7 +69,7 @@ class _WithAutocast(nn.Module):
             return self.model(inputs)
 
 
-class DataParallelExchange(Allreduce):
+class DataParallelStrategy(Allreduce):
     """One process that cuts each pass across all the GPUs it sees."""
 
     def __init__(self, setup: Setup) -> None:

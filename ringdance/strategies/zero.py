@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from parallel import ZeroReducer
 from ringdance.optim.muon import descend
 from ringdance.optim.optimizers import Optimizer, laid_out_as
+from ringdance.parallel import ZeroReducer
 from ringdance.strategies.allreduce import Allreduce
 from ringdance.strategies.base import State, outline_of_all, scale_gradients
 
 
-class ZeroExchange(Allreduce):
+class ZeroStrategy(Allreduce):
     steps_plainly = False
     _reducer: ZeroReducer
 

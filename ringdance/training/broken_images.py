@@ -2,13 +2,13 @@
 
 import torch
 
-from parallel import Group
 from ringdance.data.batches import Batches
 from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.loaders.loader import TRAINING, VALIDATION
+from ringdance.parallel import Group
+from ringdance.runtime.deferred_sums import DeferredSums
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.runtime.late_sums import LateSums
-from utils import UserError, printable, warn
+from ringdance.utils import UserError, printable, warn
 
 _CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}
 _MOST_NAMED = 100
@@ -22,7 +22,7 @@ class BrokenImages:
     def __init__(
         self, batches: Batches, budget: int | None, group: Group, lead_steps: int = 0
     ) -> None:
-        self._late_counts, self._has_news = LateSums(group, "broken", lead_steps), False
+        self._late_counts, self._has_news = DeferredSums(group, "broken", lead_steps), False
         self._loader, self._budget, self._group = batches.loader, budget, group
         self._counts = {TRAINING: len(batches.data.train), VALIDATION: len(batches.data.val)}
         self._known: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}

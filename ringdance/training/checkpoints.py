@@ -11,24 +11,24 @@ import numpy as np
 import torch
 from torch import nn
 
-import models
-from parallel import Group, ShardedLogits
+from ringdance import models
 from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
+from ringdance.parallel import Group, ShardedLogits
 from ringdance.runs.background_write import BackgroundWrite
 from ringdance.runs.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
 from ringdance.runs.earlier_norms import count_converted_norms
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import remove_unused_folders
 from ringdance.runs.progress import Progress
-from ringdance.runtime.failures import together
+from ringdance.runtime.failures import fail_together
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
-from ringdance.runtime.pulse import PULSE
 from ringdance.training.head_state import HeadState
-from ringdance.training.report import Report
-from ringdance.training.start import Start
-from ringdance.training.strategy import Strategy, diverged
-from utils import UserError
+from ringdance.training.plan import RunPlan
+from ringdance.training.step import TrainStep, diverged
+from ringdance.training.train_metrics import TrainMetrics
+from ringdance.utils import UserError
 
 _PROBE_IMAGES = 4
 
@@ -38,10 +38,10 @@ class Checkpoints:
     """All ranks call each method. Only rank 0 has a `folder`, and writes."""
 
     folder: RunFolder | None
-    start: Start
+    start: RunPlan
     batches: Batches
-    strategy: Strategy
-    report: Report
+    strategy: TrainStep
+    report: TrainMetrics
     group: Group
     writer: BackgroundWrite = field(default_factory=BackgroundWrite)
 
@@ -77,8 +77,8 @@ class Checkpoints:
 
     def save(self, progress: Progress, in_background: bool = False) -> None:
         """In the background, it returns once rank 0 has a copy in host memory."""
-        with PULSE.doing("saving", patient=True):
-            with together(self.group):
+        with HEARTBEAT.doing("saving", patient=True):
+            with fail_together(self.group):
                 self.writer.finish()
             self._save(progress, in_background)
 
@@ -92,7 +92,7 @@ class Checkpoints:
             )
             if (head := self._head) and head.needs_collecting:
                 head.collect(content, self.folder, progress.step)
-            with together(self.group):
+            with fail_together(self.group):
                 if self.folder:
                     self._refuse_diverged(model, content["model"], progress)
                     content = portable(content, copy=in_background)
@@ -169,4 +169,4 @@ def _write(folder: RunFolder, content: Checkpoint, is_best: bool) -> None:
 
 def note_last_save(file: Path, step: int) -> None:
     """For the watchdog, which says what is kept as soon as a signal comes."""
-    PULSE.last_save = f"step {step} in {file}"
+    HEARTBEAT.last_save = f"step {step} in {file}"

@@ -2,17 +2,17 @@
 
 import torch
 
-import models
-from parallel import Group
+from ringdance import models
 from ringdance.config.settings import Invocation, Settings, flag
 from ringdance.data.images import ImageData
 from ringdance.data.splits import Data
+from ringdance.parallel import Group
 from ringdance.runs.initial_weights import model_errors
 from ringdance.training.combinations import check_combination
 from ringdance.training.memory_needs import refuse_oversized_synthetic_data
 from ringdance.training.run_data import source_of
 from ringdance.training.sharded_head import refuse_oversized_head
-from utils import UserError
+from ringdance.utils import UserError
 
 
 def check_settings(

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from parallel import Group, TorchGroup
 from ringdance.config.settings import Invocation, Options, Settings
-from utils import UserError
+from ringdance.parallel import Group, TorchGroup
+from ringdance.utils import UserError
 
 _GOSSIP, _POWERSGD, _ZERO = "--strategy gossip", "--strategy powersgd", "--strategy zero"
 _EARLY_STEP, _SHARDS, _ADASUM = "--step-in-backward", "--enable-model-parallel", "--use-adasum"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.errors import first_line
-from parallel import ShardedLinear, ShardedLogits
+from ringdance.models import first_line
+from ringdance.parallel import ShardedLinear, ShardedLogits
 
 Forward = Callable[[Tensor], Any]
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.whitening import PatchWhitening
-from parallel import Group
 from ringdance.config.settings import Invocation, Settings
-from ringdance.runtime.failures import together
+from ringdance.models import PatchWhitening
+from ringdance.parallel import Group
+from ringdance.runtime.failures import fail_together
 from ringdance.training.compile_check import compiled_difference
-from utils import UserError, warn
+from ringdance.utils import UserError, warn
 
 BACKEND = "inductor"
 
@@ -25,7 +25,7 @@ def compile_training(
     if call.evaluate or call.dry_run or not (settings.compile or is_welcome):
         return False
     obstacle = _obstacle(device)
-    with together(group):
+    with fail_together(group):
         if obstacle and settings.compile:
             raise UserError(
                 f"--compile cannot work here: {obstacle}.\n"

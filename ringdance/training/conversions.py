@@ -7,19 +7,19 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from models.ghost_norm import use_ghost_norms
-from parallel import Group, SoloGroup, convert_sync_batch_norm
 from ringdance.config.settings import Invocation, Settings
 from ringdance.kernels.layers import WinogradConv2d, use_kernels
+from ringdance.models import use_ghost_norms
+from ringdance.parallel import Group, SoloGroup, convert_sync_batch_norm
 from ringdance.runs.initial_weights import model_errors
-from ringdance.runtime.failures import together
+from ringdance.runtime.failures import fail_together
 from ringdance.training.same_function import (
     GROUP_IMAGES,
     conversion_difference,
     trial_copy,
     trial_images,
 )
-from utils import UserError, warn
+from ringdance.utils import UserError, warn
 
 _SYNC_REMEDY = "Give --no-sync-bn, or choose another network."
 _GHOST_REMEDY = "Give --ghost-batch-size 0, or choose another network."
@@ -125,7 +125,7 @@ def convert_to_kernels(
     own = kernel_difference(model, settings.image_size, settings.val_batch_size, training=False)
     if not own and not call.evaluate:
         own = kernel_difference(model, _train_size(settings), micro_batch_size, training=True)
-    with together(group):
+    with fail_together(group):
         if own and call.cpu_kernels == "on":
             raise _changed_function("--cpu-kernels", settings.arch, own, "Give --cpu-kernels off.")
     differences = [difference for difference in group.allgather_object(own) if difference]

@@ -35,7 +35,7 @@ def estimate_lines(job: Job) -> str:
     activations = (more - fewer) * job.batches.plan.pass_sizes[-1] / _MIB
     weights, shared = (
         sum(parameter.nbytes for parameter in parameters) / _MIB
-        for parameters in (strategy.model.parameters(), strategy.exchange.parameters)
+        for parameters in (strategy.model.parameters(), strategy.strategy.parameters)
     )
     sliced = shared * (1 - 1 / job.group.size) if settings.strategy == "zero" else 0
     state = optimizer_copies(settings) * (weights - sliced) + weights * bool(strategy.average)

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from parallel import Group, ShardedLinear, ShardedLogits
-from ringdance.data.batches import Pass
+from ringdance.data.batches import MicroBatch
 from ringdance.data.transforms.tta import views
+from ringdance.parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.runs.progress import Scores
 from ringdance.runtime.activities import VALIDATING, loading
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import at_least_float32
-from ringdance.runtime.pulse import PULSE
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 
 
 def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:
@@ -39,7 +39,7 @@ def _sums(output: Tensor, labels: Tensor, head: ShardedLinear | None) -> Tensor:
     return torch.stack([part.sum(dtype=torch.float64) for part in parts])
 
 
-def _in_step(batches: Iterable[Pass], group: Group) -> Iterator[Pass | None]:
+def _in_step(batches: Iterable[MicroBatch], group: Group) -> Iterator[MicroBatch | None]:
     """A rank whose batches have run out still serves the others with its shard."""
     remaining = iter(batches)
     while any(group.allgather_object((own := next(remaining, None)) is not None)):
@@ -48,11 +48,11 @@ def _in_step(batches: Iterable[Pass], group: Group) -> Iterator[Pass | None]:
 
 @torch.no_grad()
 def evaluate(
-    strategy: Strategy, batches: Iterable[Pass], group: Group, tta: str = "none"
+    strategy: TrainStep, batches: Iterable[MicroBatch], group: Group, tta: str = "none"
 ) -> Scores:
     sums = torch.zeros(4, dtype=torch.float64, device=strategy.device)
-    with PULSE.doing(VALIDATING), strategy.evaluation_model() as model, strategy.autocast():
-        head, batches = strategy.head, PULSE.beating(loading(batches))
+    with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model() as model, strategy.autocast():
+        head, batches = strategy.head, HEARTBEAT.beating(loading(batches))
         for own in _in_step(batches, group) if head else batches:
             if own:
                 sums += _sums(_mean_output(model, own.inputs, tta), own.labels, head)

@@ -10,10 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-import models
-from parallel import Group, ShardedLinear
-from parallel.head_layout import HeadLayout
+from ringdance import models
 from ringdance.config.settings import Settings
+from ringdance.parallel import Group, HeadLayout, ShardedLinear
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import (
@@ -23,9 +22,9 @@ from ringdance.runs.head_files import (
     StoredHead,
     remove_unused_folders,
 )
-from ringdance.runtime.failures import together
-from ringdance.training.strategy import diverged
-from utils import UserError
+from ringdance.runtime.failures import fail_together
+from ringdance.training.step import diverged
+from ringdance.utils import UserError
 
 LARGEST_INLINE_BYTES = 256 * 2**20
 
@@ -101,7 +100,7 @@ class HeadState:
             local = self.model.get_parameter(key[1]).detach()
             local = torch.empty_like(local) if section == "optimizer" else local
             for rows in self.layout.pieces(local):
-                with together(group):
+                with fail_together(group):
                     dense = stored.rows(key, rows) if stored else None
                     expected = (len(rows), self.layout.features)[: local.ndim]
                     if dense is not None and dense.shape != expected:
@@ -119,7 +118,7 @@ class HeadState:
             local, pieces = _pop(content, key), []
             for rows in self.layout.pieces(local):
                 dense = self.layout.collect(local, rows)
-                with together(self.layout.world):
+                with fail_together(self.layout.world):
                     if dense is not None and not dense.isfinite().all():
                         raise diverged(step)
                     if dense is not None and writer and folder:

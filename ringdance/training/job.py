@@ -8,18 +8,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ringdance.config.foreign_flags import Launch
-from ringdance.config.settings import Layer, Stopping, pick
+from ringdance.config.settings import Overrides, Stopping, pick
 from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.joining import join_torch
-from ringdance.runtime.pulse import PULSE
 from ringdance.runtime.rendezvous import find_rendezvous
 from ringdance.runtime.signals import catching_signals, keeping_signals, stop_signals
 from ringdance.runtime.watchdog import Watchdog
-from utils import RunError, say
+from ringdance.utils import RunError, say
 
 if TYPE_CHECKING:
-    from parallel import Group
+    from ringdance.parallel import Group
 
 Join = Callable[[Watchdog], "Group"]
 
@@ -27,8 +27,8 @@ Join = Callable[[Watchdog], "Group"]
 def supervised(
     join: Join, work: Callable[["Group"], object], stall_seconds: float, is_spawned: bool = False
 ) -> int:
-    PULSE.reset()
-    PULSE.stall_seconds = stall_seconds
+    HEARTBEAT.reset()
+    HEARTBEAT.stall_seconds = stall_seconds
     with catching_signals() as new_signals, Watchdog(new_signals, Lineage(is_spawned)) as watchdog:
         try:
             with keeping_signals():
@@ -48,7 +48,7 @@ def supervised(
     return report_unconnected(failure)  # Outside, where the launcher's signal ends it in silence.
 
 
-def train(flags: Layer, join: Join, is_spawned: bool = False) -> int:
+def train(flags: Overrides, join: Join, is_spawned: bool = False) -> int:
     def work(group: "Group") -> int:
         from ringdance.training.run import run  # Guarded too: it may fail on one host alone.
 
@@ -57,7 +57,7 @@ def train(flags: Layer, join: Join, is_spawned: bool = False) -> int:
     return supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout, is_spawned)
 
 
-def train_on_torch(flags: Layer, per_node: int = 1, place: int = 0) -> int:
+def train_on_torch(flags: Overrides, per_node: int = 1, place: int = 0) -> int:
     """As one of the node's `per_node` ranks, or alone if no launcher has started others."""
     launch, on_cpus = flags.get("launch", Launch()), flags.get("device") == "cpu"
 
@@ -68,7 +68,7 @@ def train_on_torch(flags: Layer, per_node: int = 1, place: int = 0) -> int:
     return train(flags, join, is_spawned=per_node > 1)
 
 
-def train_on_each_gpu(flags: Layer, count: int | None = None) -> int:
+def train_on_each_gpu(flags: Overrides, count: int | None = None) -> int:
     """--multiprocessing-distributed: this process is the launcher of its node's ranks."""
     import torch.multiprocessing
 
@@ -97,7 +97,7 @@ def train_on_each_gpu(flags: Layer, count: int | None = None) -> int:
     return 0
 
 
-def _ranks_of_this_node(flags: Layer) -> int:
+def _ranks_of_this_node(flags: Overrides) -> int:
     from ringdance.runs.early_settings import typed_settings
     from ringdance.runtime.device import refuse_unseen_gpus
     from ringdance.runtime.gpu_problems import usable_gpu_count
@@ -109,5 +109,5 @@ def _ranks_of_this_node(flags: Layer) -> int:
     return usable_gpu_count()
 
 
-def _spawned(place: int, flags: Layer, per_node: int) -> None:
+def _spawned(place: int, flags: Overrides, per_node: int) -> None:
     sys.exit(train_on_torch(flags, per_node, place))

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from parallel import Group
 from ringdance.config.settings import Settings, Stopping
 from ringdance.data.batches import Batches
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
+from ringdance.parallel import Group
 from ringdance.runs.progress import Progress, Stop
-from ringdance.runtime.alarms import Alarms
-from ringdance.runtime.late_sums import without_waiting
-from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.deferred_sums import without_waiting
+from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.stop import StopController
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.evaluation import evaluate, ways_to_score
-from ringdance.training.report import Report
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
+from ringdance.training.train_metrics import TrainMetrics
 
 
 def train(
@@ -23,16 +23,16 @@ def train(
     stop: Stop,
     settings: Settings,
     batches: Batches,
-    strategy: Strategy,
-    report: Report,
+    strategy: TrainStep,
+    report: TrainMetrics,
     checkpoints: Checkpoints,
     group: Group,
-    alarms: Alarms | None = None,
+    alarms: StopController | None = None,
     after_first_step: Callable[[], None] | None = None,
 ) -> Progress:
     """Train from `progress` until `stop` or an alarm. Returns the position, which is saved."""
-    lead_steps, writer = strategy.exchange.lead_steps, checkpoints.writer
-    alarms = alarms or Alarms(Stopping(), group, lead_steps)
+    lead_steps, writer = strategy.strategy.lead_steps, checkpoints.writer
+    alarms = alarms or StopController(Stopping(), group, lead_steps)
     if strategy.runs_behind_host:
         lead_steps = without_waiting(group, lead_steps)
     broken = BrokenImages(batches, settings.max_broken, group, lead_steps)
@@ -40,7 +40,7 @@ def train(
     try:
         while not (stop.wanted(progress) or alarms.cause):
             left_of_epoch = batches.train(progress.epoch, progress.samples_in_epoch)
-            for batch in strategy.prefetching(report.timed(PULSE.beating(left_of_epoch))):
+            for batch in strategy.prefetching(report.timed(HEARTBEAT.beating(left_of_epoch))):
                 rate = learning_rate(settings, progress.epochs_done)
                 outcome = strategy.step(batch, rate)
                 progress = progress.after_step()
@@ -66,7 +66,7 @@ def train(
                 broken.check()
                 if alarms.all_got_through():  # Or else the resumed run validates.
                     progress = progress.after_epoch(*scores)
-                    report.epoch(progress, strategy.exchange.distance())
+                    report.epoch(progress, strategy.strategy.distance())
             with alarms.saving():
                 checkpoints.save(progress)
     except TooManyBroken:

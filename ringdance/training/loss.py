@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parallel import ShardedLogits
-from ringdance.data.batches import Pass
+from ringdance.data.batches import MicroBatch
+from ringdance.parallel import ShardedLogits
 from ringdance.runtime.precision import at_least_float32
 
 # Beyond these, finding a shard's five best classes would slow the step for the sake of one curve.
@@ -15,7 +15,7 @@ _MOST_CLASSES_FOR_TOP5 = 50_000
 
 
 def loss_and_sums(
-    output: Tensor | ShardedLogits, one_pass: Pass, smoothing: float
+    output: Tensor | ShardedLogits, one_pass: MicroBatch, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """The loss, summed over the samples, and the `sums` of a `StepOutcome`."""
     labels, has_top5 = one_pass.labels, True

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from parallel import Group
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data.host_limits import require_memory
 from ringdance.data.readers.generated import synthetic_bytes
+from ringdance.parallel import Group
 from ringdance.runtime.precision import weight_type
 
 # For each sample: its place in the epoch's order, and the hashes that are sorted to give it.

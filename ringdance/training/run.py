@@ -3,29 +3,29 @@
 import re
 from dataclasses import replace
 
-from parallel import Group
 from ringdance.config.files import format_config
-from ringdance.config.settings import Layer
+from ringdance.config.settings import Overrides
+from ringdance.parallel import Group
 from ringdance.runs.folder import RunFolder, to_json
 from ringdance.runs.progress import Stop
-from ringdance.runtime.alarms import Alarms
-from ringdance.runtime.failures import together
-from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.failures import fail_together
+from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.stop import StopController
 from ringdance.training import loop
 from ringdance.training.broken_images import BrokenImages
 from ringdance.training.checkpoints import Checkpoints
 from ringdance.training.dry_run import estimate_lines
 from ringdance.training.evaluation import evaluate, ways_to_score
 from ringdance.training.preparation import Job, prepared
-from ringdance.training.report import Report, Tally
 from ringdance.training.summary import closing_line, opening_lines, summarise
 from ringdance.training.takeover import Takeover
-from utils import say
+from ringdance.training.train_metrics import MetricSums, TrainMetrics
+from ringdance.utils import say
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
 
-def run(flags: Layer, group: Group) -> int:
+def run(flags: Overrides, group: Group) -> int:
     """Returns the exit code."""
     with prepared(flags, group) as job:
         if job.call.dry_run:
@@ -49,7 +49,7 @@ def _describe(job: Job) -> None:
 def _open(job: Job) -> RunFolder | None:
     """Claim the folder, and show the run. Only rank 0 gets the folder."""
     folder, settings, placement = None, job.settings, job.placement
-    with together(job.group):
+    with fail_together(job.group):
         if placement:
             # Validating leaves a run as it is: its summary tells job scripts how training ended.
             if not job.call.evaluate or (placement.folder and not placement.in_place):
@@ -71,11 +71,11 @@ def _evaluate(job: Job) -> None:
     val, *with_views = (evaluate(job.strategy, job.batches.val(), job.group, tta) for tta in ways)
     progress = replace(job.start.progress, val=val, val_tta=with_views[0] if with_views else None)
     BrokenImages(job.batches, settings.max_broken, job.group).check()
-    with together(job.group):
+    with fail_together(job.group):
         if job.placement:
             say(f"evaluated  {progress.scores_line}")
         if folder:
-            tally = Tally(**stored.get("report", {}).get("run", {}))
+            tally = MetricSums(**stored.get("report", {}).get("run", {}))
             skipped = stored.get("skipped_steps", 0)
             summary = summarise("evaluated", settings, progress, tally, skipped, job.group.size)
             folder.write(folder.summary, to_json(summary, indent=2))
@@ -84,9 +84,9 @@ def _evaluate(job: Job) -> None:
 def _train(job: Job) -> str:
     """Returns the status."""
     settings, group, first = job.settings, job.group, job.start.progress
-    PULSE.can_stop = True
-    alarms = Alarms(job.stopping, group, job.strategy.exchange.lead_steps)
-    report = Report(settings, group, job.strategy.device, job.strategy.exchange.lead_steps)
+    HEARTBEAT.can_stop = True
+    alarms = StopController(job.stopping, group, job.strategy.strategy.lead_steps)
+    report = TrainMetrics(settings, group, job.strategy.device, job.strategy.strategy.lead_steps)
     checkpoints = Checkpoints(None, job.start, job.batches, job.strategy, report, group)
     job.cleanup.callback(checkpoints.writer.wait)  # Before the folder is unlocked.
     checkpoints.restore()  # Before the folder is claimed: it reads files that may be damaged.
@@ -103,7 +103,7 @@ def _train(job: Job) -> str:
         takeover.complete()
     parts = (job.batches, job.strategy, report, checkpoints, group, alarms)
     try:
-        with PULSE.doing("training"):
+        with HEARTBEAT.doing("training"):
             progress = loop.train(first, stop, settings, *parts, takeover.complete)
     finally:
         if report.console:
@@ -112,11 +112,11 @@ def _train(job: Job) -> str:
     if progress is first and job.start.resolved.notes and not takeover.is_new:
         checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
-    PULSE.phase = "finishing"
+    HEARTBEAT.phase = "finishing"
     unfinished = "stopped" if stop.wanted(progress) else "interrupted"
     status = "finished" if stop.finished(progress) else unfinished
     skipped = max(group.allgather_object(job.strategy.skipped_steps))
-    with together(group):
+    with fail_together(group):
         if folder:
             summary = summarise(status, settings, progress, report.whole_run, skipped, group.size)
             folder.write(folder.summary, to_json(summary, indent=2))

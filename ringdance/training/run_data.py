@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ringdance.config.settings import Invocation, Layer, Settings
+from ringdance.config.settings import Invocation, Overrides, Settings
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.source import CIFAR, GENERATED, Source
 from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
 from ringdance.runs.checkpoint_file import Checkpoint
-from utils import UserError, printable, some_of
+from ringdance.utils import UserError, printable, some_of
 
 DEFAULT_VAL_FRACTION = 0.1
 PATHS = ("data", "train_dir", "val_dir", "val_labels")
@@ -42,7 +42,7 @@ def resumed_source(settings: Settings, call: Invocation) -> Source:
     return source if source.dataset in (*CIFAR, *GENERATED) else replace(source, dataset=None)
 
 
-def without_replaced_paths(stored: Settings, typed: Layer, evaluate: bool) -> Settings:
+def without_replaced_paths(stored: Settings, typed: Overrides, evaluate: bool) -> Settings:
     """A newly named place replaces the stored ones that belonged to the old."""
     changed = {name for name in PATHS if typed.get(name) not in (None, getattr(stored, name))}
     dropped: set[str] = set()

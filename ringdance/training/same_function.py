@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook
 
-from models.errors import first_line
-from parallel import ShardedLinear, SoloGroup, SyncBatchNorm
+from ringdance.models import first_line
+from ringdance.parallel import ShardedLinear, SoloGroup, SyncBatchNorm
 
 GROUP_IMAGES = 2
 """The images that a norm takes its statistics over in the check."""

@@ -5,16 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-import models
-from models.classifier import BLOCK_ROWS, draw_block
-from models.registry import create_meta_model
-from parallel import Group, ShardedLinear
-from parallel.head_layout import layout_obstacle
+from ringdance import models
 from ringdance.config.settings import Settings
+from ringdance.models import BLOCK_ROWS, create_meta_model, draw_block
 from ringdance.optim.optimizers import optimizer_copies
+from ringdance.parallel import Group, ShardedLinear, layout_obstacle
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import weight_type
-from utils import UserError
+from ringdance.utils import UserError
 
 _CLASSES_WORTH_A_CHECK = 20_000
 _GIB = 2**30

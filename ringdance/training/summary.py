@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 import ringdance
-from parallel import Group, ShardedLinear
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
+from ringdance.parallel import Group, ShardedLinear
 from ringdance.runs.progress import Progress
 from ringdance.strategies.powersgd import start_epoch
 from ringdance.strategies.transport import transport_line
-from ringdance.training.report import Tally
-from ringdance.training.start import Start
-from ringdance.training.strategy import Strategy
-from utils import printable
+from ringdance.training.plan import RunPlan
+from ringdance.training.step import TrainStep
+from ringdance.training.train_metrics import MetricSums
+from ringdance.utils import printable
 
 FORMAT_VERSION = 1
 
@@ -32,9 +32,9 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def opening_lines(
-    start: Start,
+    start: RunPlan,
     batches: Batches,
-    strategy: Strategy,
+    strategy: TrainStep,
     group: Group,
     folder: Path | None,
     source: Path | None,
@@ -66,7 +66,7 @@ def opening_lines(
         ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),
     ]
     if group.size > 1 and not evaluate:
-        line = transport_line(settings, strategy.exchange, group, strategy.device)
+        line = transport_line(settings, strategy.strategy, group, strategy.device)
         rows.append(("transport", line))
     rows += [
         *([] if evaluate else _training_rows(start, batches.plan)),
@@ -84,7 +84,7 @@ def _head_line(head: ShardedLinear) -> str:
     )
 
 
-def _input_line(start: Start, loader: Loader) -> str:
+def _input_line(start: RunPlan, loader: Loader) -> str:
     steps = start.preprocessing
     return (
         f"{loader.engine.description}; validation resizes to {steps.resize or steps.image_size} "
@@ -92,7 +92,7 @@ def _input_line(start: Start, loader: Loader) -> str:
     )
 
 
-def _training_rows(start: Start, plan: BatchPlan) -> list[tuple[str, str]]:
+def _training_rows(start: RunPlan, plan: BatchPlan) -> list[tuple[str, str]]:
     settings, pass_size = start.resolved.settings, " or ".join(map(str, plan.pass_sizes))
     rows = [
         (
@@ -139,7 +139,7 @@ def summarise(
     status: str,
     settings: Settings,
     progress: Progress,
-    tally: Tally,
+    tally: MetricSums,
     skipped_steps: int,
     ranks: int,
 ) -> dict[str, Any]:

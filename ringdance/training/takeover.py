@@ -13,12 +13,12 @@ from ringdance.runs.folder import RunFolder
 from ringdance.runs.history import History
 from ringdance.runs.placement import Placement
 from ringdance.runs.wandb_log import WandbLog
-from ringdance.runtime.failures import together
-from ringdance.runtime.pulse import PULSE
+from ringdance.runtime.failures import fail_together
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.checkpoints import Checkpoints, note_last_save
 from ringdance.training.preparation import Job
-from ringdance.training.report import Report
-from utils import say
+from ringdance.training.train_metrics import TrainMetrics
+from ringdance.utils import say
 
 
 class Takeover:
@@ -28,7 +28,7 @@ class Takeover:
     folder holds files which this call will change or replace.
     """
 
-    def __init__(self, job: Job, report: Report) -> None:
+    def __init__(self, job: Job, report: TrainMetrics) -> None:
         self._job, self._report = job, report
         self._is_complete = False
         self.wandb: WandbLog | None = None
@@ -48,7 +48,7 @@ class Takeover:
         # Saving now makes a run resumable from its first moment, and shows a disk that is full.
         staged = placement.staged if placement else None
         replace(checkpoints, folder=staged).save(job.start.progress)
-        with together(job.group):
+        with fail_together(job.group):
             if placement and staged:
                 placement.carry_over()
                 self._write_config(staged)
@@ -59,9 +59,9 @@ class Takeover:
             return
         self._is_complete = True
         job, placement = self._job, self._job.placement
-        with PULSE.doing("saving", patient=True):
+        with HEARTBEAT.doing("saving", patient=True):
             job.group.barrier()  # The first step may have failed on another rank alone.
-            with together(job.group):
+            with fail_together(job.group):
                 if placement and placement.folder:
                     self._publish(placement, placement.folder)
                     self._open_loggers(placement.folder)

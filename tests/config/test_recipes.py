@@ -16,7 +16,7 @@ from ringdance.data.transforms.mixing import Mixing, erased_box
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
 from ringdance.runs.progress import Progress
-from ringdance.training.feeding import train_sizes
+from ringdance.training.input import train_sizes
 from tests.support.pictures import TINY, batches_of, everything
 from tests.support.runs import assert_bit_equal, assert_close, load, summary
 

@@ -22,7 +22,7 @@ from ringdance.data.order import BatchPlan
 from ringdance.data.pixels.views import Rendering
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.data.workers import Workers, plain_job
-from ringdance.training.feeding import default_workers
+from ringdance.training.input import default_workers
 from tests.support.pictures import (
     TINY,
     assert_same_feed,

@@ -9,7 +9,7 @@ from ringdance.data import uploads
 from ringdance.data.loaders.prefetch import Prefetcher
 from ringdance.data.loaders.shared_batches import Request, SharedBatches
 from ringdance.data.pixels.views import Rendering, View
-from ringdance.training import gate
+from ringdance.training import device_guard
 from tests.support.pictures import TINY, cut_short
 from tests.support.runs import assert_bit_equal, load, records
 
@@ -71,7 +71,7 @@ def test_over_the_budget_a_run_that_prefetches_resumes_exactly(
     for file in sorted(own_photos.glob("train/*/*"))[:12]:
         cut_short(file)
     side_stream()
-    monkeypatch.setattr(gate, "DEVICES", {"cpu"})
+    monkeypatch.setattr(device_guard, "DEVICES", {"cpu"})
     flags = [own_photos, TINY, "--epochs 1 --log-every 1"]
     call(flags, "--out run").refused("--max-broken allows 5")
     assert 0 < load("run")["progress"]["step"] < 6

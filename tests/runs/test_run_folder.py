@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ringdance.runs import open_checkpoint
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.launch import mpirun, on_ranks
 from tests.support.runs import (
     assert_bit_equal,
@@ -41,14 +41,14 @@ def test_an_overwrite_that_fails_at_its_start_leaves_the_old_run(call, lenet, ci
     failed.refused("Nothing in run was overwritten", code=1)
     assert "last good checkpoint" not in failed.err
     assert snapshot("run") == before
-    monkeypatch.setattr(Strategy, "step", run_out_of_memory)
+    monkeypatch.setattr(TrainStep, "step", run_out_of_memory)
     call(cifar, "-a lenet --out run --overwrite").refused("memory", "Nothing in run", code=1)
     call("--resume run/previous.pt --lr 1").refused("memory", code=1)
     assert snapshot("run") == before
 
 
 def overwrite_with_a_failing_rank(group, data):
-    step = Strategy.step
+    step = TrainStep.step
 
     def fail_after(*arguments):
         outcome = step(*arguments)
@@ -57,7 +57,7 @@ def overwrite_with_a_failing_rank(group, data):
         return outcome
 
     train(group, data, "-a lenet --out gossip --overwrite --strategy gossip --stop-after-steps 2")
-    Strategy.step = fail_after
+    TrainStep.step = fail_after
     train(group, data, "-a lenet --out run --overwrite")
 
 

@@ -17,7 +17,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.workers import Workers, plain_job
 from ringdance.optim.optimizers import Optimizer
 from ringdance.runtime.known_errors import explained
-from ringdance.training import checkpoints, evaluation, feeding, start, strategy
+from ringdance.training import checkpoints, evaluation, input, plan, step
 from utils import UserError
 
 RUN = "--dataset synthetic --synthetic-samples 8 -a lenet -b 4 --epochs 1 --out run"
@@ -31,11 +31,11 @@ def allocate_too_much(*_, **__):
 @pytest.mark.parametrize(
     ("owner", "function", "activity", "advice"),
     [
-        (start, "load_data", "(preparing the run|reading the data)", "DATA"),
-        (feeding, "Preprocessor", "preparing the data", "--image-size"),
+        (plan, "load_data", "(preparing the run|reading the data)", "DATA"),
+        (input, "Preprocessor", "preparing the data", "--image-size"),
         (models, "create_model", "building the model", "smaller network"),
         (Batches, "_share", "loading a batch", "--global-batch-size"),
-        (strategy, "loss_and_sums", "training", "Lower -b"),
+        (step, "loss_and_sums", "training", "Lower -b"),
         (Optimizer, "step", "updating the weights", "--strategy zero"),
         (Batches, "_take_val", "loading a batch", "--val-batch-size"),
         (evaluation, "_sums", "validating", "Lower --val-batch-size"),
@@ -79,7 +79,7 @@ def test_divergence_names_a_checkpoint_only_if_there_is_one(call):
     ],
 )
 def test_an_escaped_error_of_a_file_gets_a_cause_and_a_remedy(call, monkeypatch, fail, phrases):
-    monkeypatch.setattr(start, "load_data", lambda *_, **__: fail())
+    monkeypatch.setattr(plan, "load_data", lambda *_, **__: fail())
     assert len(call(RUN).refused(*phrases, code=1).err.splitlines()) == 2
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from parallel import SoloGroup
 from ringdance.config.settings import Invocation, Settings
 from ringdance.training.checks import check_settings
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.launch import ROOT
 from tests.support.runs import watching_steps
 from utils import UserError
@@ -18,12 +18,12 @@ from utils import UserError
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
 def test_data_parallels_threads_compute_in_the_runs_type(precision, dtype):
     settings, call = Settings(precision=precision), Invocation(data_parallel=True)
-    strategy = Strategy(nn.Linear(4, 2), settings, SoloGroup(), call=call)
+    strategy = TrainStep(nn.Linear(4, 2), settings, SoloGroup(), call=call)
 
     def as_a_replica():
         # nn.DataParallel turns autocast on in each thread, and leaves the type at its default.
         with torch.autocast("cpu"):
-            return strategy.exchange.forward(torch.ones(3, 4)).dtype
+            return strategy.strategy.forward(torch.ones(3, 4)).dtype
 
     with strategy.autocast(), ThreadPoolExecutor(1) as thread:
         assert thread.submit(as_a_replica).result() == dtype

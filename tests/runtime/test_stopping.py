@@ -14,8 +14,8 @@ from ringdance.config.durations import parse_duration
 from ringdance.data.batches import Batches
 from ringdance.runs import checkpoint_file
 from ringdance.runtime.ancestry import is_launcher
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
-from ringdance.runtime.pulse import PULSE
 from ringdance.runtime.stalls import Notice, Stalls
 from ringdance.training import preparation
 from tests.fault_runner import Hit, draw_hits, run_series
@@ -208,7 +208,7 @@ def slow_then_stuck(group, cifar, seconds):
         with at_step(3, lambda: group.rank == 1 and signal.raise_signal(signal.SIGUSR1)):
             assert train(group, flags, "--out gossip") == 75
         assert summary("gossip")["steps"] == 5
-        PULSE.stop_cause = None
+        HEARTBEAT.stop_cause = None
         train(group, "--resume gossip")
 
     def slowly(work):

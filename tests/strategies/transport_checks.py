@@ -29,7 +29,7 @@ def nccl_is(group, is_built):
 def describer(group, cifar, flags=""):
     """Gives a function that returns the opening line and rank 0's warnings."""
     with prepared(parse_flags([str(cifar), "-a", "lenet", *flags.split()]), group) as job:
-        settings, exchange = job.settings, job.strategy.exchange
+        settings, exchange = job.settings, job.strategy.strategy
 
     def describe(device, has_nccl, hosts=("one",)):
         names = [hosts[rank % len(hosts)] for rank in range(group.size)]

@@ -9,7 +9,7 @@ import torch
 
 from ringdance.config.flags import parse_flags
 from ringdance.training.run import run
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.launch import Outcome
 
 
@@ -21,17 +21,17 @@ def train(group, *arguments):
 @contextlib.contextmanager
 def watching_steps(action):
     """Calls `action(strategy, batch)` before each step."""
-    step = Strategy.step
+    step = TrainStep.step
 
     def watched(strategy, batch, rate):
         action(strategy, batch)
         return step(strategy, batch, rate)
 
-    Strategy.step = watched
+    TrainStep.step = watched
     try:
         yield
     finally:
-        Strategy.step = step
+        TrainStep.step = step
 
 
 def load(folder, name="last.pt"):

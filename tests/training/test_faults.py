@@ -12,7 +12,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ringdance.runs import checkpoint_file
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.runs import assert_bit_equal, assert_close, load, records, summary, train
@@ -20,13 +20,13 @@ from tests.support.runs import assert_bit_equal, assert_close, load, records, su
 
 def before_steps(action, patch=setattr):
     """Calls `action(number, strategy, batch)` before each step, counted from 1."""
-    step, numbers = Strategy.step, iter(range(1, 10**6))
+    step, numbers = TrainStep.step, iter(range(1, 10**6))
 
     def preceded(strategy, batch, rate):
         action(next(numbers), strategy, batch)
         return step(strategy, batch, rate)
 
-    patch(Strategy, "step", preceded)
+    patch(TrainStep, "step", preceded)
 
 
 def flip_a_byte(path):
@@ -128,7 +128,7 @@ def test_a_lasting_nan_stops_the_run_within_the_epoch(call, cifar, monkeypatch, 
 
 
 def overflow_on_one_rank(group, data):
-    step = Strategy.step
+    step = TrainStep.step
     for precision in ("fp16", "fp32"):
         seen = []
 
@@ -141,7 +141,7 @@ def overflow_on_one_rank(group, data):
         before_steps(poison)
         flags = "--recipe cifar-quick -b 2 --epochs 1 --stop-after-steps 6 --precision"
         train(group, data, flags, precision, "--out", precision)
-        Strategy.step = step
+        TrainStep.step = step
         (before, scale_before), (after, scale_after) = seen[3:5]
         assert_close(after, before, 0)  # BatchNorm's statistics too.
         assert precision == "fp32" or scale_after == scale_before / 2

@@ -11,7 +11,7 @@ import pytest
 import models
 from parallel import SoloGroup
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.imagenet_files import kaggle_table
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.pictures import PHOTOGRAPHS, TINY, cut_short, needs_photographs
@@ -56,7 +56,7 @@ def test_three_ranks_equal_one_with_broken_images_and_from_a_pack(call, tool, ow
 
 def fail_on_files(group, data):
     """First a host without the data, which all ranks survive. Then a worker is killed."""
-    exists, step = os.path.exists, Strategy.step
+    exists, step = os.path.exists, TrainStep.step
     if group.rank == 1:
         os.path.exists = lambda path: not str(path).startswith(data) and exists(path)
     with pytest.raises(AgreedFailure, match=r"On rank 1 .*jpg is missing"):
@@ -68,7 +68,7 @@ def fail_on_files(group, data):
             worker.send_signal(signal.SIGKILL)
         return step(*arguments)
 
-    Strategy.step = kill_a_worker
+    TrainStep.step = kill_a_worker
     train(group, data, TINY, "-j 1 --out run")
 
 

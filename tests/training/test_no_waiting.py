@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallel import SoloGroup
 from ringdance.data import uploads
-from ringdance.training import gate, preparation
+from ringdance.training import device_guard, preparation
 from ringdance.training.checkpoints import Checkpoints
 from tests.support.pictures import cut_short
 from tests.support.runs import records, train, watching_steps
@@ -100,7 +100,7 @@ def turns(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda _: torch.cpu)
     monkeypatch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"])
     monkeypatch.setattr(_foreach_utils, "_get_foreach_kernels_supported_devices", lambda: ["meta"])
-    for module, checks in ((gate, "CHECKED_STEPS"), (uploads, "CHECKED_UPLOADS")):
+    for module, checks in ((device_guard, "CHECKED_STEPS"), (uploads, "CHECKED_UPLOADS")):
         monkeypatch.setattr(module, "DEVICES", {"meta"})
         monkeypatch.setattr(module, checks, 0, raising=False)  # They need values.
 

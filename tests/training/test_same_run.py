@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parallel import SoloGroup
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
@@ -96,7 +96,7 @@ RESUMED = {
 
 def resume_each_variant(group, data):
     seen_before_a_step = []
-    step = Strategy.step
+    step = TrainStep.step
 
     def watched_step(strategy, *arguments):
         weights = {name: p.detach().clone() for name, p in strategy.model.named_parameters()}
@@ -105,7 +105,7 @@ def resume_each_variant(group, data):
         seen_before_a_step.append((weights, copied))
         return step(strategy, *arguments)
 
-    Strategy.step = watched_step
+    TrainStep.step = watched_step
     for name, flags in RESUMED.items():
         command = [data, "--global-batch-size 8 --epochs 2", flags]
         train(group, command, "--out", f"{name}-unbroken")

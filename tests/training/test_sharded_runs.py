@@ -11,7 +11,7 @@ from parallel import ShardedLinear, SoloGroup, head_layout
 from ringdance.runs import head_files
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.training import head_state
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.models.test_zoo import FAMILIES
 from tests.support.launch import MAIN_HOROVOD, horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
@@ -72,7 +72,7 @@ def on_three_ranks(group, cifar):
 
 
 def overflow_in_one_shard(group, cifar):
-    step = Strategy.step
+    step = TrainStep.step
 
     def watched(strategy, *arguments):
         before = [parameter.detach().clone() for parameter in strategy.model.parameters()]
@@ -87,9 +87,9 @@ def overflow_in_one_shard(group, cifar):
             assert strategy.loss_scale.value == 2**15
         return outcome
 
-    Strategy.step = watched
+    TrainStep.step = watched
     train(group, cifar, "-a lenet -b 4 --precision fp16 --stop-after-steps 3 --out fp16", SHARDED)
-    Strategy.step = step
+    TrainStep.step = step
 
 
 @pytest.mark.slow

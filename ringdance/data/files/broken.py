@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 _SHOWN = 5
 

@@ -13,7 +13,7 @@ from ringdance.data.files.layouts import Places
 from ringdance.data.files.listing import composed, list_images, subfolders
 from ringdance.data.files.tars import list_tar
 from ringdance.disk.paths import real_path
-from utils import UserError, printable, some_of
+from ringdance.utils import UserError, printable, some_of
 
 _NO_CLASS = ""
 _CIFAR100_SHAPE = [5] * 20

@@ -13,7 +13,7 @@ from ringdance.disk import limits
 from ringdance.disk.archives import DamagedArchive, open_zip, read_members
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import open_file, read_file, within_memory
-from utils import UserError, decode_text, printable
+from ringdance.utils import UserError, decode_text, printable
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 # Within one folder, the first that exists is taken.

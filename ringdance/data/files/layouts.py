@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ringdance.data.files.listing import holds_images, subfolders
 from ringdance.disk.walking import levels
-from utils import UserError
+from ringdance.utils import UserError
 
 # In the order of preference.
 _TRAIN_NAMES = ("train", "training", "ilsvrc2012_img_train", "ilsvrc2012_img_train.tar")

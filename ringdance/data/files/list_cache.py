@@ -18,7 +18,7 @@ from ringdance.disk.archives import open_zip
 from ringdance.disk.limits import Refused
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import open_file, parse_json, within_memory
-from utils import Busy, atomic_write, cache_home, chunks, warn
+from ringdance.utils import Busy, atomic_write, cache_home, chunks, warn
 
 FORMAT_VERSION = 1
 IO_THREADS = 16

@@ -19,7 +19,7 @@ from ringdance.data.pixels.decoding import looks_like_image
 from ringdance.disk import limits
 from ringdance.disk.paths import real_path
 from ringdance.disk.walking import is_folder
-from utils import say
+from ringdance.utils import say
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ringdance.data.files.file_list import FileReader, Location
 from ringdance.data.pixels.decoding import BrokenImage
-from utils import chunks
+from ringdance.utils import chunks
 
 
 class _SharedReader(FileReader):

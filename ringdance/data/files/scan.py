@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringdance.data.files.file_list import FileList, FileReader, Location
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture
 from ringdance.data.workers import Workers, plain_job
-from utils import chunks
+from ringdance.utils import chunks
 
 _CHUNK_FILES = 100
 

@@ -10,7 +10,7 @@ from ringdance.data.files.listing import is_hidden, is_image_name
 from ringdance.disk.archives import DamagedArchive, list_plain_tar
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import open_file
-from utils import UserError, say
+from ringdance.utils import UserError, say
 
 _INNER_TARS_BETWEEN_LINES = 100
 

@@ -16,7 +16,7 @@ from ringdance.data.files.pooled_reader import PooledReader
 from ringdance.data.loaders.shared_batches import Request
 from ringdance.data.pixels.decoding import BrokenImage, Picture
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
-from utils import UserError, warn
+from ringdance.utils import UserError, warn
 
 _INPUTS = ("file", "anchor", "shape", "size", "mirrored")
 # Threads that read mostly wait, so there may be more of them than of cores.

@@ -18,7 +18,7 @@ from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation
 from ringdance.data.uploads import Uploader
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 TRAINING, VALIDATION = "training", "validation"
 _MOST_STAND_INS = 200

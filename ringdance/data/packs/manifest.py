@@ -12,7 +12,7 @@ from ringdance.data.files.list_cache import read_list
 from ringdance.disk import limits
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import cannot_read, open_file, parse_json, read_file
-from utils import UserError
+from ringdance.utils import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "ringdance-pack.json"

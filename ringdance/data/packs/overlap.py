@@ -8,7 +8,7 @@ from ringdance.data.files.file_list import FileList
 from ringdance.data.files.links import all_links, is_in_folders
 from ringdance.data.packs.ownership import HIDDEN_NAMES, own_files
 from ringdance.disk.paths import real_path, refuse_overlap
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 _REMEDY = "Name a folder for the pack that is apart from the data."
 

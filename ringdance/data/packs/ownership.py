@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ringdance.data.packs.manifest import MANIFEST, SPLITS, UNFINISHED, index_name, read_manifest
-from utils import UserError
+from ringdance.utils import UserError
 
 TIMM_INFO = "_info.json"
 LOCK = ".lock"

@@ -11,7 +11,7 @@ from ringdance.data.files.listing import is_hidden
 from ringdance.data.packs.manifest import MANIFEST, UNFINISHED, is_pack
 from ringdance.data.packs.ownership import LOCK, REPACKING, own_files
 from ringdance.disk.staging import Staging
-from utils import Busy, UserError, open_locked, printable
+from ringdance.utils import Busy, UserError, open_locked, printable
 
 
 class Workplace(NamedTuple):

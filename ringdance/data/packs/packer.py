@@ -26,7 +26,7 @@ from ringdance.data.packs.pack_folder import PackFolder, Workplace
 from ringdance.data.packs.plans import Plan, SplitPlan
 from ringdance.data.packs.shards import Encoding, Shard, ShardTask, write_shard
 from ringdance.data.workers import Workers, plain_job
-from utils import RunError, UserError, atomic_write, printable
+from ringdance.utils import RunError, UserError, atomic_write, printable
 
 
 class Packer:

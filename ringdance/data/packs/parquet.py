@@ -19,7 +19,7 @@ from ringdance.disk.archives import check_unpacked_size
 from ringdance.disk.limits import Refused
 from ringdance.disk.reading import cannot_read, open_file, parse_json, within_memory
 from ringdance.disk.walking import levels
-from utils import UserError, printable, some_of
+from ringdance.utils import UserError, printable, some_of
 
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class")

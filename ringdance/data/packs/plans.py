@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ringdance.data.files.file_list import FileData, FileList
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.data.packs.shards import Files, Original
-from utils import chunks
+from ringdance.utils import chunks
 
 # Even a small data set gets several shards, so all cores work and an interruption costs little.
 _WANTED_SHARDS, _FEWEST_IMAGES, _MOST_IMAGES = 16, 64, 20_000

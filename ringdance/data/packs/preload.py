@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ringdance.data.packs.manifest import Checksum, Manifest, checksum, damaged
-from utils import UserError, atomic_write, say, try_lock
+from ringdance.utils import UserError, atomic_write, say, try_lock
 
 _THREADS = 4
 _BLOCK_BYTES = 4 * 2**20

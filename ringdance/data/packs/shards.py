@@ -14,7 +14,7 @@ from ringdance.data.files.file_list import FileReader, Location
 from ringdance.data.pixels.crops import Box
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture
 from ringdance.data.pixels.resizing import decode_box
-from utils import atomic_write
+from ringdance.utils import atomic_write
 
 _LONGEST_JPEG_SIDE = 65_500  # The limit of libjpeg.
 

@@ -10,7 +10,7 @@ from ringdance.data.images import ImageData, Split
 from ringdance.data.readers import safe_pickle
 from ringdance.data.readers.cifar_layouts import Copy
 from ringdance.disk.reading import within_memory
-from utils import UserError, decode_text
+from ringdance.utils import UserError, decode_text
 
 _PIXEL_BYTES = 3 * 32 * 32
 _MEAN_AND_STD = {

@@ -12,7 +12,7 @@ from ringdance.disk import limits
 from ringdance.disk.archives import DamagedArchive, is_tar, read_members
 from ringdance.disk.reading import open_file, read_file
 from ringdance.disk.walking import is_folder
-from utils import UserError
+from ringdance.utils import UserError
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from ringdance.disk import limits
 from ringdance.disk.paths import set_aside
 from ringdance.disk.reading import open_file, parse_json, read_file
-from utils import (
+from ringdance.utils import (
     Busy,
     UserError,
     atomic_write,

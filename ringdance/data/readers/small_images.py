@@ -12,7 +12,7 @@ from ringdance.data.images import ImageData, Split
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.workers import Workers
-from utils import chunks, printable, warn
+from ringdance.utils import chunks, printable, warn
 
 LARGEST_SIDE = 64
 _SMALLEST_SIDE = 8

@@ -13,7 +13,7 @@ from ringdance.data.packs.manifest import MANIFEST, is_pack, open_pack
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.cifar_layouts import looks_like_cifar, names_cifar
 from ringdance.disk.reading import cannot_read
-from utils import UserError
+from ringdance.utils import UserError
 
 DEFAULT_FOLDER = Path("data")
 GENERATED = ("demo", "synthetic")

@@ -13,7 +13,7 @@ from ringdance.data.readers.generated import demo_data, synthetic_data
 from ringdance.data.readers.small_images import fits_in_memory, into_memory, small_size
 from ringdance.data.readers.source import CIFAR, DEFAULT_FOLDER, Source, find_files, reading
 from ringdance.data.splits import Data
-from utils import UserError
+from ringdance.utils import UserError
 
 __all__ = ["DEFAULT_FOLDER", "Found", "Source", "find_data", "load_data"]
 

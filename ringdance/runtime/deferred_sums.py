@@ -6,8 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from parallel import Group
-from parallel.group import Wait
+from ringdance.parallel import Group, Wait
 
 
 def without_waiting(group: Group, lead_steps: int) -> int:
@@ -17,7 +16,7 @@ def without_waiting(group: Group, lead_steps: int) -> int:
     return max(1, lead_steps)
 
 
-class LateSums:
+class DeferredSums:
     """All ranks call each method alike, and so all see a sum after the same step.
 
     With the strategy's `lead_steps`, every rank has given its part by then.

@@ -14,7 +14,7 @@ CONNECTING, STARTING = "connecting", "starting"
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """`beats` counts signs of progress. In a patient phase, a live rank may take any time.
 
     `stop_cause` is why this rank wants the run to stop, and `can_stop` whether the loop will ask.
@@ -31,7 +31,7 @@ class Pulse:
     last_save: str | None = None
 
     def reset(self) -> None:
-        vars(self).update(vars(Pulse()))
+        vars(self).update(vars(Heartbeat()))
 
     @contextlib.contextmanager
     def doing(self, phase: str, patient: bool = False) -> Iterator[None]:
@@ -49,5 +49,5 @@ class Pulse:
             yield item
 
 
-PULSE = Pulse()
+HEARTBEAT = Heartbeat()
 """One for the process, as its signals are."""

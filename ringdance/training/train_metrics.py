@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parallel import Group
 from ringdance.config.settings import Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.optim.schedule import learning_rate
+from ringdance.parallel import Group
 from ringdance.runs.console import Console
 from ringdance.runs.history import History, Record
 from ringdance.runs.progress import Progress
+from ringdance.runtime.deferred_sums import DeferredSums, without_waiting
 from ringdance.runtime.late_read import LateRead
-from ringdance.runtime.late_sums import LateSums, without_waiting
-from ringdance.training.strategy import StepOutcome
+from ringdance.training.step import StepOutcome
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -28,7 +28,7 @@ def _ratio(part: float, whole: float) -> float:
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricSums:
     """Sums over some steps. `scored` leaves out the `samples` of skipped steps."""
 
     loss: float = 0
@@ -39,8 +39,8 @@ class Tally:
     wait_seconds: float = 0
     correct5: float = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "MetricSums") -> "MetricSums":
+        return MetricSums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def training(self) -> Record:
         return {
@@ -57,7 +57,7 @@ class Tally:
 
 
 class _Share(NamedTuple):
-    """One rank's part of a `Tally`. The `sums` of its `StepOutcome`s are on their way."""
+    """One rank's part of a `MetricSums`. The `sums` of its `StepOutcome`s are on their way."""
 
     sums: LateRead
     samples: int
@@ -70,7 +70,7 @@ class _Share(NamedTuple):
         return torch.tensor(fields, dtype=torch.float64)
 
 
-class Report:
+class TrainMetrics:
     """All ranks call each method. Only rank 0 has a `history` and a `console`.
 
     A GPU's sums are read a step late, and the ranks' total a step after that, so that the GPU has
@@ -87,9 +87,9 @@ class Report:
         if self._reads_late:
             lead_steps = without_waiting(group, lead_steps)
         self._unread: tuple[Progress, float, _Share] | None = None
-        self._late_sums = LateSums(group, "report", lead_steps)
+        self._late_sums = DeferredSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
-        self._tallies = {"record": Tally(), "epoch": Tally(), "run": Tally()}
+        self._tallies = {"record": MetricSums(), "epoch": MetricSums(), "run": MetricSums()}
         self._own_sums = torch.zeros(4, dtype=torch.float64, device=device)
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         self._step_began = 0.0
@@ -157,17 +157,17 @@ class Report:
             record["val_tta"] = asdict(progress.val_tta)
         if distance is not None:
             record["consensus_distance"] = distance
-        self._tallies["record"] = Tally()
+        self._tallies["record"] = MetricSums()
         if self.history and self.console:
             self.history.add(record)
             self.console.epoch(progress, record)
 
-    def _record(self, kind: str, progress: Progress, rate: float, tally: Tally) -> Record:
+    def _record(self, kind: str, progress: Progress, rate: float, tally: MetricSums) -> Record:
         position = {"kind": kind, "step": progress.step, "epoch": progress.epochs_done}
         return position | {"lr": rate, "train": tally.training()} | tally.speed()
 
-    def _take(self, span: str) -> Tally:
-        tally, self._tallies[span] = self._tallies[span], Tally()
+    def _take(self, span: str) -> MetricSums:
+        tally, self._tallies[span] = self._tallies[span], MetricSums()
         return tally
 
     def _reduce(self) -> None:
@@ -178,7 +178,7 @@ class Report:
         self._count(self._group.sum_(self._take_own_share().fields()))
 
     def _take_own_share(self) -> _Share:
-        """The ranks' shares add up to the fields of a `Tally`."""
+        """The ranks' shares add up to the fields of a `MetricSums`."""
         samples = self._samples if self._group.rank == 0 else 0
         times = [seconds / self._group.size for seconds in (self._seconds, self._wait_seconds)]
         share = _Share(LateRead(self._own_sums), samples, *times)
@@ -187,11 +187,11 @@ class Report:
         return share
 
     def _count(self, sums: Tensor) -> None:
-        new = Tally(*sums.tolist())
+        new = MetricSums(*sums.tolist())
         self._tallies = {span: tally + new for span, tally in self._tallies.items()}
 
     @property
-    def whole_run(self) -> Tally:
+    def whole_run(self) -> MetricSums:
         """As of the latest record or checkpoint."""
         return self._tallies["run"]
 
@@ -202,6 +202,6 @@ class Report:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Earlier releases did not count the best five, so the sums that they began have no top-5.
         self._tallies = {
-            span: Tally(**{"correct5": math.nan if sums["scored"] else 0} | sums)
+            span: MetricSums(**{"correct5": math.nan if sums["scored"] else 0} | sums)
             for span, sums in state.items()
         }

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import models
-from models.ghost_norm import ghost_groups
-from parallel import Group, ShardedLogits, distribute_state_dict
-from parallel.group import broadcast_tensors
+from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
+from ringdance.models import ghost_groups
+from ringdance.parallel import Group, ShardedLogits, broadcast_tensors, distribute_state_dict
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.earlier_norms import (
     keep_earlier_ghost_norms,
@@ -20,10 +19,11 @@ from ringdance.runs.earlier_norms import (
 )
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.activities import BUILDING, during
-from ringdance.runtime.failures import together
+from ringdance.runtime.failures import fail_together
 from ringdance.runtime.precision import weight_type
 from ringdance.training.conversions import convert_norms
 from ringdance.training.head_state import HeadState
+from ringdance.training.plan import RunPlan
 from ringdance.training.sharded_head import (
     cannot_shard,
     check_sharding,
@@ -31,20 +31,19 @@ from ringdance.training.sharded_head import (
     make_head,
     refuse_oversized_head,
 )
-from ringdance.training.start import Start
-from utils import UserError
+from ringdance.utils import UserError
 
 
 @during(BUILDING)
 def build_network(
-    start: Start, batches: Batches, group: Group, device: torch.device, will_train: bool
+    start: RunPlan, batches: Batches, group: Group, device: torch.device, will_train: bool
 ) -> nn.Module:
     settings, initial = start.resolved.settings, start.initial
     is_sharded = settings.enable_model_parallel
     keeps_classifier = group.broadcast_object(bool(initial and initial.keep_classifier))
-    with together(group), model_errors():
+    with fail_together(group), model_errors():
         refuse_oversized_head(settings, group, device, will_train)
-    with together(group), model_errors():
+    with fail_together(group), model_errors():
         # Under shards, a classifier of one class holds the place, unless weights must fill it.
         is_whole = not is_sharded or (initial and keeps_classifier)
         model = _create(settings, settings.num_classes if is_whole else 1, device)
@@ -67,7 +66,7 @@ def build_network(
     else:
         tensors = model.state_dict(keep_vars=True).values()
         broadcast_tensors(group, (t for t in tensors if all(t is not p for p in own_to_each_rank)))
-    with together(group):
+    with fail_together(group):
         _check_inputs(model, settings, batches, will_train, group)
         if start.checkpoint and group.rank == 0:
             report_lost_activations(model, start.checkpoint, will_train)
@@ -93,11 +92,11 @@ def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Mo
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _load(model: nn.Module, checkpoint: Checkpoint, start: Start, group: Group) -> None:
+def _load(model: nn.Module, checkpoint: Checkpoint, start: RunPlan, group: Group) -> None:
     settings = start.resolved.settings
     if head := HeadState.of(model, settings, group):
         head.load(checkpoint, "model", start.stored_head)
-    with together(group):
+    with fail_together(group):
         try:
             models.load_weights(model, checkpoint["model"])
         except ValueError as error:

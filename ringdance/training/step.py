@@ -9,23 +9,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parallel import Group, ShardedLinear
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.data.loaders.prefetch import Prefetcher
 from ringdance.optim.ema import Average
 from ringdance.optim.whitening_bias import WhiteningBias
+from ringdance.parallel import Group, ShardedLinear
 from ringdance.runtime.activities import BUILDING, COMPILING, UPDATING, during, loading
 from ringdance.runtime.failures import AgreedFailure
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import LossScale, autocast
-from ringdance.runtime.pulse import PULSE
-from ringdance.strategies import make_exchange
+from ringdance.strategies import make_strategy
 from ringdance.strategies.base import Setup, copy_all, gradient_norm
-from ringdance.training.gate import Gate, Snapshot, Verdict
-from ringdance.training.gate_check import GateCheck
+from ringdance.training.device_guard import DeviceGuard, SkipResult, Snapshot
+from ringdance.training.guard_check import GuardCheck
 from ringdance.training.loss import loss_and_sums
-from utils import RunError, printable, warn
+from ringdance.utils import RunError, printable, warn
 
 # More than it takes the loss scale to fall from its largest value to one.
 MOST_SKIPS_IN_A_ROW = 30
@@ -46,7 +46,7 @@ class StepOutcome(NamedTuple):
     steps_late: int = 0
 
 
-class Strategy:
+class TrainStep:
     """Turns a batch into the next weights. What `--strategy` changes in that is its `exchange`."""
 
     @during(BUILDING)
@@ -70,16 +70,16 @@ class Strategy:
         shards = set(self.head.parameters()) if self.head else set()
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in shards}
         self.device = next(iter(trained.values())).device
-        self.exchange = make_exchange(
+        self.strategy = make_strategy(
             Setup(model, trained, settings, group, steps_per_epoch), call or Invocation()
         )
-        self.optimizer = self.exchange.optimizer
+        self.optimizer = self.strategy.optimizer
         self._whitening_bias = WhiteningBias(model, settings.whitening_bias_epochs, steps_per_epoch)
         self._buffers = list(model.buffers())
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
-        is_plain = self.exchange.steps_plainly and not self.head
-        is_gated = is_plain and Gate.serves(self.optimizer, self.device)
-        self._gate = Gate(self.optimizer, self.exchange.parameters) if is_gated else None
+        is_plain = self.strategy.steps_plainly and not self.head
+        is_gated = is_plain and DeviceGuard.serves(self.optimizer, self.device)
+        self._gate = DeviceGuard(self.optimizer, self.strategy.parameters) if is_gated else None
         self.is_compiled = False
         self._compiled_cases: set[tuple[int, bool]] = set()
         self._prefetcher: Prefetcher[Batch] | None = None
@@ -107,7 +107,7 @@ class Strategy:
             self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
         whitening_share = self._whitening_bias.begin_step(self.steps_taken)
         self.optimizer.set_rate(rate, whitening_share)
-        self.exchange.begin_step(self.steps_taken)
+        self.strategy.begin_step(self.steps_taken)
         self.steps_taken += 1
         with self._time_to_compile((batch.passes[0].inputs.shape[-1], whitening_share > 0)):
             if self._gate:
@@ -118,12 +118,12 @@ class Strategy:
         if not self.is_compiled or case in self._compiled_cases:
             return contextlib.nullcontext()
         self._compiled_cases.add(case)
-        return PULSE.doing(COMPILING, patient=True)
+        return HEARTBEAT.doing(COMPILING, patient=True)
 
     def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
         copy_all(self._buffers_before, self._buffers)
         sums = self._compute_gradients(batch, scale)
-        return self._judge(sums, self.exchange.finish_gradients(scale), scale)
+        return self._judge(sums, self.strategy.finish_gradients(scale), scale)
 
     def _judge(self, sums: Tensor, of_others: float, scale: float) -> StepOutcome:
         """Steps or skips. `of_others` is the gradient's norm without a sharded classifier."""
@@ -131,7 +131,7 @@ class Strategy:
         of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
         norm = math.hypot(of_others, of_head) / scale
         if skipped := not math.isfinite(norm):
-            self.exchange.skip()
+            self.strategy.skip()
             # A forward pass that overflowed would poison BatchNorm's statistics for good.
             copy_all(self._buffers, self._buffers_before)
             if self.head:
@@ -140,31 +140,31 @@ class Strategy:
         else:
             factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
             with during(UPDATING):
-                self.exchange.update(factor)
+                self.strategy.update(factor)
                 if self.head:
                     self.head.step(self.optimizer.main, factor)
-        return StepOutcome(sums, self._count(Verdict(skipped, scale)))
+        return StepOutcome(sums, self._count(SkipResult(skipped, scale)))
 
-    def _step_through(self, gate: Gate, batch: Batch, scale: float) -> StepOutcome:
+    def _step_through(self, gate: DeviceGuard, batch: Batch, scale: float) -> StepOutcome:
         """The same step, with no value read on the host."""
         if gate.checks_left:
             copy_all(self._buffers_before, self._buffers)
         buffers = Snapshot(self._buffers)
         sums = self._compute_gradients(batch, scale)
-        self.exchange.finish_reduction()
+        self.strategy.finish_reduction()
         if gate.checks_left and not self._passes_check(gate, scale):
             self._count(gate.swap_verdict())
             self._gate = None
-            return self._judge(sums, gradient_norm(self.exchange.parameters), scale)
+            return self._judge(sums, gradient_norm(self.strategy.parameters), scale)
         with during(UPDATING):
             skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
         earlier = self._count(gate.swap_verdict(skipped, scale))
         return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
 
-    def _passes_check(self, gate: Gate, scale: float) -> bool:
+    def _passes_check(self, gate: DeviceGuard, scale: float) -> bool:
         """The answer is the same on all ranks, since the two ways differ in their rounding."""
         limit = self._settings.clip_grad_norm
-        check = GateCheck(self.optimizer, self.exchange.parameters, scale, limit)
+        check = GuardCheck(self.optimizer, self.strategy.parameters, scale, limit)
         results = self._group.allgather_object((check.fault(), check.is_complete))
         for rank, (fault, _) in enumerate(results):
             if fault:
@@ -184,12 +184,12 @@ class Strategy:
         smoothing = self._settings.label_smoothing
         for number, one_pass in enumerate(batch.passes, 1):
             if number == len(batch.passes):
-                self.exchange.expect_last_pass()
+                self.strategy.expect_last_pass()
             with self.autocast():
-                output = self.exchange.forward(one_pass.inputs)
+                output = self.strategy.forward(one_pass.inputs)
                 loss, of_pass = loss_and_sums(output, one_pass, smoothing)
             # Each sample weighs the same, however the batch was cut.
-            weight = scale * self.exchange.loss_factor / batch.global_size
+            weight = scale * self.strategy.loss_factor / batch.global_size
             self._whitening_bias.anchored(loss * weight).backward()
             sums += of_pass
         if self._prefetcher:
@@ -197,7 +197,7 @@ class Strategy:
             self._prefetcher.prefetch()
         return sums
 
-    def _count(self, verdict: Verdict | None) -> bool:
+    def _count(self, verdict: SkipResult | None) -> bool:
         """Returns whether that step was skipped."""
         if verdict is None:
             return False
@@ -211,7 +211,7 @@ class Strategy:
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             cause = f"The gradient was NaN or infinite in {self._skips_in_a_row} steps in a row."
             error = _divergence(cause)
-            raise AgreedFailure(error) if self.exchange.skips_together else error
+            raise AgreedFailure(error) if self.strategy.skips_together else error
         return verdict.skipped
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -231,7 +231,7 @@ class Strategy:
         All ranks must enter. Afterwards each has its own again.
         """
         try:
-            with self.exchange.pooled():
+            with self.strategy.pooled():
                 yield self.model.eval()
         finally:
             self.model.train()
@@ -239,24 +239,24 @@ class Strategy:
     def state_dict(self) -> dict[str, Any]:
         """What serves any number of ranks, apart from the model. All ranks call it."""
         counts = self._skip_counts()
-        if not self.exchange.skips_together:
+        if not self.strategy.skips_together:
             counts = max(self._group.allgather_object(counts), key=lambda c: c["skipped_steps"])
-        return self.exchange.state_dict() | counts
+        return self.strategy.state_dict() | counts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.exchange.load_state_dict(state)
+        self.strategy.load_state_dict(state)
         self._load_skip_counts(state)
 
     def own_state(self) -> dict[str, Any]:
         """What only this rank has. The tensors are the live ones."""
-        own = {"buffers": dict(self.model.named_buffers())} | self.exchange.own_state()
+        own = {"buffers": dict(self.model.named_buffers())} | self.strategy.own_state()
         if self.average and self.average.buffers:
             own["averaged_buffers"] = self.average.buffers
-        if differing := self.exchange.own_weights:
+        if differing := self.strategy.own_weights:
             own["weights"] = differing
             if self.average:
                 own["averaged_weights"] = {name: self.average.weights[name] for name in differing}
-        return own if self.exchange.skips_together else own | {"skips": self._skip_counts()}
+        return own if self.strategy.skips_together else own | {"skips": self._skip_counts()}
 
     @torch.no_grad()
     def load_own_state(self, own: dict[str, Any], same_strategy: bool) -> None:
@@ -264,9 +264,9 @@ class Strategy:
         if self.average:
             live["averaged_buffers"] = self.average.buffers
         if same_strategy:
-            live["weights"] = self.exchange.own_weights
+            live["weights"] = self.strategy.own_weights
             live["averaged_weights"] = self.average.weights if self.average else {}
-            self.exchange.load_own_state(own)
+            self.strategy.load_own_state(own)
             self._load_skip_counts(own.get("skips", self._skip_counts()))
         for section, tensors in live.items():
             for name in tensors.keys() & own.get(section, {}).keys():
@@ -299,9 +299,9 @@ def diverged(step: int) -> RunError:
 
 def _divergence(cause: str) -> RunError:
     """Only the rank that writes checkpoints knows whether there is one."""
-    if not PULSE.last_save:
+    if not HEARTBEAT.last_save:
         return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
     return RunError(
         f"{cause}\n{DIVERGENCE_REMEDY} The last good checkpoint is untouched: --resume goes on "
-        f"from {printable(PULSE.last_save)}."
+        f"from {printable(HEARTBEAT.last_save)}."
     )

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import torch
 
-from parallel import Group
 from ringdance.config.durations import parse_duration
 from ringdance.config.settings import Stopping
-from ringdance.runtime.late_sums import LateSums, without_waiting
-from ringdance.runtime.pulse import PULSE
+from ringdance.parallel import Group
+from ringdance.runtime.deferred_sums import DeferredSums, without_waiting
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.time_limit import slurm_seconds_left
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _SPARE_SHARE, _LEAST_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.05, 3.0, 60.0
 
 
-class Alarms:
+class StopController:
     """All ranks call each method. `cause` and `take_save` are the same on all.
 
     Several ranks read each step's vote a step later, or `lead_steps` later if that is more.
@@ -30,23 +30,25 @@ class Alarms:
     def __init__(self, stopping: Stopping, group: Group, lead_steps: int = 0) -> None:
         self.cause: str | None = None
         self._group, self._lead_steps = group, without_waiting(group, lead_steps)
-        self._votes = LateSums(group, "alarms", self._lead_steps)
+        self._votes = DeferredSums(group, "alarms", self._lead_steps)
         self._save_is_due = self._was_cut_short = False
         self._save_seconds = self._step_seconds = 0.0
         self._save_interval = 60 * stopping.checkpoint_minutes or math.inf
         self._step_ended = now = time.monotonic()
         self._next_save = now + self._save_interval
-        ends = [PULSE.began + parse_duration(stopping.time_limit)] if stopping.time_limit else []
+        ends = (
+            [HEARTBEAT.began + parse_duration(stopping.time_limit)] if stopping.time_limit else []
+        )
         if group.rank == 0 and (left := slurm_seconds_left()) is not None:
             ends.append(now + left)
         span = group.broadcast_object(min(ends, default=math.inf) - now)
-        spare = _SPARE_SHARE * (now + span - PULSE.began)
+        spare = _SPARE_SHARE * (now + span - HEARTBEAT.began)
         self._end = now + span - min(max(spare, _LEAST_SPARE_SECONDS), _MOST_SPARE_SECONDS)
 
     def _own_cause(self) -> str | None:
         needed = 2 * self._save_seconds + (self._lead_steps + 2) * self._step_seconds
         is_late = time.monotonic() + needed >= self._end
-        return PULSE.stop_cause or ("the time limit" if is_late else None)
+        return HEARTBEAT.stop_cause or ("the time limit" if is_late else None)
 
     def after_step(self, step: int, is_writing: bool = False, write_failed: bool = False) -> None:
         """The flags are of rank 0's timed save. A further save is what reports its failure."""

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 
-import models
-from parallel import Group
+from ringdance import models
 from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
-from ringdance.config.settings import Invocation, Layer, Settings, check_layer, pick
+from ringdance.config.settings import Invocation, Overrides, Settings, check_layer, pick
 from ringdance.data.files.file_list import FileList
 from ringdance.data.images import ImageData
 from ringdance.data.readers.source import Source
@@ -19,6 +18,7 @@ from ringdance.data.readers.sources import Found, find_data, load_data
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.disk.paths import real_path
+from ringdance.parallel import Group
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.console import wants_bar
 from ringdance.runs.head_files import StoredHead
@@ -37,11 +37,11 @@ from ringdance.training.run_data import (
     with_validation,
     without_replaced_paths,
 )
-from utils import UserError
+from ringdance.utils import UserError
 
 
 @dataclass(frozen=True)
-class Start:
+class RunPlan:
     """Only rank 0 has `initial` and `stored_head`. `notes` are for the user."""
 
     resolved: Resolved
@@ -53,7 +53,7 @@ class Start:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     stored_head: StoredHead | None = None
 
-    def for_all_ranks(self) -> "Start":
+    def for_all_ranks(self) -> "RunPlan":
         checkpoint = self.checkpoint
         if checkpoint and "ranks" in checkpoint:  # Each gets its own section later.
             checkpoint = checkpoint | {"ranks": [{} for _ in checkpoint["ranks"]]}
@@ -69,8 +69,8 @@ class Start:
 
 
 def decide_start(
-    typed: Layer, placement: Placement, group: Group, device: torch.device
-) -> tuple[Start, Data]:
+    typed: Overrides, placement: Placement, group: Group, device: torch.device
+) -> tuple[RunPlan, Data]:
     typed = typed | _absolute_paths(typed)
     if typed.get("weights") and typed.get("pretrained"):
         raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
@@ -87,7 +87,7 @@ def decide_start(
     return start, data
 
 
-def _absolute_paths(typed: Layer) -> Layer:
+def _absolute_paths(typed: Overrides) -> Overrides:
     """Checked again, since the working folder's name becomes a part of them."""
     paths = {name: str(real_path(typed[name])) for name in PATHS if name in typed}
     if not typed.get("weights", "hf:").startswith("hf:"):
@@ -105,8 +105,8 @@ def _listed_folders(source: Source, data: Data) -> list[Path]:
 
 
 def _begin(
-    typed: Layer, placement: Placement, group: Group, device: torch.device
-) -> tuple[Start, Data]:
+    typed: Overrides, placement: Placement, group: Group, device: torch.device
+) -> tuple[RunPlan, Data]:
     call, ranks = placement.call, Ranks(group.size, group.adasum_averaged_ranks(device))
     only_typed = Settings(**pick(typed, Settings))
     found = find_data(source_of(only_typed, call))
@@ -137,12 +137,12 @@ def _begin(
         max(len(data.train), settings.global_batch_size), settings.global_batch_size
     )
     resolved, steps = replace(resolved, settings=settings), _preprocessing(settings, data)
-    return Start(resolved, steps, progress, None, initial, notes), data
+    return RunPlan(resolved, steps, progress, None, initial, notes), data
 
 
 def _resume(
-    typed: Layer, placement: Placement, group: Group, device: torch.device
-) -> tuple[Start, Data]:
+    typed: Overrides, placement: Placement, group: Group, device: torch.device
+) -> tuple[RunPlan, Data]:
     call, checkpoint = placement.call, placement.checkpoint or {}
     stored = _stored(checkpoint, placement.source)
     stored = replace(stored, settings=without_replaced_paths(stored.settings, typed, call.evaluate))
@@ -165,7 +165,7 @@ def _resume(
     steps = Preprocessing.from_description(checkpoint["preprocessing"])
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
-    start = Start(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
+    start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
 
 

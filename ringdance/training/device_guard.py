@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parallel.buckets import in_memory_order
 from ringdance.optim.muon import Muon
 from ringdance.optim.optimizers import Optimizer
 from ringdance.optim.sutskever import SutskeverSGD
+from ringdance.parallel import in_memory_order
 from ringdance.runtime.late_read import LateRead
 from ringdance.strategies.base import gradients_of
 
@@ -44,14 +44,14 @@ def _flat(tensor: Tensor) -> Tensor:
     return in_memory_order(tensor.detach())
 
 
-class Verdict(NamedTuple):
+class SkipResult(NamedTuple):
     """On a step that was taken at the loss scale `scale`."""
 
     skipped: bool
     scale: float
 
 
-class Gate:
+class DeviceGuard:
     """The host learns of a skip one step later, when the device has long decided."""
 
     def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
@@ -81,7 +81,7 @@ class Gate:
         buffers.restore_if(skipped)
         return skipped
 
-    def swap_verdict(self, skipped: Tensor | None = None, scale: float = 1.0) -> Verdict | None:
+    def swap_verdict(self, skipped: Tensor | None = None, scale: float = 1.0) -> SkipResult | None:
         """Ask for this step's verdict, if one is given, and return the one before."""
         earlier, self._open = self._open, None
         if skipped is not None:
@@ -89,7 +89,7 @@ class Gate:
         if earlier is None:
             return None
         read, scale = earlier
-        return Verdict(bool(read.result().numpy()), scale)
+        return SkipResult(bool(read.result().numpy()), scale)
 
 
 def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:

@@ -1,14 +1,6 @@
-"""Keeps the import paths of earlier releases working. The project's own code never uses them.
+"""Where each module, name and attribute of an earlier release is today."""
 
-An old path gives the very same module as the new one, so classes are identical and a patch of
-either reaches both.
-"""
-
-import importlib
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-
+# An old path of a module, and its path today.
 MOVED = {
     "ringdance.data.augment": "ringdance.data.transforms.augment",
     "ringdance.data.cifar": "ringdance.data.readers.cifar",
@@ -42,23 +34,26 @@ MOVED = {
     "ringdance.training.exchanges.wrapped": "ringdance.strategies.wrapped",
     "ringdance.training.exchanges.zero": "ringdance.strategies.zero",
     "ringdance.training.failures": "ringdance.runtime.failures",
+    "ringdance.training.feeding": "ringdance.training.input",
     "ringdance.training.flags": "ringdance.config.flags",
     "ringdance.training.foreign_flags": "ringdance.config.foreign_flags",
+    "ringdance.training.gate": "ringdance.training.device_guard",
     "ringdance.training.head_files": "ringdance.runs.head_files",
     "ringdance.training.history": "ringdance.runs.history",
     "ringdance.training.initial_weights": "ringdance.runs.initial_weights",
     "ringdance.training.joining": "ringdance.runtime.joining",
     "ringdance.training.known_errors": "ringdance.runtime.known_errors",
-    "ringdance.training.late_sums": "ringdance.runtime.late_sums",
+    "ringdance.training.late_sums": "ringdance.runtime.deferred_sums",
     "ringdance.training.launcher": "ringdance.config.launcher",
     "ringdance.training.lifetime": "ringdance.runtime",
-    "ringdance.training.lifetime.alarms": "ringdance.runtime.alarms",
-    "ringdance.training.lifetime.pulse": "ringdance.runtime.pulse",
+    "ringdance.training.lifetime.alarms": "ringdance.runtime.stop",
+    "ringdance.training.lifetime.pulse": "ringdance.runtime.heartbeat",
     "ringdance.training.lifetime.signals": "ringdance.runtime.signals",
     "ringdance.training.lifetime.stalls": "ringdance.runtime.stalls",
     "ringdance.training.lifetime.time_limit": "ringdance.runtime.time_limit",
     "ringdance.training.lifetime.watchdog": "ringdance.runtime.watchdog",
     "ringdance.training.muon": "ringdance.optim.muon",
+    "ringdance.training.network": "ringdance.training.model",
     "ringdance.training.optimizers": "ringdance.optim.optimizers",
     "ringdance.training.placement": "ringdance.runs.placement",
     "ringdance.training.precision": "ringdance.runtime.precision",
@@ -66,35 +61,45 @@ MOVED = {
     "ringdance.training.recipe_fit": "ringdance.config.recipe_fit",
     "ringdance.training.records": "ringdance.runs.records",
     "ringdance.training.rendezvous": "ringdance.runtime.rendezvous",
+    "ringdance.training.report": "ringdance.training.train_metrics",
     "ringdance.training.resolve": "ringdance.config.resolve",
     "ringdance.training.run_folder": "ringdance.runs.folder",
     "ringdance.training.same_job": "ringdance.runtime.same_job",
     "ringdance.training.schedule": "ringdance.optim.schedule",
     "ringdance.training.schema": "ringdance.config.schema",
     "ringdance.training.settings": "ringdance.config.settings",
+    "ringdance.training.start": "ringdance.training.plan",
+    "ringdance.training.strategy": "ringdance.training.step",
     "ringdance.training.sutskever": "ringdance.optim.sutskever",
     "ringdance.training.wandb_log": "ringdance.runs.wandb_log",
     "ringdance.training.whitening_bias": "ringdance.optim.whitening_bias",
 }
 
+# A module's path today, with its old names. Each is now `name` in that module, or `module:name`.
+RENAMED = {
+    "ringdance.config.schema": {"Layer": "Overrides"},
+    "ringdance.config.settings": {"Layer": "Overrides"},
+    "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
+    "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},
+    "ringdance.runtime.failures": {"together": "fail_together"},
+    "ringdance.runtime.heartbeat": {"Pulse": "Heartbeat", "PULSE": "HEARTBEAT"},
+    "ringdance.runtime.stop": {"Alarms": "StopController"},
+    "ringdance.strategies": {"make_exchange": "make_strategy"},
+    "ringdance.strategies.base": {"Exchange": "Strategy"},
+    "ringdance.strategies.gossip": {"GossipExchange": "GossipStrategy"},
+    "ringdance.strategies.powersgd": {"PowerSgdExchange": "PowerSgdStrategy"},
+    "ringdance.strategies.wrapped": {
+        "DataParallelExchange": "DataParallelStrategy",
+        "DdpExchange": "DdpStrategy",
+    },
+    "ringdance.strategies.zero": {"ZeroExchange": "ZeroStrategy"},
+    "ringdance.training.device_guard": {"Gate": "DeviceGuard", "Verdict": "SkipResult"},
+    "ringdance.training.plan": {"Start": "RunPlan"},
+    "ringdance.training.step": {"Strategy": "TrainStep"},
+    "ringdance.training.train_metrics": {"Report": "TrainMetrics", "Tally": "MetricSums"},
+}
 
-class _OldPaths:
-    """A finder and loader of Python's import system for the paths in `MOVED`."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in MOVED:
-            return None
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        """Leave it to Python. The module that it makes is only a placeholder."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        # An import returns whatever is in sys.modules afterwards.
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
-
-
-def keep_old_paths() -> None:
-    """Make the old paths importable."""
-    # First in line, or Python would load a moved package's files again under their old names.
-    sys.meta_path.insert(0, _OldPaths())
+# A module's path today, with the class, the old name and the new name of renamed attributes.
+RENAMED_ATTRIBUTES = {
+    "ringdance.training.step": [("TrainStep", "exchange", "strategy")],
+}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from parallel import Group
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data.batches import Batches
 from ringdance.data.files.file_list import FileData
@@ -23,14 +22,15 @@ from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
+from ringdance.parallel import Group
 from ringdance.runtime import cpu
 from ringdance.runtime.activities import PREPARING_DATA, during
-from ringdance.runtime.failures import from_first_rank, together
+from ringdance.runtime.failures import fail_together, from_first_rank
 from ringdance.runtime.precision import weight_type
 from ringdance.training.memory_needs import refuse_oversized_batches
+from ringdance.training.plan import RunPlan
 from ringdance.training.run_data import source_of
-from ringdance.training.start import Start
-from utils import UserError, printable
+from ringdance.utils import UserError, printable
 
 _MOST_DEFAULT_WORKERS = 32
 # Training on a CPU takes some thirty times as long as decoding.
@@ -60,7 +60,7 @@ def _preload(settings: Settings, call: Invocation, group: Group) -> Path:
     manifest = from_first_rank(group, lambda: read_manifest(pack))
     home = Path(os.path.expandvars(call.preload)).absolute()  # It may differ from node to node.
     places = group.allgather_object((socket.gethostname(), home))
-    with together(group):
+    with fail_together(group):
         if places.index(places[group.rank]) == group.rank:
             preload(pack, manifest, home)
     return copy_folder(manifest, home)
@@ -70,7 +70,7 @@ def _compare_files(files: FileData, group: Group) -> None:
     paths = [at.path for split in (files.train, files.val) for at in split.spread(_FILES_COMPARED)]
     sizes = [os.path.getsize(path) if os.path.exists(path) else None for path in paths]
     first_ranks = group.broadcast_object(sizes)
-    with together(group):
+    with fail_together(group):
         for path, own, expected in zip(paths, sizes, first_ranks, strict=True):
             if own != expected:
                 problem = "is missing" if own is None else "differs from that of rank 0"
@@ -88,12 +88,12 @@ def train_sizes(settings: Settings) -> SizeSchedule:
 
 @during(PREPARING_DATA)
 def make_batches(
-    start: Start, data: Data, call: Invocation, group: Group, device: torch.device
+    start: RunPlan, data: Data, call: Invocation, group: Group, device: torch.device
 ) -> Batches:
     settings, steps = start.resolved.settings, start.preprocessing
     plan = BatchPlan(settings.global_batch_size, settings.batch_size, group.size)
     sizes, loader = train_sizes(settings), None
-    with together(group):
+    with fail_together(group):
         if not call.dry_run:  # That makes no batch, and may be a rehearsal on a smaller machine.
             refuse_oversized_batches(settings, call, len(data.val), group, device)
     uploader = Uploader(device)
@@ -115,7 +115,7 @@ def make_batches(
         ]
         workers = _worker_count(call.workers, group, device)
         uses_dali = call.loader == "dali" and isinstance(data, FileData)
-        with together(group):
+        with fail_together(group):
             engine = _engine(uses_dali, rendering, workers, shapes, device, uploader)
         loader = Loader(data, rendering, engine, device, uploader)
     return Batches(

@@ -1,4 +1,4 @@
-"""The Gate's self-check: its step and its skip beside the host's, on a run's real gradients."""
+"""The guard's self-check: its step and its skip beside the host's, on a run's real gradients."""
 
 import copy
 import math
@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.errors import first_line
+from ringdance.models import first_line
 from ringdance.optim.optimizers import Optimizer
 from ringdance.strategies.base import gradient_norm, gradients_of, scale_gradients
-from ringdance.training.gate import Gate, Snapshot
+from ringdance.training.device_guard import DeviceGuard, Snapshot
 
 # The two ways round the gradient's factor differently, and Muon magnifies that.
 _TOLERATED_SHARE_OF_UPDATE = 0.01
@@ -31,7 +31,7 @@ class _State(NamedTuple):
         return named
 
 
-class GateCheck:
+class GuardCheck:
     """Make it once the gradients are reduced. They are `scale` too large."""
 
     def __init__(
@@ -50,7 +50,7 @@ class GateCheck:
 
     @torch.no_grad()
     def fault(self) -> str | None:
-        """Returns what the Gate does wrong, or None. Weights, gradients and state are kept."""
+        """Returns what the guard does wrong, or None. Weights, gradients and state are kept."""
         try:
             fault = self._fault_in_skip()
             if fault is None and self.is_complete:
@@ -76,7 +76,7 @@ class GateCheck:
         return self._fault_of_gate(expected, must_skip=False)
 
     def _fault_of_gate(self, expected: _State, must_skip: bool) -> str | None:
-        gate = Gate(self._optimizer, self._parameters)
+        gate = DeviceGuard(self._optimizer, self._parameters)
         # It stands for BatchNorm's statistics, which the forward pass changes and a skip restores.
         statistic = self._parameters[0].new_zeros(1)
         snapshot = Snapshot([statistic])

@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringdance.data import uploads
-from ringdance.runtime.pulse import PULSE
-from ringdance.training import gate
+from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.training import device_guard
 from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.strategy import Strategy
+from ringdance.training.step import TrainStep
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.pictures import TINY
 from tests.support.runs import (
@@ -31,7 +31,7 @@ SMALL = "-a quicknet --image-size 16 --global-batch-size 10 --lr 0.05 --warmup-e
 
 @pytest.fixture
 def gated(monkeypatch):
-    return lambda: monkeypatch.setattr(gate, "DEVICES", {"cpu"})
+    return lambda: monkeypatch.setattr(device_guard, "DEVICES", {"cpu"})
 
 
 def poisoning(*steps):
@@ -86,7 +86,7 @@ def test_the_self_check_passes_and_leaves_no_trace(call, cifar, gated, monkeypat
     gated()
     flags = [cifar, SMALL, "--clip-grad-norm 0.5 --stop-after-steps 3 --optimizer", optimizer]
     assert "falls back" not in call(flags, "--out checked").succeeded().err
-    monkeypatch.setattr(gate, "CHECKED_STEPS", 0)
+    monkeypatch.setattr(device_guard, "CHECKED_STEPS", 0)
     call(flags, "--out unchecked").succeeded()
     assert_bit_equal("checked", "unchecked")
 
@@ -114,8 +114,8 @@ def test_a_faulty_gate_gives_way_to_the_plain_step(call, cifar, gated, monkeypat
     gated()
     name, faulty = FAULTS[cause]
     if name.startswith("LateRead"):  # The report reads through the same class.
-        monkeypatch.setattr(gate, "LateRead", type("Read", (gate.LateRead,), {}))
-    monkeypatch.setattr(f"ringdance.training.gate.{name}", faulty)
+        monkeypatch.setattr(device_guard, "LateRead", type("Read", (device_guard.LateRead,), {}))
+    monkeypatch.setattr(f"ringdance.training.device_guard.{name}", faulty)
     err = call(flags, "--out faulty").succeeded().err
     assert err.count("falls back") == 1 and cause in err
     assert_bit_equal("faulty", "host")
@@ -124,7 +124,7 @@ def test_a_faulty_gate_gives_way_to_the_plain_step(call, cifar, gated, monkeypat
 def on_two_ranks(group, photos):
     flags = [photos, TINY, "--epochs 2 --log-every 1 --clip-grad-norm 0.01"]
     train(group, flags, "--out host")
-    uploads.DEVICES = gate.DEVICES = {"cpu"}
+    uploads.DEVICES = device_guard.DEVICES = {"cpu"}
     train(group, flags, "--out gated")
 
     # The vote is read a step late, and so is the one for a timed save.
@@ -137,11 +137,11 @@ def on_two_ranks(group, photos):
         assert train(group, flags, "--checkpoint-minutes 1e-9 --out resumed") == 75
     saved_steps = [call.args[1].step for call in save.call_args_list]
     assert (saved_steps[:2], saved_steps[-1]) == ([0, 2], 4)
-    PULSE.stop_cause = None
+    HEARTBEAT.stop_cause = None
     train(group, "--resume resumed")
 
     if group.rank == 1:
-        gate._step_unless = refuse
+        device_guard._step_unless = refuse
     train(group, flags, "--out faulty")
 
 
@@ -177,14 +177,14 @@ class Reads(TorchDispatchMode):
 
 @pytest.mark.parametrize("recipe", ["cifar-94", "cifar-96", "cifar-bag-of-tricks"])
 def test_a_step_of_each_recipe_reads_no_value(call, cifar, gated, monkeypatch, recipe):
-    monkeypatch.setattr(gate, "CHECKED_STEPS", 0)
-    step, reads = Strategy.step, Reads()
+    monkeypatch.setattr(device_guard, "CHECKED_STEPS", 0)
+    step, reads = TrainStep.step, Reads()
 
     def counted(*arguments):
         with reads:
             return step(*arguments)
 
-    monkeypatch.setattr(Strategy, "step", counted)
+    monkeypatch.setattr(TrainStep, "step", counted)
     flags = "-a quicknet --image-size 16 -b 64 --cpu-kernels off --stop-after-steps 2"
     call(cifar, "--recipe", recipe, flags).succeeded()
     assert reads.count == 2
@@ -195,7 +195,7 @@ def test_a_step_of_each_recipe_reads_no_value(call, cifar, gated, monkeypatch, r
 
 def test_a_snapshot_restores_any_layout_and_type():
     tensors = [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.tensor(3)]
-    before, snapshot = [tensor.clone() for tensor in tensors], gate.Snapshot(tensors)
+    before, snapshot = [tensor.clone() for tensor in tensors], device_guard.Snapshot(tensors)
     torch._foreach_add_(tensors, 1)
     snapshot.restore_if(torch.tensor(False))
     assert_close(tensors, [tensor + 1 for tensor in before], 0)
