@@ -152,13 +152,10 @@ class ScheduleSettings(SettingsGroup):
 class OptimizerSettings(SettingsGroup):
     """optimizer"""
 
-    optimizer: Literal["sgd", "sutskever", "adam", "adamw", "accumadam", "accumadamw", "muon"] = (
-        setting(
-            "sgd",
-            "sutskever is Nesterov's SGD with the rate inside the velocity; accumadam is Adam for "
-            "gossip; muon trains the convolutions, and leaves the rest to SGD",
-            fixed=True,
-        )
+    optimizer: Text = setting(
+        "sgd",
+        "sgd, adam, adamw, lamb, lars, sutskever, accumadam, accumadamw, muon, or module:name",
+        fixed=True,
     )
     momentum: BelowOne = setting(0.9, "of SGD")
     nesterov: bool = setting(False, "Nesterov's momentum in SGD")
@@ -205,7 +202,7 @@ class StepSettings(SettingsGroup):
 class StrategySettings(SettingsGroup):
     """how the ranks work together"""
 
-    strategy: Literal["allreduce", "gossip", "zero", "powersgd"] = setting(
+    strategy: Text = setting(
         "allreduce", "gossip and powersgd are for slow links; zero shards the optimizer's state"
     )
     step_in_backward: bool = setting(False, "allreduce: step each bucket when its sum arrives")

@@ -41,7 +41,7 @@ class Allreduce(Strategy):
     def expect_last_pass(self) -> None:
         self._reducer.expect_last_pass()
 
-    def finish_reduction(self) -> None:
+    def finish_reduction(self, scale: float = 1.0) -> None:
         self._reducer.finish_step()
 
 
@@ -64,8 +64,7 @@ class StepInBackward(Allreduce):
         super().begin_step(steps_taken)
         self._norms.clear()
 
-    def finish_gradients(self, scale: float) -> float:
-        self._reducer.finish_step()
+    def gradient_norm(self) -> float:
         return math.hypot(*self._norms)
 
     def update(self, factor: float) -> None:

@@ -26,7 +26,7 @@ class Setup(NamedTuple):
 
 
 class Strategy(ABC):
-    """A step is `begin_step`, the passes, `finish_gradients`, and then `update` or `skip`.
+    """A step is `begin_step`, the passes, `finish_reduction`, and then `update` or `skip`.
 
     All ranks call each method.
     """
@@ -57,12 +57,11 @@ class Strategy(ABC):
     def forward(self, inputs: Tensor) -> Any:
         return self._model(inputs)
 
-    def finish_reduction(self) -> None:  # noqa: B027
-        """Wait for the sums that began during backward."""
+    def finish_reduction(self, scale: float = 1.0) -> None:  # noqa: B027
+        """Wait until the ranks' gradients are combined. They are `scale` times too large."""
 
-    def finish_gradients(self, scale: float) -> float:
-        """Returns the norm of the gradient that `update` would use, which is `scale` too large."""
-        self.finish_reduction()
+    def gradient_norm(self) -> float:
+        """Return the norm of the gradient that `update` would use, with the loss scale in it."""
         return gradient_norm(self.parameters)
 
     def update(self, factor: float) -> None:

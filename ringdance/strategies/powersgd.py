@@ -24,6 +24,7 @@ class PowerSgdStrategy(Allreduce):
         self._first_step = round(start_epoch(setup.settings) * setup.steps_per_epoch)
         self._compresses = self._has_state = False
         self._scale = 1.0
+        self._estimate_norm = 0.0
 
     def begin_step(self, steps_taken: int) -> None:
         if not self._compresses and steps_taken >= self._first_step:
@@ -31,12 +32,18 @@ class PowerSgdStrategy(Allreduce):
             self._reducer.close()
         super().begin_step(steps_taken)
 
-    def finish_gradients(self, scale: float) -> float:
+    def finish_reduction(self, scale: float = 1.0) -> None:
         if not self._compresses:
-            return super().finish_gradients(scale)
+            super().finish_reduction(scale)
+            return
         # The residual outlives any one loss scale, so it is kept without.
         self._scale = scale
-        return self._powersgd.reduce(scale / self._group.size) * scale
+        self._estimate_norm = self._powersgd.reduce(scale / self._group.size) * scale
+
+    def gradient_norm(self) -> float:
+        if self._compresses:
+            return self._estimate_norm
+        return super().gradient_norm()
 
     def update(self, factor: float) -> None:
         if self._compresses:

@@ -20,8 +20,7 @@ class ZeroStrategy(Allreduce):
     def _make_optimizer(self) -> Optimizer:
         return Optimizer(self._model, self._settings, self._reducer.pieces)
 
-    def finish_gradients(self, scale: float) -> float:
-        self._reducer.finish_step()
+    def gradient_norm(self) -> float:
         return self._reducer.gradient_norm()
 
     @torch.no_grad()

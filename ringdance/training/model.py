@@ -10,7 +10,13 @@ from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
 from ringdance.models import ghost_groups
-from ringdance.parallel import Group, ShardedLogits, broadcast_tensors, distribute_state_dict
+from ringdance.parallel import (
+    Group,
+    ShardedLinear,
+    ShardedLogits,
+    broadcast_tensors,
+    distribute_state_dict,
+)
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.earlier_norms import (
     keep_earlier_ghost_norms,
@@ -35,47 +41,56 @@ from ringdance.utils import UserError
 
 
 @during(BUILDING)
-def build_network(
-    start: RunPlan, batches: Batches, group: Group, device: torch.device, will_train: bool
-) -> nn.Module:
-    settings, initial = start.resolved.settings, start.initial
+def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.device) -> nn.Module:
+    """Make the run's network. All ranks call it, and rank 0's has the weights to start from."""
+    settings, initial = plan.settings, plan.initial
     is_sharded = settings.enable_model_parallel
     keeps_classifier = group.broadcast_object(bool(initial and initial.keep_classifier))
     with fail_together(group), model_errors():
-        refuse_oversized_head(settings, group, device, will_train)
+        refuse_oversized_head(settings, group, device, plan.will_train)
     with fail_together(group), model_errors():
         # Under shards, a classifier of one class holds the place, unless weights must fill it.
         is_whole = not is_sharded or (initial and keeps_classifier)
         model = _create(settings, settings.num_classes if is_whole else 1, device)
         if initial:
             models.apply_weights(model, settings.arch, initial.weights, initial.keep_classifier)
-        elif group.rank == 0 and not start.checkpoint:
+        elif group.rank == 0 and not plan.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.image_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
-    own_to_each_rank: list[Tensor] = []
     if dense:
         head = make_head(dense, settings, group)
         model.set_submodule(models.architecture(settings.arch).classifier, head)
-        own_to_each_rank += head.parameters()
         if keeps_classifier:
             distribute_state_dict(head, dense.state_dict())
-        elif not start.checkpoint:
+        elif not plan.checkpoint:
             initialise(head, settings)
-    if start.checkpoint:
-        _load(model, start.checkpoint, start, group)
-    else:
-        tensors = model.state_dict(keep_vars=True).values()
-        broadcast_tensors(group, (t for t in tensors if all(t is not p for p in own_to_each_rank)))
+    if plan.checkpoint:
+        _load(model, plan.checkpoint, plan, group)
+    return model
+
+
+@during(BUILDING)
+def broadcast_parameters(model: nn.Module, group: Group) -> None:
+    """Give every rank rank 0's parameters and buffers. A sharded classifier stays as it is."""
+    heads = [layer for layer in model.modules() if isinstance(layer, ShardedLinear)]
+    shards = {parameter for head in heads for parameter in head.parameters()}
+    tensors = model.state_dict(keep_vars=True).values()
+    broadcast_tensors(group, [tensor for tensor in tensors if tensor not in shards])
+
+
+@during(BUILDING)
+def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Group) -> None:
+    """Try the network on an image, and convert its BatchNorm layers. All ranks call it."""
+    settings, checkpoint = plan.settings, plan.checkpoint
     with fail_together(group):
-        _check_inputs(model, settings, batches, will_train, group)
-        if start.checkpoint and group.rank == 0:
-            report_lost_activations(model, start.checkpoint, will_train)
-        if initial and initial.weights.has_earlier_sync_norms:
+        _check_inputs(model, settings, batches, plan.will_train, group)
+        if checkpoint and group.rank == 0:
+            report_lost_activations(model, checkpoint, plan.will_train)
+        if plan.initial and plan.initial.weights.has_earlier_sync_norms:
             report_activations_in_norms(model, settings.arch, refuse=False)
         # In evaluation, every kind of BatchNorm uses its running statistics alone.
-        if will_train and not keep_earlier_ghost_norms(model, start.checkpoint, settings, group):
+        if plan.will_train and not keep_earlier_ghost_norms(model, checkpoint, settings, group):
             convert_norms(model, settings, group)
-    return model
 
 
 def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Module:
@@ -92,13 +107,15 @@ def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Mo
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _load(model: nn.Module, checkpoint: Checkpoint, start: RunPlan, group: Group) -> None:
-    settings = start.resolved.settings
-    if head := HeadState.of(model, settings, group):
-        head.load(checkpoint, "model", start.stored_head)
+def _load(model: nn.Module, checkpoint: Checkpoint, plan: RunPlan, group: Group) -> None:
+    settings = plan.settings
+    head = HeadState.of(model, settings, group)
+    if head:
+        head.load(checkpoint, "model", plan.stored_head)
     with fail_together(group):
         try:
-            models.load_weights(model, checkpoint["model"])
+            if group.rank == 0:
+                models.load_weights(model, checkpoint["model"])
         except ValueError as error:
             raise UserError(
                 f"The checkpoint's weights do not fit {settings.arch}: {error}.\n"

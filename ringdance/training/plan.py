@@ -52,6 +52,12 @@ class RunPlan:
     notes: tuple[str, ...] = ()
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     stored_head: StoredHead | None = None
+    will_train: bool = True
+
+    @property
+    def settings(self) -> Settings:
+        """The run's settings, with nothing left to detect or to scale."""
+        return self.resolved.settings
 
     def for_all_ranks(self) -> "RunPlan":
         checkpoint = self.checkpoint
@@ -68,13 +74,17 @@ class RunPlan:
             self.stored_head.whole.clear()
 
 
-def decide_start(
-    typed: Overrides, placement: Placement, group: Group, device: torch.device
+def decide_plan(
+    typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
+    """Read the data, and resolve the settings for `ranks`. Only rank 0 calls it."""
     typed = typed | _absolute_paths(typed)
     if typed.get("weights") and typed.get("pretrained"):
         raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
-    start, data = (_resume if placement.checkpoint else _begin)(typed, placement, group, device)
+    if placement.checkpoint:
+        start, data = _resume(typed, placement, ranks, group, device)
+    else:
+        start, data = _begin(typed, placement, ranks, group, device)
     if typed.get("num_classes", len(data.classes)) != len(data.classes):
         raise UserError(
             f"--num-classes is {typed['num_classes']}, but the data has {len(data.classes)}.\n"
@@ -84,7 +94,7 @@ def decide_start(
         check_fit(start.resolved.settings, data)
     source = source_of(start.resolved.settings, placement.call)
     placement.refuse_inside(_listed_folders(source, data))
-    return start, data
+    return replace(start, will_train=not placement.call.evaluate), data
 
 
 def _absolute_paths(typed: Overrides) -> Overrides:
@@ -105,9 +115,9 @@ def _listed_folders(source: Source, data: Data) -> list[Path]:
 
 
 def _begin(
-    typed: Overrides, placement: Placement, group: Group, device: torch.device
+    typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
-    call, ranks = placement.call, Ranks(group.size, group.adasum_averaged_ranks(device))
+    call = placement.call
     only_typed = Settings(**pick(typed, Settings))
     found = find_data(source_of(only_typed, call))
     hints = _hints(only_typed, found)
@@ -141,16 +151,14 @@ def _begin(
 
 
 def _resume(
-    typed: Overrides, placement: Placement, group: Group, device: torch.device
+    typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
     call, checkpoint = placement.call, placement.checkpoint or {}
     stored = _stored(checkpoint, placement.source)
     stored = replace(stored, settings=without_replaced_paths(stored.settings, typed, call.evaluate))
     if typed.get("precision") == "auto":
         typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
-    resolved = resolve_resumed(
-        stored, typed, Ranks(group.size, group.adasum_averaged_ranks(device))
-    )
+    resolved = resolve_resumed(stored, typed, ranks)
     settings = resolved.settings
     check_settings(settings, call, group, device)
     data = _load(resumed_source(settings, call), call)

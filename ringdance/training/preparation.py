@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ringdance.config.foreign_flags import Launch
-from ringdance.config.resolve import combine_typed, users_code
+from ringdance.config.resolve import Ranks, combine_typed, users_code
 from ringdance.config.settings import Invocation, Overrides, Settings, Stopping, pick
 from ringdance.data.batches import Batches
 from ringdance.kernels import library
@@ -25,8 +25,8 @@ from ringdance.strategies.transport import warn_of_slow_transport
 from ringdance.training.compiling import compile_training
 from ringdance.training.conversions import convert_to_kernels
 from ringdance.training.input import make_batches, share_data
-from ringdance.training.model import build_network
-from ringdance.training.plan import RunPlan, decide_start
+from ringdance.training.model import broadcast_parameters, build_model, prepare_model
+from ringdance.training.plan import RunPlan, decide_plan
 from ringdance.training.step import TrainStep
 
 
@@ -88,7 +88,13 @@ def _start_and_batches(
     with fail_together(group):
         if placement:
             placement.look()
-            decided, data = decide_start(typed, placement, group, device)
+            decided, data = decide_plan(
+                typed,
+                placement,
+                Ranks(group.size, group.adasum_averaged_ranks(device)),
+                group,
+                device,
+            )
     # With the checkpoint in it, so the optimizer's state reaches every rank bit for bit.
     start: RunPlan = group.broadcast_object(decided and decided.for_all_ranks())
     start = decided or start
@@ -100,7 +106,9 @@ def _strategy(
     start: RunPlan, batches: Batches, call: Invocation, group: Group, device: torch.device
 ) -> TrainStep:
     settings = start.resolved.settings
-    model = build_network(start, batches, group, device, will_train=not call.evaluate)
+    model = build_model(start, batches, group, device)
+    broadcast_parameters(model, group)
+    prepare_model(model, start, batches, group)
     if wants_kernels(settings, call, device) and not call.dry_run:
         library.while_building = lambda: HEARTBEAT.doing("compiling", patient=True)
         convert_to_kernels(model, settings, call, group, max(batches.plan.pass_sizes))

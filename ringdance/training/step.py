@@ -123,7 +123,8 @@ class TrainStep:
     def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
         copy_all(self._buffers_before, self._buffers)
         sums = self._compute_gradients(batch, scale)
-        return self._judge(sums, self.strategy.finish_gradients(scale), scale)
+        self.strategy.finish_reduction(scale)
+        return self._judge(sums, self.strategy.gradient_norm(), scale)
 
     def _judge(self, sums: Tensor, of_others: float, scale: float) -> StepOutcome:
         """Steps or skips. `of_others` is the gradient's norm without a sharded classifier."""
