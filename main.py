@@ -9,18 +9,19 @@ from collections.abc import Sequence
 
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.failures import report_unconnected
-from ringdance.training import job
+from ringdance.training.launch import launch_on_each_gpu, launch_on_torch
 from ringdance.utils import RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Train as the flags say, and return the exit code."""
     try:
         flags = parse_flags(arguments)
         if "launch" in flags and flags["launch"].multiprocessing_distributed:
-            return job.train_on_each_gpu(flags)
+            return launch_on_each_gpu(flags)
     except RunError as error:
         return report_unconnected(error)
-    return job.train_on_torch(flags)
+    return launch_on_torch(flags)
 
 
 if __name__ == "__main__":

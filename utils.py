@@ -1,6 +1,7 @@
 """The few helpers that several packages need: errors, text, whole files, locks."""
 
 import contextlib
+import contextvars
 import difflib
 import errno
 import functools
@@ -23,6 +24,7 @@ Sliced = TypeVar("Sliced", bound=Any)
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _CLOSE_ENOUGH = 0.75
 _SHORTEST_PART = 4
+_IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 
 
 class RunError(Exception):
@@ -41,8 +43,20 @@ class Busy(OSError):
     """Another job holds the lock on a file."""
 
 
+@contextlib.contextmanager
+def quietly(is_quiet: bool = True) -> Iterator[None]:
+    """Within this block, print no progress. Warnings and errors still go to stderr."""
+    before = _IS_QUIET.set(is_quiet or _IS_QUIET.get())
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(before)
+
+
 def say(text: str, stream: TextIO | None = None) -> None:
     """Print a message. Control codes, which may come with any name, are shown as escapes."""
+    if stream is None and _IS_QUIET.get():
+        return
     write_line(_CONTROL_CODES.sub(lambda code: printable(code[0]), text), stream)
 
 
@@ -73,6 +87,8 @@ def launcher_has_terminal() -> bool:
 def progress_bar(**options: Any) -> "tqdm":
     from tqdm import tqdm  # Not at the top, so that `ringdance doctor` can report it missing.
 
+    if _IS_QUIET.get():
+        options["disable"] = True
     if launcher_has_terminal():
         # The launcher keeps no order between the two streams, and the lines go to this one.
         options.setdefault("file", sys.stdout)

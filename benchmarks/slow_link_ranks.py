@@ -23,7 +23,7 @@ from parallel.mpi_progress import Transfer
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.cpu import keep_freed_memory
 from ringdance.strategies.gossip import GossipStrategy
-from ringdance.training.checkpoints import Checkpoints
+from ringdance.training.checkpoints import Checkpointer
 from ringdance.training.run import run
 from ringdance.training.step import StepOutcome, TrainStep
 from utils import chunks
@@ -76,7 +76,7 @@ def _train(
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(TrainStep, "step", timed_step),
-        patch.object(Checkpoints, "save"),  # It is not timed, and is long on a slow link.
+        patch.object(Checkpointer, "save"),  # It is not timed, and is long on a slow link.
     ):
         run(
             parse_flags([*common.split(), f"--stop-after-steps={clock.steps}", "--out", out]), group

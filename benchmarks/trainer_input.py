@@ -6,12 +6,12 @@ import torch
 
 from parallel import SoloGroup
 from ringdance.config.flags import parse_flags
-from ringdance.config.resolve import combine_typed
+from ringdance.config.resolve import Ranks, combine_typed
 from ringdance.config.settings import Invocation, pick
 from ringdance.data.batches import Batches
 from ringdance.runs.placement import Placement
 from ringdance.training.input import make_batches, share_data
-from ringdance.training.plan import decide_start
+from ringdance.training.plan import decide_plan
 
 
 def training_batches(data: Path, *flags: str) -> Batches:
@@ -21,7 +21,7 @@ def training_batches(data: Path, *flags: str) -> Batches:
         torch.device("cpu"),
     )
     call = Invocation(**pick(typed, Invocation))
-    start, loaded = decide_start(typed, Placement(call), group, device)
+    start, loaded = decide_plan(typed, Placement(call), Ranks(1), group, device)
     return make_batches(
         start, share_data(loaded, start.resolved.settings, call, group), call, group, device
     )

@@ -21,7 +21,7 @@ ROWS = [
     {"runtime"},
     {"strategies"},
     {"training"},
-    {"inference", "reports", "bench"},
+    {"api", "inference", "reports", "bench"},
     {"commands", "main", "main_horovod"},
 ]
 # Narrower rules, for parts that must work without the rest.

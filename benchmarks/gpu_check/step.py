@@ -13,7 +13,7 @@ from benchmarks.gpu_check.trial import Finding, Trial
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.data.loaders.shared_batches import SharedBatches
-from ringdance.training.preparation import prepared
+from ringdance.training.run import open_trainer
 from ringdance.training.step import StepOutcome, TrainStep
 
 # Some 50 ms, in which the workers would fill a slot again and the host would fetch several batches.
@@ -42,14 +42,14 @@ def _feed(trial: Trial) -> tuple[list[Tensor], bool]:
     size, workers = trial.choose(on_gpu=(224, 4), in_rehearsal=(32, 1))
     sizes = f"--image-size {size} --global-batch-size 8 --val-batch-size 2 -j {workers}"
     flags = trial.flags(f"{trial.photographs()} -a lenet {augmentation} {sizes} --out run")
-    with prepared(flags, trial.group) as job:
-        batches = itertools.chain(job.batches.train(0, 0), job.batches.train(1, 0))
+    with open_trainer(flags, trial.group) as trainer:
+        batches = itertools.chain(trainer.batches.train(0, 0), trainer.batches.train(1, 0))
         training = (one_pass for batch in batches for one_pass in batch.passes)
         # They stay on the device: a copy to the host would wait, and so hide a race.
-        passes = itertools.chain(training, job.batches.val())
+        passes = itertools.chain(training, trainer.batches.val())
         tensors = [tensor.clone() for one_pass in passes for tensor in one_pass]
-        assert job.batches.loader and isinstance(job.batches.loader.engine, SharedBatches)
-        return tensors, job.batches.loader.engine._is_pinned
+        assert trainer.batches.loader and isinstance(trainer.batches.loader.engine, SharedBatches)
+        return tensors, trainer.batches.loader.engine._is_pinned
 
 
 def _after_a_delay(delayed: str) -> Callable[[uploads.SideStream, Tensor], tuple[Tensor, Any]]:

@@ -19,7 +19,7 @@ from benchmarks.gpu_check.workspace import Workspace
 from parallel import Group
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.joining import join_as_launched, join_torch
-from ringdance.training import job
+from ringdance.runtime.supervisor import Join, supervised
 from utils import say
 
 # The warnings of fast paths that gave way to plain ones: ringdance's, SyncBatchNorm's and dynamo's.
@@ -94,11 +94,11 @@ def _work(group: Group, workspace: Workspace, device: str) -> None:
 def main() -> int:
     root, device, launcher = sys.argv[1:]
     faulthandler.enable()
-    join: job.Join = functools.partial(join_as_launched, flags={"device": device})
+    join: Join = functools.partial(join_as_launched, flags={"device": device})
     if launcher == ONE_PROCESS:
         join = functools.partial(join_torch, None, None, False)
     work = functools.partial(_work, workspace=Workspace(Path(root)), device=device)
-    return job.supervised(join, work, stall_seconds=0)
+    return supervised(join, work, stall_seconds=0)
 
 
 if __name__ == "__main__":

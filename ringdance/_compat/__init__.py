@@ -5,6 +5,7 @@ identical and a patch of either reaches both. `adapters.py` has the few old call
 have changed.
 """
 
+import functools
 import operator
 import pkgutil
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from ringdance._compat.names import MOVED, RENAMED, RENAMED_ATTRIBUTES
+from ringdance._compat.names import ADAPTED_METHODS, MOVED, RENAMED, RENAMED_ATTRIBUTES
 from ringdance._siblings import alias_spec
 
 
@@ -28,7 +29,30 @@ def _add_old_names(module: ModuleType) -> None:
 
     vars(module)["__getattr__"] = find
     for owner, old, new in RENAMED_ATTRIBUTES.get(module.__name__, ()):
-        setattr(getattr(module, owner), old, property(operator.attrgetter(new)))
+        setattr(getattr(module, owner), old, _attribute_at(new))
+    for owner, old, adapter in ADAPTED_METHODS.get(module.__name__, ()):
+        setattr(getattr(module, owner), old, _AdaptedMethod(adapter))
+
+
+def _attribute_at(path: str) -> property:
+    """An attribute that reads and sets another, which may be of a part, as in `loggers.console`."""
+    *parts, last = path.split(".")
+
+    def set_it(owner: object, value: object) -> None:
+        setattr(functools.reduce(getattr, parts, owner), last, value)
+
+    return property(operator.attrgetter(path), set_it)
+
+
+class _AdaptedMethod:
+    """A function of `adapters.py` as a method. That file is imported only when one is used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> object:
+        function = pkgutil.resolve_name(f"{__name__}.adapters:{self._name}")
+        return function.__get__(instance, owner)
 
 
 class _FileWithOldNames(SourceFileLoader):

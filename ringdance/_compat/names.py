@@ -1,5 +1,7 @@
 """Where each module, name and attribute of an earlier release is today."""
 
+_ADAPTERS = "ringdance._compat.adapters"
+
 # An old path of a module, and its path today.
 MOVED = {
     "ringdance.data.augment": "ringdance.data.transforms.augment",
@@ -84,7 +86,7 @@ RENAMED = {
     "ringdance.runtime.failures": {"together": "fail_together"},
     "ringdance.runtime.heartbeat": {"Pulse": "Heartbeat", "PULSE": "HEARTBEAT"},
     "ringdance.runtime.stop": {"Alarms": "StopController"},
-    "ringdance.strategies": {"make_exchange": "make_strategy"},
+    "ringdance.strategies": {"make_exchange": f"{_ADAPTERS}:make_exchange"},
     "ringdance.strategies.base": {"Exchange": "Strategy"},
     "ringdance.strategies.gossip": {"GossipExchange": "GossipStrategy"},
     "ringdance.strategies.powersgd": {"PowerSgdExchange": "PowerSgdStrategy"},
@@ -94,12 +96,50 @@ RENAMED = {
     },
     "ringdance.strategies.zero": {"ZeroExchange": "ZeroStrategy"},
     "ringdance.training.device_guard": {"Gate": "DeviceGuard", "Verdict": "SkipResult"},
-    "ringdance.training.plan": {"Start": "RunPlan"},
-    "ringdance.training.step": {"Strategy": "TrainStep"},
+    "ringdance.training.checkpoints": {"Checkpoints": f"{_ADAPTERS}:Checkpoints"},
+    "ringdance.training.dry_run": {"estimate_lines": f"{_ADAPTERS}:estimate_lines"},
+    "ringdance.training.job": {
+        "Join": "ringdance.runtime.supervisor:Join",
+        "supervised": "ringdance.runtime.supervisor:supervised",
+        "train": "ringdance.training.launch:launch",
+        "train_on_each_gpu": "ringdance.training.launch:launch_on_each_gpu",
+        "train_on_torch": "ringdance.training.launch:launch_on_torch",
+    },
+    "ringdance.training.loop": {"train": f"{_ADAPTERS}:train"},
+    "ringdance.training.loss": {"loss_and_sums": f"{_ADAPTERS}:loss_and_sums"},
+    "ringdance.training.model": {"build_network": f"{_ADAPTERS}:build_network"},
+    "ringdance.training.plan": {"Start": "RunPlan", "decide_start": f"{_ADAPTERS}:decide_start"},
+    "ringdance.training.preparation": {
+        "Job": f"{_ADAPTERS}:Job",
+        "prepared": f"{_ADAPTERS}:prepared",
+    },
+    "ringdance.training.step": {
+        "Strategy": "TrainStep",
+        "DIVERGENCE_REMEDY": "ringdance.training.overflow:DIVERGENCE_REMEDY",
+        "MOST_SKIPS_IN_A_ROW": "ringdance.training.overflow:MOST_SKIPS_IN_A_ROW",
+        "diverged": "ringdance.training.overflow:diverged",
+    },
     "ringdance.training.train_metrics": {"Report": "TrainMetrics", "Tally": "MetricSums"},
 }
 
 # A module's path today, with the class, the old name and the new name of renamed attributes.
 RENAMED_ATTRIBUTES = {
-    "ringdance.training.step": [("TrainStep", "exchange", "strategy")],
+    "ringdance.training.step": [
+        ("TrainStep", "exchange", "strategy"),
+        ("TrainStep", "loss_scale", "skips.loss_scale"),
+    ],
+    "ringdance.training.train_metrics": [
+        ("TrainMetrics", "console", "loggers.console"),
+        ("TrainMetrics", "history", "loggers.history"),
+    ],
+}
+
+# A module's path today, with the class, the name and the stand-in of methods that are gone.
+ADAPTED_METHODS = {
+    "ringdance.strategies.base": [("Strategy", "finish_gradients", "finish_gradients")],
+    "ringdance.training.device_guard": [
+        ("DeviceGuard", "swap_verdict", "swap_verdict"),
+        ("DeviceGuard", "update", "update_guarded"),
+    ],
+    "ringdance.training.train_metrics": [("TrainMetrics", "epoch", "report_epoch")],
 }

@@ -21,11 +21,12 @@ from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.runtime.failures import report_unconnected
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.joining import join_as_launched, join_torch
-from ringdance.training import job as process
-from ringdance.training.preparation import Job, prepared
+from ringdance.runtime.supervisor import Join, supervised
+from ringdance.training.run import open_trainer
+from ringdance.training.trainer import Trainer
 from ringdance.training.step import TrainStep
 from ringdance.training.summary import versions
-from ringdance.utils import RunError, say
+from ringdance.utils import RunError, write_line
 
 WARMUP_STEPS = 3
 _MESSAGE_BYTES = (2**10, 2**16, 2**20, 2**23)
@@ -33,14 +34,14 @@ _MESSAGE_REPEATS = 9
 _RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge.
 
 
-def _endless(job: Job) -> Iterator[Batch]:
+def _endless(trainer: Trainer) -> Iterator[Batch]:
     """From the run's last epoch on, where growing images have their final size."""
-    epochs = itertools.count(job.settings.epochs - 1)
-    return HEARTBEAT.beating(batch for epoch in epochs for batch in job.batches.train(epoch, 0))
+    epochs = itertools.count(trainer.settings.epochs - 1)
+    return HEARTBEAT.beating(batch for epoch in epochs for batch in trainer.batches.train(epoch, 0))
 
 
 def _time_steps(
-    job: Job, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
+    trainer: Trainer, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
 ) -> tuple[float, float]:
     """The mean seconds of a step, and of its wait for data."""
     waits: list[float] = []
@@ -52,24 +53,25 @@ def _time_steps(
             waits.append(time.perf_counter() - asked)
             yield batch
 
-    prefetched = job.strategy.prefetching(timed())
+    prefetched = trainer.step.prefetching(timed())
     for batch in itertools.islice(prefetched, WARMUP_STEPS):
         step(batch)
-    job.group.barrier()
+    trainer.group.barrier()
     waits.clear()
-    began = clock(job.strategy.device)
+    began = clock(trainer.step.device)
     for batch in itertools.islice(prefetched, count):
         step(batch)
-    return (clock(job.strategy.device) - began) / count, sum(waits) / count
+    return (clock(trainer.step.device) - began) / count, sum(waits) / count
 
 
-def _compute_seconds(job: Job, batch: Batch, count: int) -> float:
+def _compute_seconds(trainer: Trainer, batch: Batch, count: int) -> float:
     """All ranks step at once, as before, but each by itself and on one batch."""
     plain = {"strategy": "allreduce", "step_in_backward": False, "use_adasum": False}
-    alone = TrainStep(job.strategy.model, job.settings.model_copy(update=plain), SoloGroup())
-    alone.steps_taken = job.strategy.steps_taken
+    settings = trainer.settings.model_copy(update=plain)
+    alone = TrainStep(trainer.step.model, settings, SoloGroup(), loss=trainer.step.loss)
+    alone.steps_taken = trainer.step.steps_taken
     step = functools.partial(alone.step, rate=_RATE)
-    return _time_steps(job, HEARTBEAT.beating(itertools.repeat(batch)), step, count)[0]
+    return _time_steps(trainer, HEARTBEAT.beating(itertools.repeat(batch)), step, count)[0]
 
 
 def _peak_mib(device: torch.device) -> dict[str, float]:
@@ -79,20 +81,20 @@ def _peak_mib(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-def time_training(job: Job, count: int) -> dict[str, Any]:
-    strategy, group, batches = job.strategy, job.group, _endless(job)
+def time_training(trainer: Trainer, count: int) -> dict[str, Any]:
+    strategy, group, batches = trainer.step, trainer.group, _endless(trainer)
     # Late in the run, where PowerSGD compresses and a whitening layer's bias rests.
-    strategy.steps_taken = job.settings.epochs * job.start.progress.steps_per_epoch
-    step, data = _time_steps(job, batches, functools.partial(strategy.step, rate=_RATE), count)
+    strategy.steps_taken = trainer.settings.epochs * trainer.plan.progress.steps_per_epoch
+    step, data = _time_steps(trainer, batches, functools.partial(strategy.step, rate=_RATE), count)
     peaks = _peak_mib(strategy.device)
     with strategy.pooled_model():  # It ends any exchange that gossip has in flight.
         pass
-    alone = _compute_seconds(job, next(batches), count) if group.size > 1 else step - data
+    alone = _compute_seconds(trainer, next(batches), count) if group.size > 1 else step - data
     everyone = group.allgather_object({"step": step, "data": data, "compute": alone} | peaks)
     slowest = {name: max(own[name] for own in everyone) for name in everyone[0]}
     compute = min(slowest["compute"], slowest["step"] - slowest["data"])
     return {
-        "images_per_second": job.settings.global_batch_size / slowest["step"],
+        "images_per_second": trainer.settings.global_batch_size / slowest["step"],
         "step_seconds": slowest["step"],
         "data_seconds": slowest["data"],
         "compute_seconds": compute,
@@ -107,29 +109,29 @@ def time_training(job: Job, count: int) -> dict[str, Any]:
     }
 
 
-def time_input(job: Job, count: int) -> dict[str, Any]:
-    seconds, _ = _time_steps(job, _endless(job), lambda batch: None, count)
+def time_input(trainer: Trainer, count: int) -> dict[str, Any]:
+    seconds, _ = _time_steps(trainer, _endless(trainer), lambda batch: None, count)
     return {
-        "images_per_second": job.settings.global_batch_size / seconds,
-        "uses_workers": job.batches.loader is not None,
+        "images_per_second": trainer.settings.global_batch_size / seconds,
+        "uses_workers": trainer.batches.loader is not None,
     }
 
 
 def measure(group: Group, what: str, count: int, flags: Overrides) -> None:
-    with prepared(flags, group) as job, HEARTBEAT.doing("timing", patient=True):
-        result = (time_input if what == "input" else time_training)(job, count)
-        device = job.strategy.device
+    with open_trainer(flags, group) as trainer, HEARTBEAT.doing("timing", patient=True):
+        result = (time_input if what == "input" else time_training)(trainer, count)
+        device = trainer.step.device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         about = {
             "ranks": group.size,
-            "global_batch_size": job.settings.global_batch_size,
+            "global_batch_size": trainer.settings.global_batch_size,
             "threads": torch.get_num_threads(),
             "device": hardware,
-            "settings": job.settings.model_dump(exclude_none=True),
+            "settings": trainer.settings.model_dump(exclude_none=True),
             "versions": versions(),
         }
         if group.rank == 0:
-            say(f"{MARK}{json.dumps(about | result)}")
+            write_line(f"{MARK}{json.dumps(about | result)}")
 
 
 def main() -> int:
@@ -138,11 +140,11 @@ def main() -> int:
         flags = parse_flags(arguments)
     except RunError as error:
         return report_unconnected(error)
-    join: process.Join = functools.partial(join_as_launched, flags=flags)
+    join: Join = functools.partial(join_as_launched, flags=flags)
     if launcher_size() == 1:
         join = functools.partial(join_torch, None, None, False)
     work = functools.partial(measure, what=what, count=int(count), flags=flags)
-    return process.supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout)
+    return supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout)
 
 
 if __name__ == "__main__":

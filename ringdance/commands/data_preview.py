@@ -36,18 +36,18 @@ def run(options: argparse.Namespace) -> int:
     from ringdance.parallel import SoloGroup
     from ringdance.reports.thumbnails import contact_sheet, to_picture
     from ringdance.runtime.failures import AgreedFailure
-    from ringdance.training.preparation import prepared
+    from ringdance.training.run import open_trainer
 
     try:
-        with prepared(flags | {"dry_run": True}, SoloGroup()) as job:
-            if job.start.checkpoint is not None:  # Only now is a resumed run's data known.
-                refuse_training_data(options.out, job.settings.model_dump())
-            passes = (one for batch in job.batches.train(0, 0) for one in batch.passes)
+        with open_trainer(flags | {"dry_run": True}, SoloGroup()) as trainer:
+            if trainer.plan.checkpoint is not None:  # Only now is a resumed run's data known.
+                refuse_training_data(options.out, trainer.settings.model_dump())
+            passes = (one for batch in trainer.batches.train(0, 0) for one in batch.passes)
             samples = (pair for one in passes for pair in zip(*one, strict=True))
             pictures, captions = [], []
             for image, label in itertools.islice(samples, options.count):
-                pictures.append(to_picture(image, job.start.preprocessing))
-                captions.append(printable(job.batches.data.classes[int(label)]))
+                pictures.append(to_picture(image, trainer.plan.preprocessing))
+                captions.append(printable(trainer.batches.data.classes[int(label)]))
     except AgreedFailure as failure:
         raise failure.error from None
     with writing(options.out, options.overwrite) as file:

@@ -176,7 +176,7 @@ def run(_options: argparse.Namespace) -> int:
         return _show(_findings())
     # Not at the top: alone, the doctor must run even where the trainer's packages are missing.
     from ringdance.runtime.joining import join_as_launched
-    from ringdance.training.job import supervised
+    from ringdance.runtime.supervisor import supervised
 
     work = functools.partial(_on_ranks, share_gpu=getattr(_options, "share_gpu", False))
     return supervised(join_as_launched, work, _PROBE_TIMEOUT_SECONDS)

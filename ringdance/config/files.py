@@ -20,7 +20,10 @@ def _key(spelling: str) -> str:
     return spelling.lstrip("-").replace("-", "_")
 
 
-_NAMES = {_key(f): name for name in Options.model_fields for f in flags_of(name) if f[1] == "-"}
+SETTING_OF_KEY = {
+    _key(flag): name for name in Options.model_fields for flag in flags_of(name) if flag[1] == "-"
+}
+"""The setting behind each spelling, such as peak_lr behind lr."""
 
 
 def read_config(path: Path) -> Overrides:
@@ -50,7 +53,7 @@ def _parse(text: str, file: str) -> Overrides:
         )
     layer: Overrides = {}
     for spelling, value in entries.items():
-        name = _NAMES.get(_key(spelling), spelling)
+        name = SETTING_OF_KEY.get(_key(spelling), spelling)
         if name in layer:
             raise UserError(f"{file} sets {name} twice, once as {spelling}.\nRemove one of them.")
         layer[name] = value

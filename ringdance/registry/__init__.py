@@ -24,3 +24,16 @@ METRICS: Registry[Any] = Registry("metric", "--metrics", "metrics")
 METRICS.register("balanced_accuracy", "ringdance.objectives.balanced_accuracy:BalancedAccuracy")
 
 CALLBACKS: Registry[Any] = Registry("callback", "--callbacks", "callbacks")
+
+OPTIMIZERS: Registry[Any] = Registry("optimizer", "--optimizer", "optimizer")
+
+STRATEGIES: Registry[Any] = Registry("strategy", "--strategy", "strategy")
+
+register_model = NETWORKS.register
+register_dataset = DATASETS.register
+register_augmentation = AUGMENTATIONS.register
+register_loss = LOSSES.register
+register_metric = METRICS.register
+register_callback = CALLBACKS.register
+register_optimizer = OPTIMIZERS.register
+register_strategy = STRATEGIES.register

@@ -6,6 +6,7 @@ the user gave that very name, or its module as a plugin.
 
 import contextlib
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -62,6 +63,16 @@ def resolve(reference: str) -> Any:
             "After the colon, name a function or a class of that module."
         )
     return getattr(module, name)
+
+
+def instantiated(part: Any, description: str) -> Any:
+    """Return `part`, or if it is a class, an instance that is made without arguments."""
+    if not inspect.isclass(part):
+        return part
+    try:
+        return part()
+    except Exception as error:
+        raise users_code_failed(f"Making {description} without arguments", error) from error
 
 
 def import_users_module(name: str) -> ModuleType:

@@ -41,12 +41,16 @@ class Registry(Generic[Part]):
 
     def register(self, name: str, part: Part | str) -> None:
         """Add a part, or replace a user's earlier one. Text is a `module:name` to import later."""
-        if not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+        self.check_name(name)
+        self._parts[name] = part
+
+    def check_name(self, name: str) -> None:
+        """Raise a `UserError` unless `name` suits flags, file names and logs alike."""
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name):
             raise UserError(
                 f"A {self.kind} cannot be registered as {name!r}.\n"
                 "Begin the name with a letter, and use only letters, digits, dots, _ and -."
             )
-        self._parts[name] = part
 
     @contextlib.contextmanager
     def holding(self, name: str, part: Part) -> Iterator[str]:

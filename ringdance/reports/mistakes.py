@@ -19,7 +19,8 @@ from ringdance.parallel import SoloGroup
 from ringdance.reports.thumbnails import to_picture
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.precision import at_least_float32
-from ringdance.training.preparation import Job, prepared
+from ringdance.training.run import open_trainer
+from ringdance.training.trainer import Trainer
 
 _MOST_PICTURES = 24
 
@@ -60,8 +61,8 @@ def review(checkpoint: Path, typed: Overrides) -> Review:
     """On the run's own validation data, or on what `typed` names."""
     flags = {"resume": str(checkpoint), "evaluate": True, "enable_model_parallel": False}
     try:
-        with prepared(typed | flags, SoloGroup()) as job:
-            return _review(job)
+        with open_trainer(typed | flags, SoloGroup()) as trainer:
+            return _review(trainer)
     except AgreedFailure as failure:
         raise failure.error from None
 
@@ -77,11 +78,11 @@ def _names(batches: Batches) -> Iterator[str]:
 
 
 @torch.no_grad()
-def _review(job: Job) -> Review:
-    classes, names = job.batches.data.classes, enumerate(_names(job.batches))
-    found = Review(classes, job.start.progress.step)
-    with job.strategy.evaluation_model() as model, job.strategy.autocast():
-        for inputs, labels in job.batches.val():
+def _review(trainer: Trainer) -> Review:
+    classes, names = trainer.batches.data.classes, enumerate(_names(trainer.batches))
+    found = Review(classes, trainer.plan.progress.step)
+    with trainer.step.evaluation_model() as model, trainer.step.autocast():
+        for inputs, labels in trainer.batches.val():
             logits = at_least_float32(model(inputs))
             columns = (labels, logits.argmax(1), logits.softmax(1).amax(1))
             rows = zip(inputs, *(column.tolist() for column in columns), names, strict=False)
@@ -89,7 +90,7 @@ def _review(job: Job) -> Review:
                 found.answers[truth, answer] += 1
                 is_full = len(found.worst) == _MOST_PICTURES
                 if truth != answer and not (is_full and confidence <= found.worst[0].confidence):
-                    picture = to_picture(image, job.start.preprocessing)
+                    picture = to_picture(image, trainer.plan.preprocessing)
                     new = Mistake(
                         confidence, number, name, classes[truth], classes[answer], picture
                     )

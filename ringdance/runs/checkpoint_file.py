@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict, cast
 
 import torch
 
@@ -14,12 +14,40 @@ from ringdance.runs.checkpoint_layout import check_layout
 from ringdance.utils import UserError, atomic_write
 
 FORMAT_VERSION = 1
-Checkpoint = dict[str, Any]
+
+
+class Checkpoint(TypedDict, total=False):
+    """The sections of format 1. best.pt has those up to `head_files`, and last.pt all."""
+
+    format_version: int
+    model: dict[str, torch.Tensor]
+    classes: list[str]
+    preprocessing: dict[str, Any]
+    settings: dict[str, Any]
+    rate_rule: str
+    derivation: dict[str, Any]
+    progress: dict[str, Any]
+    data_digest: str
+    run_id: str
+    converted_norms: int
+    decoded_size: int | None
+    head_files: list[dict[str, Any]]
+
+    live_model: dict[str, torch.Tensor]
+    optimizer: dict[str, dict[str, torch.Tensor]]
+    powersgd: dict[str, Any]
+    loss_scale: dict[str, float] | None
+    skipped_steps: int
+    skips_in_a_row: int
+    report: dict[str, dict[str, float]]
+    callbacks: dict[str, Any]
+    ranks: list[dict[str, Any]]
+
 
 # What resuming needs beyond the model. best.pt is a checkpoint without these.
 _TRAINING_KEYS = (
     *("optimizer", "live_model", "loss_scale", "skipped_steps", "skips_in_a_row"),
-    *("report", "powersgd", "ranks"),
+    *("report", "callbacks", "powersgd", "ranks"),
 )
 
 
@@ -42,7 +70,7 @@ def portable(value: Any, copy: bool = False) -> Any:
 
 def best_part(content: Checkpoint) -> Checkpoint:
     """What best.pt holds of a checkpoint. It shares the tensors, but not the dicts around them."""
-    best = {key: value for key, value in content.items() if key not in _TRAINING_KEYS}
+    best = cast(Checkpoint, {k: v for k, v in content.items() if k not in _TRAINING_KEYS})
     best["model"] = dict(content["model"])
     model_files = [entry for entry in best.pop("head_files", ()) if entry["key"][0] == "model"]
     if model_files:

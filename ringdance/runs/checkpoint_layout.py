@@ -26,6 +26,9 @@ class _Part(BaseModel):
 
 
 class _Scores(_Part):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float]  # A run's further metrics.
+
     count: int
     correct1: int
     top1: float

@@ -83,9 +83,12 @@ def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[
 def _scalars(record: Record) -> dict[str, float]:
     scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
     train_group = "train" if record["kind"] == "step" else "train_epoch"
-    for key, group in (("train", train_group), ("val", "val"), ("val_tta", "val_tta")):
-        for name in ("loss", "top1", "top5"):
-            scalars[f"{group}/{name}"] = record.get(key, {}).get(name)
+    scalars[f"{train_group}/grad_norm"] = record.get("grad_norm")
+    groups = {"train": train_group, "val": "val", "val_tta": "val_tta", "logged": "logged"}
+    for key, group in groups.items():
+        for name, value in record.get(key, {}).items():
+            if key == "logged" or name not in ("count", "correct1"):
+                scalars[f"{group}/{name}"] = value
     return {tag: value for tag, value in scalars.items() if value is not None}
 
 

@@ -1,24 +1,43 @@
 """Where a run stands, its latest scores, and when it stops."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 
 @dataclass(frozen=True)
 class Scores:
-    """`top1` and `top5` in percent; `loss` is the mean cross-entropy without smoothing."""
+    """The result of one validation, of `count` images.
+
+    `top1` and `top5` are in percent, and `loss` is the mean cross-entropy without smoothing.
+    `metrics` are the further scores that the run has asked for.
+    """
 
     count: int
     correct1: int
     top1: float
     top5: float
     loss: float
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
+        further = "".join(f"  {name} {value:.4g}" for name, value in self.metrics.items())
         return (
             f"val loss {self.loss:.4f}  top-1 {self.top1:.2f}% ({self.correct1}/{self.count})  "
-            f"top-5 {self.top5:.2f}%"
+            f"top-5 {self.top5:.2f}%{further}"
         )
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return all scores side by side, as the run's files hold them."""
+        scores = asdict(self)
+        further = scores.pop("metrics")
+        return scores | further
+
+    @classmethod
+    def from_dict(cls, scores: dict[str, Any]) -> Self:
+        """Undo `as_dict`."""
+        further = dict(scores)
+        usual = {name: further.pop(name) for name in ("count", "correct1", "top1", "top5", "loss")}
+        return cls(**usual, metrics=further)
 
 
 @dataclass(frozen=True)
@@ -77,14 +96,19 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         state = asdict(self) | {"step": self.step}
         del state["is_best"]
-        if self.val_tta is None:
-            del state["val_tta"]
+        del state["val_tta"]
+        if self.val:
+            state["val"] = self.val.as_dict()
+        if self.val_tta:
+            state["val_tta"] = self.val_tta.as_dict()
         return state
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         known = {name: value for name, value in state.items() if name != "step"}
-        known |= {name: Scores(**state[name]) for name in ("val", "val_tta") if state.get(name)}
+        for name in ("val", "val_tta"):
+            if state.get(name):
+                known[name] = Scores.from_dict(state[name])
         return cls(**known)
 
 

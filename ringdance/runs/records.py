@@ -16,11 +16,10 @@ Record = dict[str, Any]
 _FILES = ("config.toml", "metrics.jsonl", "summary.json", "last.pt")
 # In a record or the summary. A number that was NaN is stored as null.
 _NUMBERS = (
-    *("epoch", "epochs", "lr", "best_top1"),
+    *("epoch", "epochs", "lr", "grad_norm", "best_top1"),
     *("images_per_second", "data_wait_fraction", "consensus_distance"),
 )
-_SECTIONS = ("train", "val", "val_tta")
-_SCORES = ("loss", "top1", "top5")
+_SECTIONS = ("train", "val", "val_tta", "logged")
 _LAST_STEP = 2**63 - 1  # As far as TensorBoard counts.
 
 
@@ -63,7 +62,7 @@ def _is_record(record: Any) -> bool:
 def _has_its_type(key: str, value: Any) -> bool:
     """A field that no reader relies on may hold anything."""
     if key in _SECTIONS:
-        return isinstance(value, dict) and all(_is_number(value.get(name)) for name in _SCORES)
+        return isinstance(value, dict) and all(map(_is_number, value.values()))
     return key not in _NUMBERS or _is_number(value)
 
 

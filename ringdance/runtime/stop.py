@@ -17,6 +17,8 @@ from ringdance.runtime.time_limit import slurm_seconds_left
 
 T = TypeVar("T")
 
+ASKED_BY_CALLBACK, TIME_LIMIT = "a callback", "the time limit"
+
 # Kept back from the time limit for closing down: a share of it, within these seconds.
 _SPARE_SHARE, _LEAST_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.05, 3.0, 60.0
 
@@ -31,7 +33,7 @@ class StopController:
         self.cause: str | None = None
         self._group, self._lead_steps = group, without_waiting(group, lead_steps)
         self._votes = DeferredSums(group, "alarms", self._lead_steps)
-        self._save_is_due = self._was_cut_short = False
+        self._save_is_due = self._was_cut_short = self._is_asked = False
         self._save_seconds = self._step_seconds = 0.0
         self._save_interval = 60 * stopping.checkpoint_minutes or math.inf
         self._step_ended = now = time.monotonic()
@@ -48,7 +50,19 @@ class StopController:
     def _own_cause(self) -> str | None:
         needed = 2 * self._save_seconds + (self._lead_steps + 2) * self._step_seconds
         is_late = time.monotonic() + needed >= self._end
-        return HEARTBEAT.stop_cause or ("the time limit" if is_late else None)
+        if HEARTBEAT.stop_cause:
+            return HEARTBEAT.stop_cause
+        if self._is_asked:
+            return ASKED_BY_CALLBACK
+        return TIME_LIMIT if is_late else None
+
+    def ask(self) -> None:
+        """Vote to stop, on behalf of a callback. One rank may call it alone."""
+        self._is_asked = True
+
+    def agree_now(self) -> None:
+        """Find out at once whether any rank wants to stop."""
+        self.cause = self.cause or self._first_cause()
 
     def after_step(self, step: int, is_writing: bool = False, write_failed: bool = False) -> None:
         """The flags are of rank 0's timed save. A further save is what reports its failure."""
@@ -63,7 +77,7 @@ class StopController:
     def _count(self, votes: torch.Tensor) -> None:
         self._save_is_due |= bool(votes[1])
         if votes[0] and not self.cause:
-            self.cause = self._first_cause() or "the time limit"
+            self.cause = self._first_cause() or TIME_LIMIT
 
     def _first_cause(self) -> str | None:
         return next(filter(None, self._group.allgather_object(self._own_cause())), None)
@@ -84,7 +98,7 @@ class StopController:
         """After `until_raised`: whether no rank left batches out."""
         self._votes.flush()
         cut_short = any(self._group.allgather_object(self._was_cut_short))
-        self.cause = self.cause or self._first_cause()
+        self.agree_now()
         return not cut_short
 
     @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """What `--strategy` chooses: how the ranks' gradients become the next weights."""
 
-from ringdance.config.settings import Invocation
+from ringdance.config.settings import Invocation, Settings
 from ringdance.strategies.allreduce import Allreduce, StepInBackward
 from ringdance.strategies.base import Setup, Strategy
 from ringdance.strategies.gossip import GossipStrategy
 from ringdance.strategies.powersgd import PowerSgdStrategy
 from ringdance.strategies.wrapped import DataParallelStrategy, DdpStrategy
 from ringdance.strategies.zero import ZeroStrategy
+
+__all__ = ["Setup", "Strategy", "choose_strategy"]
 
 _BY_STRATEGY: dict[str, type[Strategy]] = {
     "allreduce": Allreduce,
@@ -16,14 +18,15 @@ _BY_STRATEGY: dict[str, type[Strategy]] = {
 }
 
 
-def make_strategy(setup: Setup, call: Invocation) -> Strategy:
-    if call.evaluate:  # No step is taken, so these ranks need not suit the run's strategy.
-        return Allreduce(setup)
-    if call.data_parallel:
-        return DataParallelStrategy(setup)
+def choose_strategy(settings: Settings, options: Invocation, rank_count: int) -> type[Strategy]:
+    """Return the class that combines the ranks' gradients, which is `Allreduce` by default."""
+    if options.evaluate:  # No step is taken, so these ranks need not suit the run's strategy.
+        return Allreduce
+    if options.data_parallel:
+        return DataParallelStrategy
     # One rank has no allreduce to hand over, or to step beside.
-    if call.engine == "ddp" and setup.group.size > 1:
-        return DdpStrategy(setup)
-    if setup.settings.step_in_backward and setup.group.size > 1:
-        return StepInBackward(setup)
-    return _BY_STRATEGY[setup.settings.strategy](setup)
+    if options.engine == "ddp" and rank_count > 1:
+        return DdpStrategy
+    if settings.step_in_backward and rank_count > 1:
+        return StepInBackward
+    return _BY_STRATEGY[settings.strategy]

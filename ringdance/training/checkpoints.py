@@ -1,11 +1,8 @@
 """What a checkpoint holds: taking it from the live run, and putting it back."""
 
 import contextlib
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -15,130 +12,160 @@ from ringdance import models
 from ringdance.data.batches import Batches
 from ringdance.data.images import ImageData
 from ringdance.parallel import Group, ShardedLogits
-from ringdance.runs.background_write import BackgroundWrite
-from ringdance.runs.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
+from ringdance.runs.checkpoint_file import Checkpoint, portable
 from ringdance.runs.earlier_norms import count_converted_norms
-from ringdance.runs.folder import RunFolder
-from ringdance.runs.head_files import remove_unused_folders
 from ringdance.runs.progress import Progress
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
 from ringdance.training.head_state import HeadState
-from ringdance.training.plan import RunPlan
-from ringdance.training.step import TrainStep, diverged
-from ringdance.training.train_metrics import TrainMetrics
+from ringdance.training.output import NoOutput, write_checkpoints
+from ringdance.training.overflow import diverged
+from ringdance.training.plan import BULKY_SECTIONS, RunPlan
+from ringdance.training.step import TrainStep
 from ringdance.utils import UserError
 
 _PROBE_IMAGES = 4
 
 
-@dataclass(frozen=True)
-class Checkpoints:
-    """All ranks call each method. Only rank 0 has a `folder`, and writes."""
+class Stateful(Protocol):
+    """A part of a run that saves its own state, in a section of the checkpoint."""
 
-    folder: RunFolder | None
-    start: RunPlan
-    batches: Batches
-    strategy: TrainStep
-    report: TrainMetrics
-    group: Group
-    writer: BackgroundWrite = field(default_factory=BackgroundWrite)
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, as tensors and plain values. All ranks call it."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from rank 0's state."""
+
+
+class Checkpointer:
+    """Saves and restores the model, the `step` and the other `parts`. All ranks call each method.
+
+    `parts` are named by their sections. To save something new, add it there.
+    """
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        batches: Batches,
+        step: TrainStep,
+        parts: Mapping[str, Stateful],
+        group: Group,
+        output: NoOutput,
+    ) -> None:
+        self._plan, self._batches, self._step, self._parts = plan, batches, step, parts
+        self._group, self._output = group, output
 
     def restore(self) -> None:
-        """Set up all but the model's shared weights, which the network already has."""
-        position = [self.start.resolved.settings.seed, self.group.rank, self.start.progress.step]
+        """Seed this rank, and load all of a resumed run but the weights, which the model has."""
+        plan = self._plan
+        position = [plan.settings.seed, self._group.rank, plan.progress.step]
         torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
-        self.strategy.steps_taken = self.start.progress.step
-        if self.start.checkpoint is not None:
+        self._step.steps_taken = plan.progress.step
+        if plan.checkpoint is not None:
+            self._broadcast_training_state(plan.checkpoint)
             with _loading_training_state():
-                self._load(self.start.checkpoint)
+                self._load_shared_state(plan.checkpoint)
+                # What is each rank's own, such as BatchNorm's statistics, suits no other number.
+                if len(plan.checkpoint["ranks"]) == self._group.size:
+                    self._load_own_state(plan.checkpoint)
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        device = self.strategy.device
-        for section in ("optimizer", "live_model"):
-            if head := self._head:
-                head.load(checkpoint, section, self.start.stored_head)
-        self.strategy.load_state_dict(checkpoint)
-        self.report.load_state_dict(checkpoint["report"])
+    def _broadcast_training_state(self, checkpoint: Checkpoint) -> None:
+        """As objects, so that the optimizer's state reaches every rank bit for bit."""
+        sections = cast(dict[str, Any], checkpoint)
+        names = sections.keys() & BULKY_SECTIONS - {"model"}
+        sections.update(self._group.broadcast_object({name: sections[name] for name in names}))
+
+    def _load_shared_state(self, checkpoint: Checkpoint) -> None:
+        head = self._head()
+        if head:
+            head.load(checkpoint, "optimizer", self._plan.stored_head)
+            head.load(checkpoint, "live_model", self._plan.stored_head)
+        sections = cast(dict[str, Any], checkpoint)
+        self._step.load_state_dict(sections)
+        for name, part in self._parts.items():
+            if name in sections:
+                part.load_state_dict(sections[name])
         if "live_model" in checkpoint:  # The average has already started from "model".
-            models.load_weights(self.strategy.model, checkpoint["live_model"])
-        if len(checkpoint["ranks"]) == self.group.size:
-            own = self.group.scatter_object(checkpoint["ranks"])
-            before = checkpoint["settings"].get("strategy", "allreduce")
-            self.strategy.load_own_state(own, before == self.start.resolved.settings.strategy)
-            torch.set_rng_state(own["random"]["cpu"])
-            if device.type == "cuda" and "cuda" in own["random"]:
-                torch.cuda.set_rng_state(own["random"]["cuda"], device)
+            models.load_weights(self._step.model, checkpoint["live_model"])
 
-    @property
+    def _load_own_state(self, checkpoint: Checkpoint) -> None:
+        own, device = self._group.scatter_object(checkpoint["ranks"]), self._step.device
+        stored_strategy = checkpoint["settings"].get("strategy", "allreduce")
+        self._step.load_own_state(own, stored_strategy == self._plan.settings.strategy)
+        torch.set_rng_state(own["random"]["cpu"])
+        if device.type == "cuda" and "cuda" in own["random"]:
+            torch.cuda.set_rng_state(own["random"]["cuda"], device)
+
     def _head(self) -> HeadState | None:
-        return HeadState.of(self.strategy.model, self.start.resolved.settings, self.group)
+        return HeadState.of(self._step.model, self._plan.settings, self._group)
 
     def save(self, progress: Progress, in_background: bool = False) -> None:
-        """In the background, it returns once rank 0 has a copy in host memory."""
+        """Gather the run's state, which rank 0 writes. It changes nothing in the live run.
+
+        In the background, it returns once rank 0 has a copy in host memory.
+        """
         with HEARTBEAT.doing("saving", patient=True):
-            with fail_together(self.group):
-                self.writer.finish()
-            self._save(progress, in_background)
+            with fail_together(self._group):
+                self._output.writer.finish()
+            training_state = self._training_state()
+            with self._step.evaluation_model() as model:
+                content = self._scored_model(model, progress)
+                cast(dict[str, Any], content).update(self._step.state_dict() | training_state)
+                head = self._head()
+                if head and head.needs_collecting:
+                    head.collect(content, self._output.checkpoint_folder, progress.step)
+                with fail_together(self._group):
+                    if self._group.rank == 0:
+                        self._refuse_diverged(model, content, progress)
+                    write_checkpoints(self._output, content, progress.is_best, in_background)
 
-    def _save(self, progress: Progress, in_background: bool) -> None:
-        ranks = self.group.gather_object(self._own_state())
-        report, live = self.report.state_dict(), self._live_model()
-        with self.strategy.evaluation_model() as model:
-            scored = self._scored_model(model, progress)
-            content: Checkpoint = (
-                scored | self.strategy.state_dict() | live | {"report": report, "ranks": ranks}
-            )
-            if (head := self._head) and head.needs_collecting:
-                head.collect(content, self.folder, progress.step)
-            with fail_together(self.group):
-                if self.folder:
-                    self._refuse_diverged(model, content["model"], progress)
-                    content = portable(content, copy=in_background)
-                    write = functools.partial(_write, self.folder, content, progress.is_best)
-                    if in_background:
-                        self.writer.start(write)
-                    else:
-                        write()
-
-    def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
-        resolved, data = self.start.resolved, self.batches.data
-        return {
-            "model": model.state_dict(),
-            "classes": data.classes,
-            "preprocessing": self.start.preprocessing.describe(),
-            "settings": resolved.settings.model_dump(exclude_none=True),
-            "rate_rule": resolved.rate_rule,
-            "derivation": resolved.derivation,
-            "progress": progress.state_dict(),
-            "data_digest": data.digest,
-            "run_id": self.start.run_id,
-            "converted_norms": count_converted_norms(model),
-            "decoded_size": data.image_size if isinstance(data, ImageData) else None,
-        }
-
-    def _live_model(self) -> Checkpoint:
-        """The weights that training goes on from, if they are not the scored ones."""
-        if not self.strategy.average:
-            return {}
-        with self.strategy.pooled_model() as model:
-            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-            return {"live_model": {n: buffers.get(n, t) for n, t in model.state_dict().items()}}
+    def _training_state(self) -> dict[str, Any]:
+        """The sections that must be taken before the model is swapped for the scored one."""
+        sections: dict[str, Any] = {"ranks": self._group.gather_object(self._own_state())}
+        for name, part in self._parts.items():
+            state = part.state_dict()
+            if state:
+                sections[name] = state
+        if self._step.average:  # Training goes on from other weights than the scored ones.
+            with self._step.pooled_model() as model:
+                live = model.state_dict()
+                for name, buffer in model.named_buffers():
+                    if name in live:
+                        live[name] = buffer.clone()
+                sections["live_model"] = live
+        return sections
 
     def _own_state(self) -> dict[str, Any]:
         random = {"cpu": torch.get_rng_state()}
-        if self.strategy.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(self.strategy.device)
+        if self._step.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(self._step.device)
         # A copy: the live tensors are pooled and swapped before the file is written.
-        return portable(self.strategy.own_state() | {"random": random}, copy=True)
+        return portable(self._step.own_state() | {"random": random}, copy=True)
+
+    def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
+        resolved, data = self._plan.resolved, self._batches.data
+        return Checkpoint(
+            model=model.state_dict(),
+            classes=data.classes,
+            preprocessing=self._plan.preprocessing.describe(),
+            settings=resolved.settings.model_dump(exclude_none=True),
+            rate_rule=resolved.rate_rule,
+            derivation=resolved.derivation,
+            progress=progress.state_dict(),
+            data_digest=data.digest,
+            run_id=self._plan.run_id,
+            converted_norms=count_converted_norms(model),
+            decoded_size=data.image_size if isinstance(data, ImageData) else None,
+        )
 
     @torch.no_grad()
-    def _refuse_diverged(self, model: nn.Module, state: Checkpoint, progress: Progress) -> None:
+    def _refuse_diverged(self, model: nn.Module, content: Checkpoint, progress: Progress) -> None:
         # Skipped steps keep exploded weights finite, so the outputs must be tried as well.
-        output = model(self.batches.first_inputs(_PROBE_IMAGES))
-        output = output.features if isinstance(output, ShardedLogits) else output
-        if not all(tensor.isfinite().all() for tensor in (*state.values(), output)):
+        output = model(self._batches.first_inputs(_PROBE_IMAGES))
+        if isinstance(output, ShardedLogits):
+            output = output.features
+        if not all(tensor.isfinite().all() for tensor in (*content["model"].values(), output)):
             raise diverged(progress.step)
 
 
@@ -155,18 +182,3 @@ def _loading_training_state() -> Iterator[None]:
             f"The checkpoint's training state does not fit its own settings ({detail}).\n"
             "Name an unchanged checkpoint, or start a new run from this one with --weights."
         ) from error
-
-
-def _write(folder: RunFolder, content: Checkpoint, is_best: bool) -> None:
-    with folder.writing():
-        if is_best:
-            write_checkpoint(folder.best, best_part(content))
-        write_checkpoint(folder.last, content, folder.previous)
-        if not folder.is_staged:
-            note_last_save(folder.last, content["progress"]["step"])
-        remove_unused_folders(folder.path)
-
-
-def note_last_save(file: Path, step: int) -> None:
-    """For the watchdog, which says what is kept as soon as a signal comes."""
-    HEARTBEAT.last_save = f"step {step} in {file}"

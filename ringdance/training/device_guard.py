@@ -1,7 +1,6 @@
 """Skipping a step on the device itself, so that the host need not wait to see the gradient."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from ringdance.optim.sutskever import SutskeverSGD
 from ringdance.parallel import in_memory_order
 from ringdance.runtime.late_read import LateRead
 from ringdance.strategies.base import gradients_of
+from ringdance.training.overflow import SkipResult
 
 DEVICES = {"cuda"}
 """On a CPU the answer costs no wait, and the plain way is cheaper."""
@@ -44,48 +44,47 @@ def _flat(tensor: Tensor) -> Tensor:
     return in_memory_order(tensor.detach())
 
 
-class SkipResult(NamedTuple):
-    """On a step that was taken at the loss scale `scale`."""
-
-    skipped: bool
-    scale: float
-
-
 class DeviceGuard:
-    """The host learns of a skip one step later, when the device has long decided."""
+    """The `OverflowGuard` for GPUs. The host learns of a skip in the next step, without waiting."""
 
-    def __init__(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
-        self._optimizer, self._parameters = optimizer, parameters
-        self.checks_left = CHECKED_STEPS
-        self._open: tuple[LateRead, float] | None = None
+    steps_late = 1
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: Sequence[Tensor], buffers: Sequence[Tensor] = ()
+    ) -> None:
+        self._optimizer, self._parameters, self._buffers = optimizer, parameters, buffers
+        self._buffers_before = Snapshot([])
+        self._unread: tuple[LateRead, float] | None = None
 
     @staticmethod
     def serves(optimizer: Optimizer, device: torch.device) -> bool:
+        """Whether `device` gains by this guard, and a step of `optimizer` can be undone there."""
         known = (
             part.defaults.get("fused") or type(part) in _STATE_NAMES for part in optimizer.parts
         )
         return device.type in DEVICES and all(known)
 
+    def begin_step(self) -> None:
+        self._buffers_before = Snapshot(self._buffers)
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm(gradients_of(self._parameters), foreach=True)
+
     @torch.no_grad()
-    def update(self, scale: float, largest_norm: float, buffers: Snapshot) -> Tensor:
-        """Step, unless the gradient is not finite. Returns whether it was skipped."""
-        gradients = gradients_of(self._parameters)
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / scale
+    def step_unless_overflow(self, norm: Tensor, factor: Tensor | float, sums: Tensor) -> Tensor:
         skipped = ~norm.isfinite()
-        if largest_norm:
-            torch._foreach_mul_(gradients, (largest_norm / (norm + 1e-6)).clamp(max=1) / scale)
-        elif scale != 1:
-            torch._foreach_mul_(gradients, 1 / scale)
+        if isinstance(factor, Tensor) or factor != 1:
+            torch._foreach_mul_(gradients_of(self._parameters), factor)
         for part in self._optimizer.parts:
             _step_unless(skipped, part)
-        buffers.restore_if(skipped)
+        self._buffers_before.restore_if(skipped)
+        sums.masked_fill_(skipped, 0)
         return skipped
 
-    def swap_verdict(self, skipped: Tensor | None = None, scale: float = 1.0) -> SkipResult | None:
-        """Ask for this step's verdict, if one is given, and return the one before."""
-        earlier, self._open = self._open, None
+    def read_skip(self, skipped: Tensor | None = None, scale: float = 1.0) -> SkipResult | None:
+        earlier, self._unread = self._unread, None
         if skipped is not None:
-            self._open = LateRead(skipped), scale
+            self._unread = LateRead(skipped), scale
         if earlier is None:
             return None
         read, scale = earlier
@@ -95,9 +94,8 @@ class DeviceGuard:
 def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:
     weights = [p for group in part.param_groups for p in group["params"] if p.grad is not None]
     # A first step that is skipped must leave zeros, where fused SGD would leave raw memory.
-    if (name := _STATE_NAMES.get(type(part))) and (
-        part.defaults["momentum"] or not part.defaults.get("fused")
-    ):
+    name = _STATE_NAMES.get(type(part))
+    if name and (part.defaults["momentum"] or not part.defaults.get("fused")):
         for weight in weights:
             if part.state[weight].get(name) is None:
                 part.state[weight][name] = torch.zeros_like(weight)

@@ -1,4 +1,4 @@
-"""The guard's self-check: its step and its skip beside the host's, on a run's real gradients."""
+"""Choosing the overflow guard. The one for GPUs must first match the host's on real gradients."""
 
 import copy
 import math
@@ -6,16 +6,72 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringdance.models import first_line
 from ringdance.optim.optimizers import Optimizer
-from ringdance.strategies.base import gradient_norm, gradients_of, scale_gradients
-from ringdance.training.device_guard import DeviceGuard, Snapshot
+from ringdance.strategies.base import Strategy, gradient_norm, gradients_of, scale_gradients
+from ringdance.parallel import Group, ShardedLinear
+from ringdance.training import device_guard
+from ringdance.training.device_guard import DeviceGuard
+from ringdance.training.overflow import HostGuard, OverflowGuard, SkipCounter, clip_factor
+from ringdance.utils import warn
 
 # The two ways round the gradient's factor differently, and Muon magnifies that.
 _TOLERATED_SHARE_OF_UPDATE = 0.01
 _TOLERATED_ROUNDINGS = 4
+
+
+class GuardChoice:
+    """Holds the guard in use, and falls back to the host's if the device's fails its check."""
+
+    def __init__(
+        self,
+        on_host: HostGuard,
+        model: nn.Module,
+        strategy: Strategy,
+        skips: SkipCounter,
+        group: Group,
+    ) -> None:
+        self._on_host, self._strategy, self._skips, self._group = on_host, strategy, skips, group
+        self.current: OverflowGuard = on_host
+        self._checks_left = 0
+        is_sharded = any(isinstance(layer, ShardedLinear) for layer in model.modules())
+        is_plain = strategy.steps_plainly and not is_sharded
+        if is_plain and DeviceGuard.serves(strategy.optimizer, strategy.parameters[0].device):
+            buffers = list(model.buffers())
+            self.current = DeviceGuard(strategy.optimizer, strategy.parameters, buffers)
+            self._checks_left = device_guard.CHECKED_STEPS
+
+    def begin_step(self) -> None:
+        """Prepare each guard that may end this step."""
+        self.current.begin_step()
+        if self._checks_left:
+            self._on_host.begin_step()
+
+    def choose(self, scale: float, largest_norm: float) -> OverflowGuard:
+        """Return the guard for this step, once the gradients are reduced. All ranks call it."""
+        if self._checks_left and not self._passes_check(scale, largest_norm):
+            self._skips.count(self.current.read_skip())
+            self.current, self._checks_left = self._on_host, 0
+        return self.current
+
+    def _passes_check(self, scale: float, largest_norm: float) -> bool:
+        """The answer is the same on all ranks, since the two guards differ in their rounding."""
+        check = GuardCheck(self._strategy.optimizer, self._strategy.parameters, scale, largest_norm)
+        results = self._group.allgather_object((check.fault(), check.is_complete))
+        for rank, (fault, _) in enumerate(results):
+            if fault:
+                if self._group.rank == 0:
+                    warn(
+                        f"the step that skips on the device failed its self-check on rank {rank}: "
+                        f"{fault}. The run falls back to reading each gradient's norm on the "
+                        "host, which is slower."
+                    )
+                return False
+        if all(is_complete for _, is_complete in results):
+            self._checks_left -= 1
+        return True
 
 
 class _State(NamedTuple):
@@ -62,33 +118,33 @@ class GuardCheck:
 
     def _fault_in_skip(self) -> str | None:
         gradients_of(self._parameters)[-1].fill_(math.nan)
-        return self._fault_of_gate(expected=self._before, must_skip=True)
+        return self._fault_of_guard(expected=self._before, must_skip=True)
 
     def _fault_in_step(self) -> str | None:
         self._restore()
-        clipping = 1.0
-        if self._largest_norm:
-            clipping = min(1.0, self._largest_norm / (self._norm + 1e-6))
-        scale_gradients(self._parameters, clipping / self._scale)
+        scale_gradients(self._parameters, clip_factor(self._norm, self._largest_norm) / self._scale)
         self._optimizer.step()
         expected = self._state()
         self._restore()
-        return self._fault_of_gate(expected, must_skip=False)
+        return self._fault_of_guard(expected, must_skip=False)
 
-    def _fault_of_gate(self, expected: _State, must_skip: bool) -> str | None:
-        gate = DeviceGuard(self._optimizer, self._parameters)
+    def _fault_of_guard(self, expected: _State, must_skip: bool) -> str | None:
         # It stands for BatchNorm's statistics, which the forward pass changes and a skip restores.
         statistic = self._parameters[0].new_zeros(1)
-        snapshot = Snapshot([statistic])
+        guard = DeviceGuard(self._optimizer, self._parameters, [statistic])
+        guard.begin_step()
         statistic.add_(1)
-        gate.swap_verdict(gate.update(self._scale, self._largest_norm, snapshot))
-        verdict = gate.swap_verdict()
+        norm = guard.gradient_norm() / self._scale
+        factor = clip_factor(norm, self._largest_norm) / self._scale
+        guard.read_skip(guard.step_unless_overflow(norm, factor, statistic.clone()))
+        result = guard.read_skip()
         occasion = "a gradient of NaN" if must_skip else "a finite gradient"
-        if verdict is None or verdict.skipped != must_skip:
+        if result is None or result.skipped != must_skip:
             return f"it misjudged {occasion}"
         if statistic.item() != (0 if must_skip else 1):
             return f"the buffers were wrong after {occasion}"
-        if name := _first_difference(self._state(), expected, self._before):
+        name = _first_difference(self._state(), expected, self._before)
+        if name:
             return f"{name} was wrong after {occasion}"
         return None
 

@@ -23,7 +23,7 @@ from ringdance.runs.head_files import (
     remove_unused_folders,
 )
 from ringdance.runtime.failures import fail_together
-from ringdance.training.step import diverged
+from ringdance.training.overflow import diverged
 from ringdance.utils import UserError
 
 LARGEST_INLINE_BYTES = 256 * 2**20

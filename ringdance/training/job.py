@@ -1,113 +1,131 @@
-"""A process's life around its work: signals, the watchdog, the group of ranks, the exit code."""
+"""The steps from the flags to a run that is ready to train. All ranks take each of them.
+
+They check all settings and write nothing. `run.open_trainer` and main_horovod.py show their order.
+"""
 
 import contextlib
-import os
-import signal
-import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
 
 from ringdance.config.foreign_flags import Launch
-from ringdance.config.settings import Overrides, Stopping, pick
-from ringdance.runtime.ancestry import Lineage
-from ringdance.runtime.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
+from ringdance.config.resolve import Ranks, combine_typed, users_code
+from ringdance.config.settings import Invocation, Overrides, Stopping, pick
+from ringdance.data.batches import Batches
+from ringdance.kernels import library
+from ringdance.parallel import Group
+from ringdance.runs.placement import data_behind_resume
+from ringdance.runtime.cpu import keep_freed_memory
+from ringdance.runtime.device import take_hardware
+from ringdance.runtime.failures import fail_together, from_first_rank
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.joining import join_torch
-from ringdance.runtime.rendezvous import find_rendezvous
-from ringdance.runtime.signals import catching_signals, keeping_signals, stop_signals
-from ringdance.runtime.watchdog import Watchdog
-from ringdance.utils import RunError, say
-
-if TYPE_CHECKING:
-    from ringdance.parallel import Group
-
-Join = Callable[[Watchdog], "Group"]
-
-
-def supervised(
-    join: Join, work: Callable[["Group"], object], stall_seconds: float, is_spawned: bool = False
-) -> int:
-    HEARTBEAT.reset()
-    HEARTBEAT.stall_seconds = stall_seconds
-    with catching_signals() as new_signals, Watchdog(new_signals, Lineage(is_spawned)) as watchdog:
-        try:
-            with keeping_signals():
-                group = join(watchdog)
-        except RunError as error:
-            failure = error
-        except KeyboardInterrupt:
-            say(INTERRUPTED_EARLY, sys.stderr)
-            os._exit(1)  # A library that is half started may hang at exit.
-        else:
-
-            def watched() -> object:
-                watchdog.attach(group)
-                return work(group)
-
-            return run_guarded(group, watched, watchdog.detach)
-    return report_unconnected(failure)  # Outside, where the launcher's signal ends it in silence.
+from ringdance.runtime.precision import wants_kernels
+from ringdance.runtime.same_job import refuse_differing_ranks
+from ringdance.strategies import Strategy
+from ringdance.strategies.transport import warn_of_slow_transport
+from ringdance.training.compiling import compile_training
+from ringdance.training.conversions import convert_to_kernels
+from ringdance.training.input import make_batches, share_data
+from ringdance.training.loss import make_loss
+from ringdance.training.model import prepare_model
+from ringdance.training.output import NoOutput, RunOutput
+from ringdance.training.plan import RunPlan, decide_plan
+from ringdance.training.step import TrainStep
+from ringdance.utils import quietly
 
 
-def train(flags: Overrides, join: Join, is_spawned: bool = False) -> int:
-    def work(group: "Group") -> int:
-        from ringdance.training.run import run  # Guarded too: it may fail on one host alone.
+@dataclass(frozen=True)
+class Job:
+    """One call of the trainer, on one rank.
 
-        return run(flags, group)
+    `flags` are as this rank got them, and `typed` are rank 0's, merged with its --config files.
+    What is added to `cleanup` is undone when the job ends.
+    """
 
-    return supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout, is_spawned)
+    flags: Overrides
+    typed: Overrides
+    options: Invocation
+    stopping: Stopping
+    group: Group
+    cleanup: ExitStack
 
-
-def train_on_torch(flags: Overrides, per_node: int = 1, place: int = 0) -> int:
-    """As one of the node's `per_node` ranks, or alone if no launcher has started others."""
-    launch, on_cpus = flags.get("launch", Launch()), flags.get("device") == "cpu"
-
-    def join(watchdog: Watchdog) -> "Group":
-        meeting = find_rendezvous(launch, per_node, place)
-        return join_torch(meeting, launch.dist_backend, on_cpus, watchdog)
-
-    return train(flags, join, is_spawned=per_node > 1)
-
-
-def train_on_each_gpu(flags: Overrides, count: int | None = None) -> int:
-    """--multiprocessing-distributed: this process is the launcher of its node's ranks."""
-    import torch.multiprocessing
-
-    if count is None:
-        count = _ranks_of_this_node(flags)
-    if count < 2:
-        return train_on_torch(flags)
-    find_rendezvous(flags.get("launch", Launch()), count)  # To refuse a mistake once.
-    ranks = torch.multiprocessing.start_processes(_spawned, (flags, count), count, join=False)
-
-    def pass_on(number: int, _: object) -> None:
-        for process in ranks.processes:
-            with contextlib.suppress(OSError):
-                if process.is_alive():
-                    os.kill(process.pid, number)
-
-    for number in stop_signals():
-        signal.signal(number, pass_on)
-    try:
-        while not ranks.join(grace_period=3):
-            pass
-    except torch.multiprocessing.ProcessExitedException as ended:
-        if ended.exit_code < 0:
-            say(f"error: Local {ended}.\n--resume goes on from the last save.", sys.stderr)
-        return max(1, ended.exit_code)
-    return 0
+    @property
+    def named_files(self) -> list[Path]:
+        """The inputs that are named beside the data and the resumed run."""
+        names = [*self.flags.get("config", []), *map(self.typed.get, ("weights", "val_labels"))]
+        return [Path(name) for name in names if name]
 
 
-def _ranks_of_this_node(flags: Overrides) -> int:
-    from ringdance.runs.early_settings import typed_settings
-    from ringdance.runtime.device import refuse_unseen_gpus
-    from ringdance.runtime.gpu_problems import usable_gpu_count
+@contextlib.contextmanager
+def open_job(flags: Overrides, group: Group) -> Iterator[Job]:
+    """Give all ranks the same options, and clean up when the block ends."""
+    refuse_differing_ranks(flags, group)
+    typed = from_first_rank(group, lambda: data_behind_resume(combine_typed(flags)))
+    options, stopping = Invocation(**pick(typed, Invocation)), Stopping(**pick(typed, Stopping))
+    HEARTBEAT.stall_seconds = stopping.stall_timeout
+    with quietly(options.quiet), ExitStack() as cleanup:
+        yield Job(flags, typed, options, stopping, group, cleanup)
 
-    if typed_settings(flags).get("device") == "cpu":
-        return 0
-    # Here already: this node would start too few ranks, and the others would wait for the rest.
-    refuse_unseen_gpus()
-    return usable_gpu_count()
+
+def pin_device(job: Job) -> torch.device:
+    """Give this rank the GPU of its local rank, or its share of the host's cores."""
+    own_gpu = job.flags.get("launch", Launch()).gpu
+    return take_hardware(job.options.device, job.group, own_gpu, job.options.share_gpu)
 
 
-def _spawned(place: int, flags: Overrides, per_node: int) -> None:
-    sys.exit(train_on_torch(flags, per_node, place))
+def open_output(job: Job) -> RunOutput:
+    """Make rank 0's output. It touches no file until the run begins."""
+    return job.cleanup.enter_context(RunOutput(job.options, job.named_files))
+
+
+def plan_run(
+    job: Job, output: NoOutput, ranks: Ranks, device: torch.device
+) -> tuple[RunPlan, Batches]:
+    """Read the data, and scale the batch and the learning rate for `ranks`.
+
+    Rank 0 decides, and the other ranks get its plan. Each gets its own batches.
+    """
+    group = job.group
+    with fail_together(group):
+        # Only now, so that what a user's module puts on "cuda" lands on this rank's GPU.
+        job.cleanup.enter_context(users_code(job.typed))
+    own_plan = shared_plan = data = None
+    with fail_together(group):
+        if isinstance(output, RunOutput):
+            output.placement.look()
+            own_plan, data = decide_plan(job.typed, output.placement, ranks, group, device)
+            shared_plan = own_plan.for_all_ranks()
+    plan: RunPlan = group.broadcast_object(shared_plan)
+    if own_plan:
+        plan = own_plan  # It also has the weights to start from.
+    data = share_data(data, plan.settings, job.options, group)
+    batches = make_batches(plan, data, job.options, group, device)
+    job.cleanup.callback(batches.close)
+    keep_freed_memory()
+    return plan, batches
+
+
+def build_step(
+    job: Job, plan: RunPlan, batches: Batches, model: nn.Module, strategy: type[Strategy]
+) -> TrainStep:
+    """Join the model with its loss and optimizer, and with the `strategy` that reduces gradients."""
+    settings, options, group = plan.settings, job.options, job.group
+    device = next(model.parameters()).device
+    if not plan.will_train:
+        # Validation uses neither, so it must not need a user's code for them.
+        settings = settings.model_copy(update={"loss": "cross_entropy", "optimizer": "sgd"})
+    prepare_model(model, plan, batches, group)
+    with fail_together(group):
+        loss = make_loss(settings, batches, device)
+    if wants_kernels(settings, options, device) and not options.dry_run:
+        library.while_building = lambda: HEARTBEAT.doing("compiling", patient=True)
+        convert_to_kernels(model, settings, options, group, max(batches.plan.pass_sizes))
+    step = TrainStep(model, settings, group, plan.progress.steps_per_epoch, options, loss, strategy)
+    step.is_compiled = compile_training(model, settings, options, group, device)
+    if plan.will_train:
+        warn_of_slow_transport(settings, step.strategy, group, device)
+    return step

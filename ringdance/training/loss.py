@@ -1,36 +1,162 @@
-"""The training loss of one forward pass, with the counts that are logged beside it."""
+"""The training loss of a micro-batch, with the counts of right answers that are logged beside it.
 
+A loss is a function `(logits, targets)` that returns one value for each sample. It gets any of
+`inputs`, `class_counts` and `label_smoothing` too, if it has a further argument of that name.
+"""
+
+import copy
 import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ringdance.data.batches import MicroBatch
+from ringdance.config.settings import Settings
+from ringdance.data.batches import Batches, MicroBatch
+from ringdance.objectives.cross_entropy import cross_entropy
 from ringdance.parallel import ShardedLogits
-from ringdance.runtime.precision import at_least_float32
+from ringdance.registry import LOSSES
+from ringdance.registry.plugins import instantiated, users_code_failed
+from ringdance.runtime.precision import at_least_float32, autocast, weight_type
+from ringdance.utils import UserError
 
 # Beyond these, finding a shard's five best classes would slow the step for the sake of one curve.
 _MOST_CLASSES_FOR_TOP5 = 50_000
+_TRIAL_IMAGES = 3
 
 
-def loss_and_sums(
-    output: Tensor | ShardedLogits, one_pass: MicroBatch, smoothing: float
-) -> tuple[Tensor, Tensor]:
-    """The loss, summed over the samples, and the `sums` of a `StepOutcome`."""
-    labels, has_top5 = one_pass.labels, True
-    if isinstance(output, ShardedLogits):
-        has_top5 = output.head.out_features <= _MOST_CLASSES_FOR_TOP5
-        scored = output.score(one_pass.targets, smoothing, k=5 if has_top5 else 1)
-        loss, first, best = scored.losses.sum(), scored.best[:, 0], scored.best
-    else:
+def score_sums(loss: Tensor, labels: Tensor, first: Tensor, best: Tensor | None) -> Tensor:
+    """Return the loss, the right answers, the samples, and the labels among the best five.
+
+    `first` (N) is each sample's answer, and `best` (N x 5) its best five, or None if unknown.
+    """
+    in_best = loss.new_full((), torch.nan) if best is None else best == labels[:, None]
+    parts = (loss.detach(), first == labels, torch.ones_like(labels), in_best)
+    return torch.stack([part.sum(dtype=torch.float64) for part in parts])
+
+
+def best_five(logits: Tensor) -> Tensor:
+    """Return each sample's five likeliest classes, or all if there are fewer."""
+    return logits.detach().topk(min(5, logits.shape[1])).indices
+
+
+class TrainingLoss:
+    """Calls a loss `function` with what it asks for, also on mixed images."""
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor] = cross_entropy,
+        label_smoothing: float = 0.0,
+        class_counts: Tensor | None = None,
+    ) -> None:
+        self._function, self._label_smoothing = function, label_smoothing
+        self.asks_for = _further_arguments(function)
+        offered = {"label_smoothing": label_smoothing, "class_counts": class_counts}
+        self._constants = {name: offered[name] for name in offered.keys() & self.asks_for}
+
+    def __call__(
+        self, output: Tensor | ShardedLogits, micro_batch: MicroBatch
+    ) -> tuple[Tensor, Tensor]:
+        """Return the loss, summed over the samples, and its `score_sums`."""
+        if isinstance(output, ShardedLogits):
+            return self._of_shards(output, micro_batch)
         logits = at_least_float32(output)
-        losses = (
-            share * F.cross_entropy(logits, target, reduction="sum", label_smoothing=smoothing)
-            for target, share in one_pass.targets
+        # An image that is mixed from two has two targets, each with its share.
+        shares = (
+            share * self.of_each_sample(logits, targets, micro_batch.inputs).sum()
+            for targets, share in micro_batch.targets
         )
-        loss, first = functools.reduce(torch.add, losses), logits.argmax(1)
-        best = logits.detach().topk(min(5, logits.shape[1])).indices
-    in_top5 = best == labels[:, None] if has_top5 else loss.new_full((), torch.nan)
-    parts = (loss.detach(), first == labels, torch.ones_like(labels), in_top5)
-    return loss, torch.stack([part.sum(dtype=torch.float64) for part in parts])
+        loss = functools.reduce(torch.add, shares)
+        return loss, score_sums(loss, micro_batch.labels, logits.argmax(1), best_five(logits))
+
+    def of_each_sample(self, logits: Tensor, targets: Tensor, inputs: Tensor) -> Tensor:
+        """Return the function's own result."""
+        if "inputs" in self.asks_for:
+            return self._function(logits, targets, inputs=inputs, **self._constants)
+        return self._function(logits, targets, **self._constants)
+
+    def _of_shards(self, output: ShardedLogits, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """No rank holds all logits, so the classifier computes cross-entropy itself."""
+        has_top5 = output.head.out_features <= _MOST_CLASSES_FOR_TOP5
+        scored = output.score(micro_batch.targets, self._label_smoothing, k=5 if has_top5 else 1)
+        loss, best = scored.losses.sum(), scored.best if has_top5 else None
+        return loss, score_sums(loss, micro_batch.labels, scored.best[:, 0], best)
+
+
+def _further_arguments(function: Any) -> set[str]:
+    """The names after the first two, which are the logits and the targets under any name."""
+    if isinstance(function, nn.Module):
+        function = function.forward
+    try:
+        return set(list(inspect.signature(function).parameters)[2:])
+    except (TypeError, ValueError):  # Functions that are written in C may have no signature.
+        return set()
+
+
+def make_loss(settings: Settings, batches: Batches, device: torch.device) -> TrainingLoss:
+    """Find the run's loss, and try it on a few images."""
+    function = instantiated(LOSSES.get(settings.loss), f"the loss {settings.loss}")
+    if function is cross_entropy:
+        return TrainingLoss(function, settings.label_smoothing)
+    if settings.enable_model_parallel:
+        raise UserError(
+            f"The loss {settings.loss} does not combine with --enable-model-parallel: no rank "
+            "holds all logits, so a sharded classifier computes cross-entropy itself.\n"
+            "Keep one of the two."
+        )
+    if isinstance(function, nn.Module):  # Its tensors, such as class weights, must be at hand.
+        function = copy.deepcopy(function).to(device, weight_type(settings.precision))
+    class_counts = None
+    if "class_counts" in _further_arguments(function):
+        labels = torch.as_tensor(batches.data.train.labels).long()
+        class_counts = labels.bincount(minlength=settings.num_classes).to(device)
+    loss = TrainingLoss(function, settings.label_smoothing, class_counts)
+    _try_loss(loss, settings, batches.first_inputs(_TRIAL_IMAGES))
+    return loss
+
+
+def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:
+    name, count = settings.loss, len(inputs)
+    logits = at_least_float32(inputs.new_zeros(count, settings.num_classes)).requires_grad_()
+    targets = torch.zeros(count, dtype=torch.int64, device=inputs.device)
+    try:
+        with autocast(settings.precision, inputs.device):
+            losses = loss.of_each_sample(logits, targets, inputs)
+    except Exception as error:
+        action = f"Calling the loss {name} with logits of shape {tuple(logits.shape)} and targets"
+        raise users_code_failed(action, error) from error
+    if not isinstance(losses, Tensor) or losses.shape != (count,):
+        found = f"a {type(losses).__name__}"
+        if isinstance(losses, Tensor):
+            found = f"a tensor of shape {tuple(losses.shape)}"
+        raise UserError(
+            f"For {count} samples, the loss {name} returns {found}.\n"
+            'Return one loss for each sample, as torch\'s losses do with reduction="none". '
+            "ringdance takes the mean over all ranks."
+        )
+    leaves = _leaves_of(losses)
+    if not any(leaf is logits for leaf in leaves):
+        raise UserError(
+            f"The loss {name} gives the logits no gradient.\n"
+            "Compute it from the logits with torch's operations, without detach() or argmax()."
+        )
+    if len(leaves) > 1:
+        raise UserError(
+            f"The loss {name} has parameters that need gradients, and only the network's are "
+            "trained and saved.\nRun a teacher under torch.no_grad(), and move parameters that "
+            "should learn into the network."
+        )
+
+
+def _leaves_of(result: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `result` would give a gradient."""
+    seen: set[Any] = set()
+    waiting = [result.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(earlier for earlier, _ in node.next_functions)
+    return [node.variable for node in seen if hasattr(node, "variable")]

@@ -4,6 +4,7 @@ import os
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -39,10 +40,17 @@ from ringdance.training.run_data import (
 )
 from ringdance.utils import UserError
 
+BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd"}
+"""The parts of a checkpoint that are as large as the network."""
+
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Only rank 0 has `initial` and `stored_head`. `notes` are for the user."""
+    """A run's settings, preprocessing and position, which are the same on all ranks.
+
+    Only rank 0 has the tensors to start from: `initial`, `stored_head`, and those of `checkpoint`.
+    `notes` are for the user.
+    """
 
     resolved: Resolved
     preprocessing: Preprocessing
@@ -60,14 +68,18 @@ class RunPlan:
         return self.resolved.settings
 
     def for_all_ranks(self) -> "RunPlan":
-        checkpoint = self.checkpoint
-        if checkpoint and "ranks" in checkpoint:  # Each gets its own section later.
-            checkpoint = checkpoint | {"ranks": [{} for _ in checkpoint["ranks"]]}
-        return replace(self, checkpoint=checkpoint, initial=None, stored_head=None)
+        """Return the plan without its tensors, which are broadcast once each rank has a model."""
+        outline = None
+        if self.checkpoint:
+            stored = self.checkpoint.items()
+            outline = cast(Checkpoint, {k: v for k, v in stored if k not in BULKY_SECTIONS})
+            if "ranks" in outline:
+                outline["ranks"] = [{} for _ in outline["ranks"]]
+        return replace(self, checkpoint=outline, initial=None, stored_head=None)
 
     def release_weights(self) -> None:
         """Once they are loaded. Each rank would otherwise hold a second model to the end."""
-        (self.checkpoint or {}).clear()
+        cast(dict[str, Any], self.checkpoint or {}).clear()
         if self.initial:
             self.initial.weights.state.clear()
         if self.stored_head:

@@ -1,127 +1,171 @@
-"""One call of the trainer, from the typed flags to summary.json. All ranks run it."""
+"""One call of the trainer, from the flags to summary.json. All ranks call each function."""
 
-import re
-from dataclasses import replace
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ringdance.config.files import format_config
+from ringdance.config.resolve import Ranks
 from ringdance.config.settings import Overrides
 from ringdance.parallel import Group
 from ringdance.runs.folder import RunFolder, to_json
-from ringdance.runs.progress import Stop
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.stop import StopController
-from ringdance.training import loop
-from ringdance.training.broken_images import BrokenImages
-from ringdance.training.checkpoints import Checkpoints
-from ringdance.training.dry_run import estimate_lines
-from ringdance.training.evaluation import evaluate, ways_to_score
-from ringdance.training.preparation import Job, prepared
+from ringdance.runtime.stop import ASKED_BY_CALLBACK
+from ringdance.strategies import choose_strategy
+from ringdance.training.dry_run import estimate_needs
+from ringdance.training.job import build_step, open_job, open_output, pin_device, plan_run
+from ringdance.training.model import broadcast_parameters, build_model
+from ringdance.training.output import NoOutput
 from ringdance.training.summary import closing_line, opening_lines, summarise
-from ringdance.training.takeover import Takeover
-from ringdance.training.train_metrics import MetricSums, TrainMetrics
-from ringdance.utils import say
+from ringdance.training.train_metrics import MetricSums
+from ringdance.training.trainer import Trainer
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
 
+@dataclass(frozen=True)
+class Result:
+    """How a call ended. `folder` and `summary` are the same on all ranks.
+
+    `summary` is what summary.json holds, and is empty after a dry run. `folder` is None if the
+    call neither wrote nor read a run's folder. `rank` is that of this process.
+    """
+
+    folder: Path | None
+    summary: dict[str, Any]
+    rank: int = 0
+
+    @property
+    def exit_code(self) -> int:
+        """What a script returns for this result."""
+        return INTERRUPTED_EXIT_CODE if self.summary.get("status") == "interrupted" else 0
+
+
 def run(flags: Overrides, group: Group) -> int:
-    """Returns the exit code."""
-    with prepared(flags, group) as job:
-        if job.call.dry_run:
-            _describe(job)
-            return 0
-        if job.call.evaluate:
-            _evaluate(job)
-            return 0
-        return INTERRUPTED_EXIT_CODE if _train(job) == "interrupted" else 0
+    """Do what the flags say on ranks that are connected. Returns the exit code."""
+    with open_trainer(flags, group) as trainer:
+        return run_trainer(trainer).exit_code
 
 
-def _describe(job: Job) -> None:
-    estimates = [] if job.call.evaluate else [estimate_lines(job)]
-    if placement := job.placement:
-        places = (placement.folder.path if placement.folder else None, placement.source)
-        parts = (job.start, job.batches, job.strategy, job.group, *places, job.call.evaluate)
-        say("\n".join([format_config(job.settings), opening_lines(*parts), *estimates]))
-        say("Nothing was trained or written (--dry-run).")
+@contextlib.contextmanager
+def open_trainer(flags: Overrides, group: Group) -> Iterator[Trainer]:
+    """Give a trainer that is ready for its first step. Nothing has been written yet."""
+    with open_job(flags, group) as job:
+        device = pin_device(job)
+        output = open_output(job) if group.rank == 0 else NoOutput()
+        ranks = Ranks(group.size, group.adasum_averaged_ranks(device))
+        plan, batches = plan_run(job, output, ranks, device)
+        model = build_model(plan, batches, group, device)
+        broadcast_parameters(model, group)
+        strategy = choose_strategy(plan.settings, job.options, group.size)
+        step = build_step(job, plan, batches, model, strategy)
+        trainer = Trainer(job, plan, batches, step, output)
+        trainer.broadcast_optimizer_state()
+        yield trainer
 
 
-def _open(job: Job) -> RunFolder | None:
-    """Claim the folder, and show the run. Only rank 0 gets the folder."""
-    folder, settings, placement = None, job.settings, job.placement
-    with fail_together(job.group):
-        if placement:
-            # Validating leaves a run as it is: its summary tells job scripts how training ended.
-            if not job.call.evaluate or (placement.folder and not placement.in_place):
-                folder = placement.claim(
-                    re.sub(r"[:/]", "-", f"{settings.dataset}-{settings.arch}")
-                )
-            places = (folder.path if folder else None, placement.source)
-            say(
-                opening_lines(
-                    job.start, job.batches, job.strategy, job.group, *places, job.call.evaluate
-                )
-            )
-    return folder
+def run_trainer(trainer: Trainer) -> Result:
+    """Train the run, or only validate it (--evaluate), or only describe it (--dry-run)."""
+    if trainer.job.options.dry_run:
+        return _describe(trainer)
+    _claim_folder(trainer)
+    if trainer.plan.will_train:
+        return _train(trainer)
+    return _evaluate(trainer)
 
 
-def _evaluate(job: Job) -> None:
-    folder, settings, stored = _open(job), job.settings, job.start.checkpoint or {}
-    ways = ways_to_score(settings.tta)
-    val, *with_views = (evaluate(job.strategy, job.batches.val(), job.group, tta) for tta in ways)
-    progress = replace(job.start.progress, val=val, val_tta=with_views[0] if with_views else None)
-    BrokenImages(job.batches, settings.max_broken, job.group).check()
-    with fail_together(job.group):
-        if job.placement:
-            say(f"evaluated  {progress.scores_line}")
-        if folder:
-            tally = MetricSums(**stored.get("report", {}).get("run", {}))
-            skipped = stored.get("skipped_steps", 0)
-            summary = summarise("evaluated", settings, progress, tally, skipped, job.group.size)
-            folder.write(folder.summary, to_json(summary, indent=2))
+def _opening_lines(trainer: Trainer, folder: Path | None) -> str:
+    plan, source = trainer.plan, trainer.output.source
+    return opening_lines(
+        plan, trainer.batches, trainer.step, trainer.group, folder, source, not plan.will_train
+    )
 
 
-def _train(job: Job) -> str:
-    """Returns the status."""
-    settings, group, first = job.settings, job.group, job.start.progress
-    HEARTBEAT.can_stop = True
-    alarms = StopController(job.stopping, group, job.strategy.strategy.lead_steps)
-    report = TrainMetrics(settings, group, job.strategy.device, job.strategy.strategy.lead_steps)
-    checkpoints = Checkpoints(None, job.start, job.batches, job.strategy, report, group)
-    job.cleanup.callback(checkpoints.writer.wait)  # Before the folder is unlocked.
-    checkpoints.restore()  # Before the folder is claimed: it reads files that may be damaged.
-    folder = _open(job)
-    job.start.release_weights()
-    checkpoints = replace(checkpoints, folder=folder)
-    takeover = Takeover(job, report)
-    with alarms.saving():
-        takeover.prepare(checkpoints)
+def _describe(trainer: Trainer) -> Result:
+    output = trainer.output
+    parts = [format_config(trainer.settings), _opening_lines(trainer, output.intended_path)]
+    if trainer.plan.will_train:
+        parts.append(estimate_needs(trainer.plan, trainer.batches, trainer.step, trainer.group))
+    output.say("\n".join([*parts, "Nothing was trained or written (--dry-run)."]))
+    return Result(None, {}, trainer.group.rank)
 
-    stop = Stop(settings.epochs, settings.desired_acc, job.call.stop_after_steps)
-    # With an epoch's steps all taken, the loop validates and saves before its first step.
-    if first.epoch_is_trained or not takeover.changes_a_run:
-        takeover.complete()
-    parts = (job.batches, job.strategy, report, checkpoints, group, alarms)
-    try:
-        with HEARTBEAT.doing("training"):
-            progress = loop.train(first, stop, settings, *parts, takeover.complete)
-    finally:
-        if report.console:
-            report.console.close()
-    takeover.complete()  # If no step was due.
-    if progress is first and job.start.resolved.notes and not takeover.is_new:
-        checkpoints.save(progress)  # No step was due, but changed settings must still last.
 
-    HEARTBEAT.phase = "finishing"
-    unfinished = "stopped" if stop.wanted(progress) else "interrupted"
-    status = "finished" if stop.finished(progress) else unfinished
-    skipped = max(group.allgather_object(job.strategy.skipped_steps))
+def _claim_folder(trainer: Trainer) -> None:
+    output = trainer.output
+    with fail_together(trainer.group):
+        output.claim(trainer.plan)
+    output.say(_opening_lines(trainer, _path_of(output.folder)))
+
+
+def _path_of(folder: RunFolder | None) -> Path | None:
+    return folder.path if folder else None
+
+
+def _evaluate(trainer: Trainer) -> Result:
+    progress, group, output = trainer.evaluate(), trainer.group, trainer.output
+    trainer.check_broken_images()
+    output.say(f"evaluated  {progress.scores_line}")
+    stored = trainer.plan.checkpoint or {}
+    sums = MetricSums(**stored.get("report", {}).get("run", {}))
+    skipped = stored.get("skipped_steps", 0)
+    summary = summarise("evaluated", trainer.settings, progress, sums, skipped, group.size)
     with fail_together(group):
-        if folder:
-            summary = summarise(status, settings, progress, report.whole_run, skipped, group.size)
-            folder.write(folder.summary, to_json(summary, indent=2))
-            reached = stop.reached_accuracy(progress)
-            say(closing_line(summary, reached, first, folder.path, alarms.cause))
-    if takeover.wandb:
-        takeover.wandb.finish(summary)
-    return status
+        output.write_summary(summary)
+    return _result(trainer, _path_of(output.folder) or output.intended_path, summary)
+
+
+def _train(trainer: Trainer) -> Result:
+    plan, group, output = trainer.plan, trainer.group, trainer.output
+    HEARTBEAT.can_stop = True
+    plan.release_weights()
+    is_new, changes_a_run = group.broadcast_object((output.is_new, output.changes_a_run))
+    if is_new:
+        # Saving now makes a run resumable from its first moment, and shows a disk that is full.
+        trainer.save()
+        with fail_together(group):
+            output.stage(plan.settings)
+    # Otherwise the trainer publishes the run after its first step. With an epoch's steps all
+    # taken, it validates and saves before that step.
+    if plan.progress.epoch_is_trained or not changes_a_run:
+        trainer.publish()
+    with HEARTBEAT.doing("training"):
+        progress = trainer.fit()
+    output.loggers.close()
+    trainer.publish()  # If no step was due.
+    if progress is plan.progress and plan.resolved.notes and not is_new:
+        trainer.save()  # No step was due, but changed settings must still last.
+    return _finish(trainer)
+
+
+def _finish(trainer: Trainer) -> Result:
+    progress, group, output = trainer.progress, trainer.group, trainer.output
+    HEARTBEAT.phase = "finishing"
+    skipped = max(group.allgather_object(trainer.step.skipped_steps))
+    sums = trainer.log.whole_run
+    summary = summarise(_status(trainer), trainer.settings, progress, sums, skipped, group.size)
+    with fail_together(group):
+        output.write_summary(summary)
+    result = _result(trainer, _path_of(output.folder), summary)
+    assert result.folder
+    reached, first = trainer.goal.reached_accuracy(progress), trainer.plan.progress
+    output.say(closing_line(summary, reached, first, result.folder, trainer.stop.cause))
+    output.finish(summary)
+    trainer.callbacks.on_end(progress, result.folder, result.summary)
+    return result
+
+
+def _status(trainer: Trainer) -> str:
+    if trainer.goal.finished(trainer.progress):
+        return "finished"
+    if trainer.goal.wanted(trainer.progress) or trainer.stop.cause == ASKED_BY_CALLBACK:
+        return "stopped"
+    return "interrupted"
+
+
+def _result(trainer: Trainer, folder: Path | None, summary: dict[str, Any]) -> Result:
+    folder, as_written = trainer.group.broadcast_object((folder, to_json(summary)))
+    return Result(folder, json.loads(as_written), trainer.group.rank)

@@ -1,9 +1,8 @@
-"""One optimizer step: accumulation, reduction, loss scaling and clipping, in that order."""
+"""One optimizer step, on CPUs and GPUs alike: forward, loss, backward, reduce, clip and step."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
@@ -17,37 +16,31 @@ from ringdance.optim.ema import Average
 from ringdance.optim.whitening_bias import WhiteningBias
 from ringdance.parallel import Group, ShardedLinear
 from ringdance.runtime.activities import BUILDING, COMPILING, UPDATING, during, loading
-from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.precision import LossScale, autocast
-from ringdance.strategies import make_strategy
-from ringdance.strategies.base import Setup, copy_all, gradient_norm
-from ringdance.training.device_guard import DeviceGuard, SkipResult, Snapshot
-from ringdance.training.guard_check import GuardCheck
-from ringdance.training.loss import loss_and_sums
-from ringdance.utils import RunError, printable, warn
-
-# More than it takes the loss scale to fall from its largest value to one.
-MOST_SKIPS_IN_A_ROW = 30
-DIVERGENCE_REMEDY = (
-    "Try a lower --lr, a longer --warmup-epochs, --clip-grad-norm, or --precision fp32."
-)
+from ringdance.runtime.precision import autocast
+from ringdance.strategies import choose_strategy
+from ringdance.strategies.base import Setup, Strategy
+from ringdance.training.guard_check import GuardChoice
+from ringdance.training.loss import TrainingLoss
+from ringdance.training.overflow import HostGuard, SkipCounter, clip_factor
 
 
 class StepOutcome(NamedTuple):
-    """`sums` (4, float64): this rank's loss, correct answers, samples, and labels in the best five.
+    """What one step gave on this rank.
 
-    They are zero if the step is skipped.
-    `skipped` is of the step `steps_late` before this one.
+    `sums` (4, float64) are the loss, the right answers, the samples, and the labels among the best
+    five. They are zero if the step is skipped. `skipped` is of the step `steps_late` before this
+    one. `gradient_norm` is taken before clipping.
     """
 
     sums: Tensor
     skipped: bool
     steps_late: int = 0
+    gradient_norm: float | Tensor = math.nan
 
 
 class TrainStep:
-    """Turns a batch into the next weights. What `--strategy` changes in that is its `exchange`."""
+    """Turns a batch into the next weights. All ranks make one, and call each method."""
 
     @during(BUILDING)
     def __init__(
@@ -57,32 +50,84 @@ class TrainStep:
         group: Group,
         steps_per_epoch: int = 1,
         call: Invocation | None = None,
+        loss: TrainingLoss | None = None,
+        strategy: type[Strategy] | None = None,
     ) -> None:
         self.model = model.train()
-        self.loss_scale = LossScale() if settings.precision == "fp16" else None
+        self.loss = loss or TrainingLoss(label_smoothing=settings.label_smoothing)
+        self.steps_taken = 0
+        self.is_compiled = False
+        self._settings, self._group = settings, group
         is_averaged = settings.ema_decay or settings.ema_span
         self.average = Average(model, settings.lookahead) if is_averaged else None
-        self.skipped_steps = 0
-        self._skips_in_a_row = 0
-        self._settings, self._group = settings, group
-        self.steps_taken = 0
+
+        # A sharded classifier reduces and steps itself, so the strategy does not get it.
         self.head = next((m for m in model.modules() if isinstance(m, ShardedLinear)), None)
         shards = set(self.head.parameters()) if self.head else set()
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in shards}
         self.device = next(iter(trained.values())).device
-        self.strategy = make_strategy(
-            Setup(model, trained, settings, group, steps_per_epoch), call or Invocation()
-        )
+        strategy = strategy or choose_strategy(settings, call or Invocation(), group.size)
+        self.strategy = strategy(Setup(model, trained, settings, group, steps_per_epoch))
         self.optimizer = self.strategy.optimizer
+
+        self.skips = SkipCounter(settings.precision == "fp16", self.strategy.skips_together)
+        on_host = HostGuard(model, self.strategy, self.head, clips=bool(settings.clip_grad_norm))
+        self._guards = GuardChoice(on_host, model, self.strategy, self.skips, group)
         self._whitening_bias = WhiteningBias(model, settings.whitening_bias_epochs, steps_per_epoch)
-        self._buffers = list(model.buffers())
-        self._buffers_before = [buffer.clone() for buffer in self._buffers]
-        is_plain = self.strategy.steps_plainly and not self.head
-        is_gated = is_plain and DeviceGuard.serves(self.optimizer, self.device)
-        self._gate = DeviceGuard(self.optimizer, self.strategy.parameters) if is_gated else None
-        self.is_compiled = False
         self._compiled_cases: set[tuple[int, bool]] = set()
         self._prefetcher: Prefetcher[Batch] | None = None
+
+    def step(self, batch: Batch, rate: float) -> StepOutcome:
+        """Take one optimizer step on this rank's part of `batch`, at the learning rate `rate`."""
+        scale, largest_norm = self.skips.scale, self._settings.clip_grad_norm
+        # Each sample weighs the same, however the batch is cut into ranks and micro-batches.
+        sample_weight = scale * self.strategy.loss_factor / batch.global_size
+        sums = torch.zeros(4, dtype=torch.float64, device=self.device)
+        with self._begin_step(batch, rate):
+            for micro_batch in batch.passes:
+                if micro_batch is batch.passes[-1]:
+                    # In this backward pass, each gradient starts its allreduce once it is ready.
+                    self.strategy.expect_last_pass()
+                with self.autocast():
+                    logits = self.strategy.forward(micro_batch.inputs)
+                    loss, of_micro_batch = self.loss(logits, micro_batch)
+                self._whitening_bias.anchored(loss * sample_weight).backward()
+                sums += of_micro_batch
+            if self._prefetcher:
+                self._prefetcher.prefetch()  # The GPU is still busy with backward now.
+
+            self.strategy.finish_reduction(scale)
+            guard = self._guards.choose(scale, largest_norm)
+            norm = guard.gradient_norm() / scale
+            factor = clip_factor(norm, largest_norm) / scale
+            with during(UPDATING):
+                skipped = guard.step_unless_overflow(norm, factor, sums)
+        was_skipped = self.skips.count(guard.read_skip(skipped, scale))
+        return StepOutcome(sums, was_skipped, guard.steps_late, norm)
+
+    def _begin_step(self, batch: Batch, lr: float) -> contextlib.AbstractContextManager[Any]:
+        """Set the learning rate and clear the gradients. Returns the context for the step."""
+        share = self._settings.head_sample_rate
+        if self.head and share < 1:
+            labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
+            self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
+        whitening_share = self._whitening_bias.begin_step(self.steps_taken)
+        self.optimizer.set_rate(lr, whitening_share)
+        self.strategy.begin_step(self.steps_taken)
+        self._guards.begin_step()
+        self.steps_taken += 1
+
+        # Each new image size is compiled anew, which the watchdog must not take for a stall.
+        case = (batch.passes[0].inputs.shape[-1], whitening_share > 0)
+        if not self.is_compiled or case in self._compiled_cases:
+            return contextlib.nullcontext()
+        self._compiled_cases.add(case)
+        return HEARTBEAT.doing(COMPILING, patient=True)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps this rank has skipped in the whole run."""
+        return self.skips.skipped_steps
 
     @property
     def runs_behind_host(self) -> bool:
@@ -90,7 +135,7 @@ class TrainStep:
         return self.device.type in uploads.DEVICES
 
     def prefetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Gives the same batches. On a GPU, each step fetches the next while backward runs."""
+        """Give the same batches. On a GPU, each step fetches the next while backward runs."""
         prefetcher = Prefetcher(loading(batches))
         if self.runs_behind_host:
             self._prefetcher = prefetcher
@@ -100,136 +145,23 @@ class TrainStep:
             if self._prefetcher is prefetcher:
                 self._prefetcher = None
 
-    def step(self, batch: Batch, rate: float) -> StepOutcome:
-        scale = self.loss_scale.value if self.loss_scale else 1.0
-        if self.head and (share := self._settings.head_sample_rate) < 1:
-            labels = torch.cat([target for one in batch.passes for target, _ in one.targets])
-            self.head.sample_classes(labels, share, self._settings.seed << 32 | self.steps_taken)
-        whitening_share = self._whitening_bias.begin_step(self.steps_taken)
-        self.optimizer.set_rate(rate, whitening_share)
-        self.strategy.begin_step(self.steps_taken)
-        self.steps_taken += 1
-        with self._time_to_compile((batch.passes[0].inputs.shape[-1], whitening_share > 0)):
-            if self._gate:
-                return self._step_through(self._gate, batch, scale)
-            return self._step_and_judge(batch, scale)
-
-    def _time_to_compile(self, case: tuple[int, bool]) -> contextlib.AbstractContextManager[Any]:
-        if not self.is_compiled or case in self._compiled_cases:
-            return contextlib.nullcontext()
-        self._compiled_cases.add(case)
-        return HEARTBEAT.doing(COMPILING, patient=True)
-
-    def _step_and_judge(self, batch: Batch, scale: float) -> StepOutcome:
-        copy_all(self._buffers_before, self._buffers)
-        sums = self._compute_gradients(batch, scale)
-        self.strategy.finish_reduction(scale)
-        return self._judge(sums, self.strategy.gradient_norm(), scale)
-
-    def _judge(self, sums: Tensor, of_others: float, scale: float) -> StepOutcome:
-        """Steps or skips. `of_others` is the gradient's norm without a sharded classifier."""
-        limit = self._settings.clip_grad_norm
-        of_head = self.head.gradient_norm(exact=bool(limit)) if self.head else 0.0
-        norm = math.hypot(of_others, of_head) / scale
-        if skipped := not math.isfinite(norm):
-            self.strategy.skip()
-            # A forward pass that overflowed would poison BatchNorm's statistics for good.
-            copy_all(self._buffers, self._buffers_before)
-            if self.head:
-                self.head.zero_grad()
-            sums.zero_()
-        else:
-            factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
-            with during(UPDATING):
-                self.strategy.update(factor)
-                if self.head:
-                    self.head.step(self.optimizer.main, factor)
-        return StepOutcome(sums, self._count(SkipResult(skipped, scale)))
-
-    def _step_through(self, gate: DeviceGuard, batch: Batch, scale: float) -> StepOutcome:
-        """The same step, with no value read on the host."""
-        if gate.checks_left:
-            copy_all(self._buffers_before, self._buffers)
-        buffers = Snapshot(self._buffers)
-        sums = self._compute_gradients(batch, scale)
-        self.strategy.finish_reduction()
-        if gate.checks_left and not self._passes_check(gate, scale):
-            self._count(gate.swap_verdict())
-            self._gate = None
-            return self._judge(sums, gradient_norm(self.strategy.parameters), scale)
-        with during(UPDATING):
-            skipped = gate.update(scale, self._settings.clip_grad_norm, buffers)
-        earlier = self._count(gate.swap_verdict(skipped, scale))
-        return StepOutcome(sums.masked_fill_(skipped, 0), earlier, steps_late=1)
-
-    def _passes_check(self, gate: DeviceGuard, scale: float) -> bool:
-        """The answer is the same on all ranks, since the two ways differ in their rounding."""
-        limit = self._settings.clip_grad_norm
-        check = GuardCheck(self.optimizer, self.strategy.parameters, scale, limit)
-        results = self._group.allgather_object((check.fault(), check.is_complete))
-        for rank, (fault, _) in enumerate(results):
-            if fault:
-                if self._group.rank == 0:
-                    warn(
-                        f"the step that skips on the device failed its self-check on rank {rank}: "
-                        f"{fault}. The run falls back to reading each gradient's norm on the "
-                        "host, which is slower."
-                    )
-                return False
-        if all(is_complete for _, is_complete in results):
-            gate.checks_left -= 1
-        return True
-
-    def _compute_gradients(self, batch: Batch, scale: float) -> Tensor:
-        sums = torch.zeros(4, dtype=torch.float64, device=self.device)
-        smoothing = self._settings.label_smoothing
-        for number, one_pass in enumerate(batch.passes, 1):
-            if number == len(batch.passes):
-                self.strategy.expect_last_pass()
-            with self.autocast():
-                output = self.strategy.forward(one_pass.inputs)
-                loss, of_pass = loss_and_sums(output, one_pass, smoothing)
-            # Each sample weighs the same, however the batch was cut.
-            weight = scale * self.strategy.loss_factor / batch.global_size
-            self._whitening_bias.anchored(loss * weight).backward()
-            sums += of_pass
-        if self._prefetcher:
-            # The device is busy with backward now. After the wait for the sums it would be idle.
-            self._prefetcher.prefetch()
-        return sums
-
-    def _count(self, verdict: SkipResult | None) -> bool:
-        """Returns whether that step was skipped."""
-        if verdict is None:
-            return False
-        self.skipped_steps += verdict.skipped
-        # A late verdict may be on a scale that has been lowered already.
-        if self.loss_scale and verdict.scale > self.loss_scale.value:
-            return verdict.skipped
-        if self.loss_scale:
-            self.loss_scale.update(overflowed=verdict.skipped)
-        self._skips_in_a_row = self._skips_in_a_row + 1 if verdict.skipped else 0
-        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            cause = f"The gradient was NaN or infinite in {self._skips_in_a_row} steps in a row."
-            error = _divergence(cause)
-            raise AgreedFailure(error) if self.strategy.skips_together else error
-        return verdict.skipped
-
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Compute in the run's precision within this context."""
         return autocast(self._settings.precision, self.device)
 
     @contextlib.contextmanager
     def evaluation_model(self) -> Iterator[nn.Module]:
-        """The model that is scored and saved: the moving average, if there is one."""
-        swapped = self.average.in_place_of_the_model() if self.average else contextlib.nullcontext()
-        with swapped, self.pooled_model() as model:
-            yield model
+        """Give the model that is scored and saved, which is the moving average if there is one."""
+        with contextlib.ExitStack() as swaps:
+            if self.average:
+                swaps.enter_context(self.average.in_place_of_the_model())
+            yield swaps.enter_context(self.pooled_model())
 
     @contextlib.contextmanager
     def pooled_model(self) -> Iterator[nn.Module]:
-        """One model for all ranks, from their BatchNorm statistics and any weights that differ.
+        """Give all ranks one model, with the mean of their buffers and of weights that differ.
 
-        All ranks must enter. Afterwards each has its own again.
+        Afterwards each rank has its own again.
         """
         try:
             with self.strategy.pooled():
@@ -238,29 +170,34 @@ class TrainStep:
             self.model.train()
 
     def state_dict(self) -> dict[str, Any]:
-        """What serves any number of ranks, apart from the model. All ranks call it."""
+        """Return what serves any number of ranks, apart from the model."""
         counts = self._skip_counts()
         if not self.strategy.skips_together:
             counts = max(self._group.allgather_object(counts), key=lambda c: c["skipped_steps"])
         return self.strategy.state_dict() | counts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict` that any number of ranks has saved."""
         self.strategy.load_state_dict(state)
-        self._load_skip_counts(state)
+        self.skips.load_state_dict(state)
 
     def own_state(self) -> dict[str, Any]:
-        """What only this rank has. The tensors are the live ones."""
+        """Return what only this rank has. The tensors are the live ones."""
         own = {"buffers": dict(self.model.named_buffers())} | self.strategy.own_state()
+        differing = self.strategy.own_weights
+        if differing:
+            own["weights"] = differing
         if self.average and self.average.buffers:
             own["averaged_buffers"] = self.average.buffers
-        if differing := self.strategy.own_weights:
-            own["weights"] = differing
-            if self.average:
-                own["averaged_weights"] = {name: self.average.weights[name] for name in differing}
-        return own if self.strategy.skips_together else own | {"skips": self._skip_counts()}
+        if self.average and differing:
+            own["averaged_weights"] = {name: self.average.weights[name] for name in differing}
+        if not self.strategy.skips_together:
+            own["skips"] = self._skip_counts()
+        return own
 
     @torch.no_grad()
     def load_own_state(self, own: dict[str, Any], same_strategy: bool) -> None:
+        """Go on from this rank's `own_state`, after `load_state_dict`."""
         live: dict[str, Mapping[str, Tensor]] = {"buffers": dict(self.model.named_buffers())}
         if self.average:
             live["averaged_buffers"] = self.average.buffers
@@ -268,41 +205,11 @@ class TrainStep:
             live["weights"] = self.strategy.own_weights
             live["averaged_weights"] = self.average.weights if self.average else {}
             self.strategy.load_own_state(own)
-            self._load_skip_counts(own.get("skips", self._skip_counts()))
+            self.skips.load_state_dict(own.get("skips", self._skip_counts()))
         for section, tensors in live.items():
             for name in tensors.keys() & own.get(section, {}).keys():
                 tensors[name].copy_(own[section][name])
 
     def _skip_counts(self) -> dict[str, Any]:
-        if self._gate:
-            self._count(self._gate.swap_verdict())
-        return {
-            "loss_scale": self.loss_scale and asdict(self.loss_scale),
-            "skipped_steps": self.skipped_steps,
-            "skips_in_a_row": self._skips_in_a_row,
-        }
-
-    def _load_skip_counts(self, state: dict[str, Any]) -> None:
-        if self.loss_scale and state["loss_scale"]:
-            self.loss_scale = LossScale(**state["loss_scale"])
-        self.skipped_steps, self._skips_in_a_row = state["skipped_steps"], state["skips_in_a_row"]
-
-
-def diverged(step: int) -> RunError:
-    cause = f"At step {step} the model gives NaN or infinity, so it is not saved."
-    if step == 0:
-        return RunError(
-            f"{cause}\nNo step was taken, so check what the model starts from: --weights, "
-            "--classifier-std, --std and --precision."
-        )
-    return _divergence(cause)
-
-
-def _divergence(cause: str) -> RunError:
-    """Only the rank that writes checkpoints knows whether there is one."""
-    if not HEARTBEAT.last_save:
-        return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
-    return RunError(
-        f"{cause}\n{DIVERGENCE_REMEDY} The last good checkpoint is untouched: --resume goes on "
-        f"from {printable(HEARTBEAT.last_save)}."
-    )
+        self.skips.count(self._guards.current.read_skip())  # A GPU's last step is still unread.
+        return self.skips.state_dict()

@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import platform
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
 from ringdance.parallel import Group, ShardedLinear
 from ringdance.runs.progress import Progress
+from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.strategies.powersgd import start_epoch
 from ringdance.strategies.transport import transport_line
 from ringdance.training.plan import RunPlan
@@ -70,6 +70,7 @@ def opening_lines(
         rows.append(("transport", line))
     rows += [
         *([] if evaluate else _training_rows(start, batches.plan)),
+        *([] if evaluate else _loss_rows(settings, strategy)),
         *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
     ]
     return "\n".join(f"{label:<9} {printable(text)}" for label, text in rows)
@@ -115,6 +116,16 @@ def _training_rows(start: RunPlan, plan: BatchPlan) -> list[tuple[str, str]]:
     return rows
 
 
+def _loss_rows(settings: Settings, step: TrainStep) -> list[tuple[str, str]]:
+    if settings.loss == "cross_entropy":
+        return []
+    rows = [("loss", settings.loss)]
+    if settings.label_smoothing and "label_smoothing" not in step.loss.asks_for:
+        unused = f"--label-smoothing {settings.label_smoothing:g} is not applied"
+        rows.append(("note", f"{unused}, since this loss has no argument label_smoothing"))
+    return rows
+
+
 def _strategy_line(settings: Settings) -> str:
     every = settings.gossip_average_every
     exact = f", the exact mean every {_count(every, 'step')}" if every else ""
@@ -155,8 +166,8 @@ def summarise(
         "train_seconds": tally.seconds,
         **tally.speed(),
         "best_top1": progress.best_top1,
-        "val": progress.val and asdict(progress.val),
-        **({"val_tta": asdict(progress.val_tta)} if progress.val_tta else {}),
+        "val": progress.val.as_dict() if progress.val else None,
+        **({"val_tta": progress.val_tta.as_dict()} if progress.val_tta else {}),
         "versions": versions(),
     }
 
@@ -171,6 +182,8 @@ def closing_line(
     parts = [f"{summary['status']} at step {summary['steps']}"]
     if summary["status"] == "interrupted":
         parts = [f"interrupted by {cause}", f"saved at step {summary['steps']}"]
+    elif summary["status"] == "stopped" and cause == ASKED_BY_CALLBACK:
+        parts = [f"stopped by {cause} at step {summary['steps']}"]
     elif summary["steps"] == first.step:
         parts.append("nothing was left to train")
     if reached_accuracy:

@@ -15,8 +15,8 @@ from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.optim.schedule import learning_rate
 from ringdance.parallel import Group
-from ringdance.runs.console import Console
-from ringdance.runs.history import History, Record
+from ringdance.runs.history import Record
+from ringdance.runs.loggers import Loggers
 from ringdance.runs.progress import Progress
 from ringdance.runtime.deferred_sums import DeferredSums, without_waiting
 from ringdance.runtime.late_read import LateRead
@@ -29,7 +29,10 @@ def _ratio(part: float, whole: float) -> float:
 
 @dataclass(frozen=True)
 class MetricSums:
-    """Sums over some steps. `scored` leaves out the `samples` of skipped steps."""
+    """Sums over some steps. `scored` leaves out the `samples` of skipped steps.
+
+    `gradient_norm` counts each step's norm once for every scored sample.
+    """
 
     loss: float = 0
     correct: float = 0
@@ -38,6 +41,7 @@ class MetricSums:
     seconds: float = 0
     wait_seconds: float = 0
     correct5: float = 0
+    gradient_norm: float = 0
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
         return MetricSums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -65,36 +69,53 @@ class _Share(NamedTuple):
     wait_seconds: float
 
     def fields(self) -> Tensor:
-        loss, correct, scored, correct5 = self.sums.result().tolist()
-        fields = [loss, correct, scored, self.samples, self.seconds, self.wait_seconds, correct5]
+        loss, correct, scored, correct5, norm = self.sums.result().tolist()
+        times = [self.seconds, self.wait_seconds]
+        fields = [loss, correct, scored, self.samples, *times, correct5, norm]
         return torch.tensor(fields, dtype=torch.float64)
 
 
+class _Due(NamedTuple):
+    """A record of some steps, which waits for the sum of the ranks' shares."""
+
+    progress: Progress
+    lr: float
+    share: _Share
+    logged: Record
+
+
 class TrainMetrics:
-    """All ranks call each method. Only rank 0 has a `history` and a `console`.
+    """Sums the steps' outcomes into records for the `loggers`. All ranks call each method.
 
     A GPU's sums are read a step late, and the ranks' total a step after that, so that the GPU has
     work meanwhile. A record still holds just the steps up to its own.
     """
 
     def __init__(
-        self, settings: Settings, group: Group, device: torch.device, lead_steps: int = 0
+        self,
+        settings: Settings,
+        group: Group,
+        device: torch.device,
+        lead_steps: int = 0,
+        loggers: Loggers | None = None,
     ) -> None:
-        self.history: History | None = None
-        self.console: Console | None = None
+        self.loggers = loggers or Loggers()
+        self.logged: dict[str, float] = {}
+        """What callbacks have logged for the next record."""
         self._settings, self._group = settings, group
         self._reads_late = device.type in uploads.DEVICES
         if self._reads_late:
             lead_steps = without_waiting(group, lead_steps)
-        self._unread: tuple[Progress, float, _Share] | None = None
+        self._unread: _Due | None = None
         self._late_sums = DeferredSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
         self._tallies = {"record": MetricSums(), "epoch": MetricSums(), "run": MetricSums()}
-        self._own_sums = torch.zeros(4, dtype=torch.float64, device=device)
+        self._own_sums = torch.zeros(5, dtype=torch.float64, device=device)
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         self._step_began = 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Give the same batches, and count the time spent waiting for them."""
         self._step_began = asked = time.perf_counter()
         for batch in batches:
             self._wait_seconds += time.perf_counter() - asked
@@ -102,21 +123,23 @@ class TrainMetrics:
             asked = time.perf_counter()
 
     def step(self, progress: Progress, rate: float, outcome: StepOutcome) -> None:
+        """Count one step, and log a record if one is due."""
         now = time.perf_counter()
         self._seconds += now - self._step_began
         self._step_began = now
         self._samples += progress.global_batch_size
-        self._own_sums += outcome.sums
-        if self.console:
-            self.console.advance(progress)
-            if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
-                step = progress.step - outcome.steps_late
-                self.console.warn(f"Step {step} is skipped: its gradient is NaN or infinite.")
+        # A skipped step has no scored samples, and a norm that is not finite.
+        weighted_norm = (outcome.sums[2:3] * outcome.gradient_norm).nan_to_num_()
+        self._own_sums += torch.cat([outcome.sums, weighted_norm])
+        self.loggers.advance(progress)
+        if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
+            step = progress.step - outcome.steps_late
+            self.loggers.warn(f"Step {step} is skipped: its gradient is NaN or infinite.")
         self._start_sum(progress.step)
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:
-            self._unread = progress, rate, self._take_own_share()
+            self._unread = _Due(progress, rate, self._take_own_share(), self._take_logged())
             if not self._reads_late:
                 self._start_sum(progress.step)
         self._late_sums.advance(progress.step)
@@ -132,39 +155,45 @@ class TrainMetrics:
     def _start_sum(self, step: int) -> None:
         """Begins to add up the ranks' shares of the record that was due last, if there is one."""
         if self._unread:
-            progress, rate, share = self._unread
-            self._unread = None
-            then = functools.partial(self._log_step, progress, rate)
-            self._late_sums.add(step, share.fields(), then)
+            due, self._unread = self._unread, None
+            self._late_sums.add(step, due.share.fields(), functools.partial(self._log_step, due))
 
-    def _log_step(self, progress: Progress, rate: float, sums: Tensor) -> None:
+    def _log_step(self, due: _Due, sums: Tensor) -> None:
         self._count(sums)
-        record = self._record("step", progress, rate, self._take("record"))
-        if self.history and self.console:
-            self.history.add(record)
-            self.console.step(progress, record)
+        record = self._record("step", due.progress, due.lr, self._take("record"))
+        self.loggers.log_step(due.progress, record | due.logged)
 
-    def epoch(self, progress: Progress, distance: float | None = None) -> None:
-        """`distance` is that of the ranks' weights from their mean, if they differ."""
+    def end_epoch(self, progress: Progress, distance: float | None = None) -> Record:
+        """Return the record of the epoch that has just been validated.
+
+        `distance` is that of the ranks' weights from their mean, if they differ.
+        """
         assert progress.val is not None
         self._reduce()
         # Not remembered from the last step, which may have been taken before a resume.
         steps = progress.steps_per_epoch
         rate = learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
         record = self._record("epoch", progress, rate, self._take("epoch"))
-        record["val"] = asdict(progress.val)
+        record["val"] = progress.val.as_dict()
         if progress.val_tta:
-            record["val_tta"] = asdict(progress.val_tta)
+            record["val_tta"] = progress.val_tta.as_dict()
         if distance is not None:
             record["consensus_distance"] = distance
         self._tallies["record"] = MetricSums()
-        if self.history and self.console:
-            self.history.add(record)
-            self.console.epoch(progress, record)
+        return record
+
+    def log_epoch(self, progress: Progress, record: Record) -> None:
+        """Log the record from `end_epoch`, with what callbacks have added since."""
+        self.loggers.log_epoch(progress, record | self._take_logged())
 
     def _record(self, kind: str, progress: Progress, rate: float, tally: MetricSums) -> Record:
         position = {"kind": kind, "step": progress.step, "epoch": progress.epochs_done}
-        return position | {"lr": rate, "train": tally.training()} | tally.speed()
+        norm = _ratio(tally.gradient_norm, tally.scored)
+        return position | {"lr": rate, "train": tally.training(), "grad_norm": norm} | tally.speed()
+
+    def _take_logged(self) -> Record:
+        logged, self.logged = self.logged, {}
+        return {"logged": logged} if logged else {}
 
     def _take(self, span: str) -> MetricSums:
         tally, self._tallies[span] = self._tallies[span], MetricSums()
@@ -173,7 +202,7 @@ class TrainMetrics:
     def _reduce(self) -> None:
         self._late_sums.flush()
         if self._unread:
-            self._start_sum(self._unread[0].step)
+            self._start_sum(self._unread.progress.step)
             self._late_sums.flush()
         self._count(self._group.sum_(self._take_own_share().fields()))
 
@@ -196,12 +225,14 @@ class TrainMetrics:
         return self._tallies["run"]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the sums of all ranks so far."""
         self._reduce()
         return {span: asdict(tally) for span, tally in self._tallies.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Earlier releases did not count the best five, so the sums that they began have no top-5.
-        self._tallies = {
-            span: MetricSums(**{"correct5": math.nan if sums["scored"] else 0} | sums)
-            for span, sums in state.items()
-        }
+        """Go on from stored sums."""
+        for span, sums in state.items():
+            # Sums that an earlier release began lack these two, which therefore stay unknown.
+            missing = math.nan if sums["scored"] else 0
+            defaults = {"correct5": missing, "gradient_norm": missing}
+            self._tallies[span] = MetricSums(**defaults | sums)

@@ -18,7 +18,7 @@ from parallel.horovod_variables import DYNAMIC_SETS, tuned_variables
 from parallel.topology import Clique
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.joining import join_horovod
-from ringdance.training.job import supervised
+from ringdance.runtime.supervisor import supervised
 from tests.parallel.gossip_checks import check_the_rule
 from tests.parallel.mpi_checks import check_mpi
 from tests.parallel.test_sharded_linear import follows_the_dense_layer

@@ -17,7 +17,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.workers import Workers, plain_job
 from ringdance.optim.optimizers import Optimizer
 from ringdance.runtime.known_errors import explained
-from ringdance.training import checkpoints, evaluation, input, plan, step
+from ringdance.training import checkpoints, evaluation, input, loss, plan
 from utils import UserError
 
 RUN = "--dataset synthetic --synthetic-samples 8 -a lenet -b 4 --epochs 1 --out run"
@@ -35,7 +35,7 @@ def allocate_too_much(*_, **__):
         (input, "Preprocessor", "preparing the data", "--image-size"),
         (models, "create_model", "building the model", "smaller network"),
         (Batches, "_share", "loading a batch", "--global-batch-size"),
-        (step, "loss_and_sums", "training", "Lower -b"),
+        (loss, "score_sums", "training", "Lower -b"),
         (Optimizer, "step", "updating the weights", "--strategy zero"),
         (Batches, "_take_val", "loading a batch", "--val-batch-size"),
         (evaluation, "_sums", "validating", "Lower --val-batch-size"),

@@ -14,7 +14,7 @@ from parallel import mpi_buffers
 from ringdance.config.flags import parse_flags
 from ringdance.runs.early_settings import guess_settings, may_split_ranks
 from ringdance.runtime.joining import join_as_launched
-from ringdance.training.job import supervised
+from ringdance.runtime.supervisor import supervised
 from tests.support.launch import MAIN_HOROVOD, PYTHON, launch, mpirun
 from tests.support.runs import summary, train, watching_steps
 

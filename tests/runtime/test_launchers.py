@@ -10,7 +10,7 @@ from ringdance.config.flags import parse_flags
 from ringdance.config.foreign_flags import Launch
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.rendezvous import Rendezvous, find_rendezvous
-from ringdance.training import job
+from ringdance.training.launch import launch_on_each_gpu
 from tests.parallel import gossip_checks, test_on_ranks
 from tests.runtime.sharing_checks import check_gpu_sharing
 from tests.strategies.transport_checks import check_transport
@@ -101,7 +101,7 @@ def test_every_strategy_and_the_sharded_head_under_torchrun(call, cifar):
 
 
 def as_a_node_with_two_gpus():
-    raise SystemExit(job.train_on_each_gpu(parse_flags(), count=2))
+    raise SystemExit(launch_on_each_gpu(parse_flags(), count=2))
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from ringdance.runtime.ancestry import is_launcher
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
 from ringdance.runtime.stalls import Notice, Stalls
-from ringdance.training import preparation
+from ringdance.training import job, run
 from tests.fault_runner import Hit, draw_hits, run_series
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.runs import assert_bit_equal, load, records, summary, train, watching_steps
@@ -68,10 +68,10 @@ def test_a_signal_cuts_a_validation_short_and_no_epoch_is_logged_twice(call, cif
 
 
 def test_a_signal_before_the_loop(call, cifar, monkeypatch):
-    build = preparation.build_network
+    build = run.build_model
     for sent in (signal.SIGTERM, signal.SIGUSR1):
         signalled = lambda *a, sent=sent, **k: (signal.raise_signal(sent), build(*a, **k))[1]  # noqa: E731
-        monkeypatch.setattr(preparation, "build_network", signalled)
+        monkeypatch.setattr(run, "build_model", signalled)
         if sent == signal.SIGTERM:
             with pytest.raises(SystemExit):
                 call(cifar, RUN, "--out run")
@@ -214,8 +214,8 @@ def slow_then_stuck(group, cifar, seconds):
     def slowly(work):
         return lambda *arguments: (time.sleep(int(seconds)), work(*arguments))[1]
 
-    preparation.decide_start, checkpoint_file._save = (
-        slowly(preparation.decide_start),
+    job.decide_plan, checkpoint_file._save = (
+        slowly(job.decide_plan),
         slowly(checkpoint_file._save),
     )
 

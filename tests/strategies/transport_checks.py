@@ -15,7 +15,7 @@ from ringdance.config.flags import parse_flags
 from ringdance.runtime.device import take_hardware
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.strategies.transport import transport_line, warn_of_slow_transport
-from ringdance.training.preparation import prepared
+from ringdance.training.run import open_trainer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -28,8 +28,8 @@ def nccl_is(group, is_built):
 
 def describer(group, cifar, flags=""):
     """Gives a function that returns the opening line and rank 0's warnings."""
-    with prepared(parse_flags([str(cifar), "-a", "lenet", *flags.split()]), group) as job:
-        settings, exchange = job.settings, job.strategy.strategy
+    with open_trainer(parse_flags([str(cifar), "-a", "lenet", *flags.split()]), group) as trainer:
+        settings, exchange = trainer.settings, trainer.step.strategy
 
     def describe(device, has_nccl, hosts=("one",)):
         names = [hosts[rank % len(hosts)] for rank in range(group.size)]

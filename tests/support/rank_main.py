@@ -4,7 +4,7 @@ import importlib
 import sys
 
 from ringdance.runtime.joining import join_as_launched
-from ringdance.training.job import supervised
+from ringdance.runtime.supervisor import supervised
 
 
 def work(group):

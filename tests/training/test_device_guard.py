@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ringdance.data import uploads
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training import device_guard
-from ringdance.training.checkpoints import Checkpoints
+from ringdance.training.checkpoints import Checkpointer
 from ringdance.training.step import TrainStep
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.pictures import TINY
@@ -132,7 +132,7 @@ def on_two_ranks(group, photos):
         if (group.rank, strategy.steps_taken) == (1, 2):
             signal.raise_signal(signal.SIGUSR1)
 
-    saves = mock.patch.object(Checkpoints, "save", autospec=True, side_effect=Checkpoints.save)
+    saves = mock.patch.object(Checkpointer, "save", autospec=True, side_effect=Checkpointer.save)
     with watching_steps(signal_one_rank), saves as save:
         assert train(group, flags, "--checkpoint-minutes 1e-9 --out resumed") == 75
     saved_steps = [call.args[1].step for call in save.call_args_list]

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallel import SoloGroup
 from ringdance.data import uploads
-from ringdance.training import device_guard, preparation
-from ringdance.training.checkpoints import Checkpoints
+from ringdance.training import device_guard, job
+from ringdance.training.checkpoints import Checkpointer
 from tests.support.pictures import cut_short
 from tests.support.runs import records, train, watching_steps
 
@@ -95,8 +95,8 @@ class SpyingGroup(SoloGroup):
 @pytest.fixture
 def turns(monkeypatch):
     """Trains on the meta device. Returns what happened from each step's start to the next's."""
-    monkeypatch.setattr(preparation, "take_hardware", lambda *_: torch.device("meta"))
-    monkeypatch.setattr(Checkpoints, "save", lambda *_, **__: None)
+    monkeypatch.setattr(job, "take_hardware", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(Checkpointer, "save", lambda *_, **__: None)
     monkeypatch.setattr(torch, "get_device_module", lambda _: torch.cpu)
     monkeypatch.setattr(optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"])
     monkeypatch.setattr(_foreach_utils, "_get_foreach_kernels_supported_devices", lambda: ["meta"])

@@ -7,7 +7,7 @@ import torch
 
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.progress import Scores
-from ringdance.training import loop
+from ringdance.training import trainer
 from tests.support.cifar_files import write_cifar
 from tests.support.runs import (
     assert_bit_equal,
@@ -143,7 +143,7 @@ def test_other_data_is_refused_unless_it_fits(call, lenet, cifar, tmp_path):
 
 def score_in_turn(monkeypatch, *top1s):
     scores = (Scores(100, top1, float(top1), 100.0, 1.0) for top1 in top1s)
-    monkeypatch.setattr(loop, "evaluate", lambda *_: next(scores))
+    monkeypatch.setattr(trainer, "evaluate", lambda *_: next(scores))
 
 
 @pytest.mark.parametrize("loses_last", [False, True])

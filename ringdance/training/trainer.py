@@ -1,0 +1,147 @@
+"""The training loop, for every data set, launcher and number of ranks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ringdance.data.batches import Batch, Batches, MicroBatch
+from ringdance.optim.ema import update_weight
+from ringdance.optim.schedule import learning_rate
+from ringdance.runs.progress import Progress, Scores, Stop
+from ringdance.runtime.deferred_sums import without_waiting
+from ringdance.runtime.failures import fail_together
+from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.stop import StopController
+from ringdance.training.broken_images import BrokenImages, TooManyBroken
+from ringdance.training.callbacks import Callbacks
+from ringdance.training.checkpoints import Checkpointer
+from ringdance.training.evaluation import evaluate, ways_to_score
+from ringdance.training.job import Job
+from ringdance.training.metrics import find_metrics
+from ringdance.training.output import NoOutput
+from ringdance.training.plan import RunPlan
+from ringdance.training.step import TrainStep
+from ringdance.training.train_metrics import TrainMetrics
+
+
+class Trainer:
+    """Trains, validates and saves one run. Every rank makes one, and calls each method.
+
+    `progress` is the run's position. `goal` says when the run has done what was asked, and
+    `stop` whether a signal, a clock or a callback ends it earlier.
+    """
+
+    def __init__(
+        self, job: Job, plan: RunPlan, batches: Batches, step: TrainStep, output: NoOutput
+    ) -> None:
+        self.job, self.plan, self.batches, self.step, self.output = job, plan, batches, step, output
+        self.settings, self.group, self.progress = plan.settings, job.group, plan.progress
+        settings, group, lead_steps = plan.settings, job.group, step.strategy.lead_steps
+        self.goal = Stop(settings.epochs, settings.desired_acc, job.options.stop_after_steps)
+        self.stop = StopController(job.stopping, group, lead_steps)
+        self.log = TrainMetrics(settings, group, step.device, lead_steps, output.loggers)
+        with fail_together(group):
+            self.metrics = find_metrics(plan, batches, job.typed, warns=group.rank == 0)
+            self.callbacks = Callbacks(job.options.callbacks, plan, step, self.log, self.stop, group)
+        parts = {"report": self.log, "callbacks": self.callbacks}
+        self.checkpointer = Checkpointer(plan, batches, step, parts, group, output)
+        if step.runs_behind_host:
+            lead_steps = without_waiting(group, lead_steps)
+        self._broken_images = BrokenImages(batches, settings.max_broken, group, lead_steps)
+        self._is_published = False
+
+    def broadcast_optimizer_state(self) -> None:
+        """Give every rank rank 0's optimizer state and the rest of a resumed run's state."""
+        if self.plan.will_train and not self.job.options.dry_run:
+            self.checkpointer.restore()
+
+    def fit(self) -> Progress:
+        """Train until the goal is reached or a stop is agreed. Returns the position, once saved."""
+        try:
+            while not self._must_stop():
+                if self.train_epoch():
+                    self.validate()
+                self.save()
+        except TooManyBroken:
+            self.save()
+            raise
+        return self.progress
+
+    def train_epoch(self) -> bool:
+        """Train on what is left of the epoch. Returns False if the run must stop first."""
+        for batch in self._train_batches():
+            lr = learning_rate(self.settings, self.progress.epochs_done)
+            outcome = self.step.step(batch, lr)
+            self.progress = self.progress.after_step()
+            self.publish()
+            if self.step.average:
+                self.step.average.update(update_weight(self.settings, self.progress))
+            self.callbacks.on_step(self.progress, lr, batch, outcome)
+            self.log.step(self.progress, lr, outcome)
+            self._poll()
+            if self._must_stop():
+                self.log.finish_steps()
+                self._broken_images.check()
+                return False
+            if self.stop.take_save():
+                self.checkpointer.save(self.progress, in_background=True)
+        self.log.finish_steps()
+        return True
+
+    def validate(self) -> None:
+        """Score the model and end the epoch. If a stop cuts that short, the resumed run does it."""
+        scores = self._score(self.goal.may_finish(self.progress), may_stop=True)
+        self._broken_images.check()
+        if not self.stop.all_got_through():
+            return
+        self.progress = self.progress.after_epoch(*scores)
+        record = self.log.end_epoch(self.progress, self.step.strategy.distance())
+        self.callbacks.on_epoch(self.progress, record)
+        self.log.log_epoch(self.progress, record)
+
+    def evaluate(self) -> Progress:
+        """Score the model without training. Returns the position with those scores."""
+        val, *with_views = self._score(is_final=True, may_stop=False)
+        self.progress = replace(self.progress, val=val, val_tta=next(iter(with_views), None))
+        return self.progress
+
+    def check_broken_images(self) -> None:
+        """Name the images that could not be decoded, and fail if they are too many."""
+        self._broken_images.check()
+
+    def save(self) -> None:
+        """Write a checkpoint, and wait until it is on the disk."""
+        with self.stop.saving():
+            self.checkpointer.save(self.progress)
+
+    def publish(self) -> None:
+        """Let the run take over its folder, and open its records. Later calls do nothing."""
+        if self._is_published:
+            return
+        self._is_published = True
+        with HEARTBEAT.doing("saving", patient=True):
+            self.group.barrier()  # The first step may have failed on another rank alone.
+            with fail_together(self.group):
+                self.output.publish(self.plan, has_loader=self.batches.loader is not None)
+
+    def _must_stop(self) -> bool:
+        return self.goal.wanted(self.progress) or self.stop.cause is not None
+
+    def _train_batches(self) -> Iterator[Batch]:
+        batches = self.batches.train(self.progress.epoch, self.progress.samples_in_epoch)
+        return self.step.prefetching(self.log.timed(HEARTBEAT.beating(batches)))
+
+    def _poll(self) -> None:
+        """Trade news of broken images, signals and timers with the other ranks."""
+        step, writer = self.progress.step, self.output.writer
+        self._broken_images.after_step(step, is_due=step % self.settings.log_every == 0)
+        self.stop.after_step(step, writer.is_running, writer.has_failed)
+
+    def _score(self, is_final: bool, may_stop: bool) -> list[Scores]:
+        """The plain scores, and after the last epoch also those with test-time augmentation."""
+        scores = []
+        for tta in ways_to_score(self.settings.tta, is_final):
+            batches: Iterable[MicroBatch] = self.batches.val()
+            if may_stop:
+                batches = self.stop.until_raised(batches)
+            scores.append(evaluate(self.step, batches, self.group, tta, self.metrics))
+        return scores
