@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -121,7 +121,7 @@ def decide_start(
 def build_network(
     start: RunPlan, batches: Batches, group: Group, device: torch.device, will_train: bool
 ) -> nn.Module:
-    plan = RunPlan(**vars(start) | {"will_train": will_train})
+    plan = replace(start, will_train=will_train)
     model = build_model(plan, batches, group, device)
     broadcast_parameters(model, group)
     prepare_model(model, plan, batches, group)

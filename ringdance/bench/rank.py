@@ -23,9 +23,9 @@ from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.joining import join_as_launched, join_torch
 from ringdance.runtime.supervisor import Join, supervised
 from ringdance.training.run import open_trainer
-from ringdance.training.trainer import Trainer
 from ringdance.training.step import TrainStep
 from ringdance.training.summary import versions
+from ringdance.training.trainer import Trainer
 from ringdance.utils import RunError, write_line
 
 WARMUP_STEPS = 3

@@ -26,8 +26,8 @@ Text = Annotated[str, Field(min_length=1)]
 
 _MOST_TEXT_LENGTH = 4096  # The longest path on Linux.
 _PATHS = ("data", "train_dir", "val_dir", "val_labels", "weights", "out", "resume", "preload")
-_LISTS = ("lr_milestones", "lr_knots", "mean", "std", "growth_epochs")
-_LISTS += ("metrics", "plugin", "callbacks")
+_LISTS = {"lr_milestones", "lr_knots", "mean", "std", "growth_epochs"}
+_LISTS |= {"metrics", "plugin", "callbacks"}
 
 
 def setting(default: Any, help: str, *aliases: str, fixed: bool = False) -> Any:

@@ -110,7 +110,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{FORMAT_VERSION}.\nUpdate ringdance."
         )
     check_layout(content, path)
-    return content
+    return cast(Checkpoint, content)
 
 
 def _load(file: BinaryIO, path: Path) -> Any:

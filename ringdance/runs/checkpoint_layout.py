@@ -3,6 +3,7 @@
 Checksums catch damage. This catches a file that another program has changed and saved again.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -96,17 +97,17 @@ class _Resumable(_Part):
     ranks: list[dict[str, Any]]
 
 
-def check_layout(content: dict[str, Any], path: Path) -> None:
+def check_layout(content: Mapping[str, Any], path: Path) -> None:
     """Raise `UserError` unless `content` has all that using its model needs."""
     _check(_Model, content, path)
 
 
-def check_resumable(content: dict[str, Any], path: Path) -> None:
+def check_resumable(content: Mapping[str, Any], path: Path) -> None:
     """Raise `UserError` unless `content` also has all that further training needs."""
     _check(_Resumable, content, path)
 
 
-def _check(layout: type[_Part], content: dict[str, Any], path: Path) -> None:
+def _check(layout: type[_Part], content: Mapping[str, Any], path: Path) -> None:
     try:
         layout.model_validate(content)
     except ValidationError as error:

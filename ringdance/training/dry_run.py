@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ringdance.optim.optimizers import optimizer_copies
-from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.data.batches import Batches
+from ringdance.optim.optimizers import optimizer_copies
 from ringdance.parallel import Group
+from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ringdance.models import first_line
 from ringdance.optim.optimizers import Optimizer
-from ringdance.strategies.base import Strategy, gradient_norm, gradients_of, scale_gradients
 from ringdance.parallel import Group, ShardedLinear
+from ringdance.strategies.base import Strategy, gradient_norm, gradients_of, scale_gradients
 from ringdance.training import device_guard
 from ringdance.training.device_guard import DeviceGuard
 from ringdance.training.overflow import HostGuard, OverflowGuard, SkipCounter, clip_factor

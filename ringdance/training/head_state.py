@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +29,7 @@ from ringdance.utils import UserError
 LARGEST_INLINE_BYTES = 256 * 2**20
 
 
-def _keys(checkpoint: Checkpoint, classifier: str) -> Iterator[Key]:
+def _keys(checkpoint: Mapping[str, Any], classifier: str) -> Iterator[Key]:
     """Of the tensors that have a row for each class."""
     for name in (f"{classifier}.weight", f"{classifier}.bias"):
         for section in ("model", "live_model"):
@@ -40,11 +40,11 @@ def _keys(checkpoint: Checkpoint, classifier: str) -> Iterator[Key]:
                 yield "optimizer", name, kind
 
 
-def _pop(checkpoint: Checkpoint, key: Key) -> Tensor:
+def _pop(checkpoint: Any, key: Key) -> Tensor:
     return functools.reduce(operator.getitem, key[:-1], checkpoint).pop(key[-1])
 
 
-def _put(checkpoint: Checkpoint, key: Key, tensor: Tensor) -> None:
+def _put(checkpoint: Any, key: Key, tensor: Tensor) -> None:
     holder: dict[str, Any] = checkpoint
     for part in key[:-1]:
         holder = holder.setdefault(part, {})

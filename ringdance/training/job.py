@@ -112,7 +112,7 @@ def plan_run(
 def build_step(
     job: Job, plan: RunPlan, batches: Batches, model: nn.Module, strategy: type[Strategy]
 ) -> TrainStep:
-    """Join the model with its loss and optimizer, and with the `strategy` that reduces gradients."""
+    """Give the model its loss, its optimizer, and the `strategy` that reduces its gradients."""
     settings, options, group = plan.settings, job.options, job.group
     device = next(model.parameters()).device
     if not plan.will_train:

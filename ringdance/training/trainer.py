@@ -13,7 +13,7 @@ from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.stop import StopController
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.callbacks import Callbacks
-from ringdance.training.checkpoints import Checkpointer
+from ringdance.training.checkpoints import Checkpointer, Stateful
 from ringdance.training.evaluation import evaluate, ways_to_score
 from ringdance.training.job import Job
 from ringdance.training.metrics import find_metrics
@@ -41,8 +41,10 @@ class Trainer:
         self.log = TrainMetrics(settings, group, step.device, lead_steps, output.loggers)
         with fail_together(group):
             self.metrics = find_metrics(plan, batches, job.typed, warns=group.rank == 0)
-            self.callbacks = Callbacks(job.options.callbacks, plan, step, self.log, self.stop, group)
-        parts = {"report": self.log, "callbacks": self.callbacks}
+            self.callbacks = Callbacks(
+                job.options.callbacks, plan, step, self.log, self.stop, group
+            )
+        parts: dict[str, Stateful] = {"report": self.log, "callbacks": self.callbacks}
         self.checkpointer = Checkpointer(plan, batches, step, parts, group, output)
         if step.runs_behind_host:
             lead_steps = without_waiting(group, lead_steps)
