@@ -26,12 +26,11 @@ class DataSettings(SettingsGroup):
     data: Text | None = setting(
         None, "image folders, a pack, or CIFAR; without it, CIFAR-10 in ./data"
     )
-    dataset: Literal["cifar10", "cifar100", "imagenet", "folder", "demo", "synthetic"] | None = (
-        setting(
-            None,
-            "detected in DATA; demo is drawn shapes, synthetic is noise for timing",
-            fixed=True,
-        )
+    dataset: Text | None = setting(
+        None,
+        "cifar10, cifar100, imagenet and folder are detected in DATA. demo is drawn shapes, "
+        "synthetic is noise for timing, and module:name is a Dataset of your own.",
+        fixed=True,
     )
     train_dir: Text | None = setting(None, "the training images' class folders")
     val_dir: Text | None = setting(None, "the validation images, in class folders or flat")
