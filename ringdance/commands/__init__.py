@@ -87,7 +87,7 @@ def _as_message(error: Exception) -> RunError | None:
     known = explained(error)
     if known is None and isinstance(error, OSError):
         return RunError(
-            f"The system reports an error: {printable(error.strerror or str(error))}.\n"
+            f"The system reports this: {printable(error.strerror or str(error))}.\n"
             "Check the named files and the disks that hold them, then try again."
         )
     return known

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _RUN_FILES = (
     *("last.pt", "previous.pt", "best.pt"),
-    *("config.toml", "metrics.jsonl", "summary.json", ".lock", ".staging"),
+    *("config.toml", "metrics.jsonl", "summary.json", ".lock", ".ringdance-staging"),
 )
 # A run sets a checkpoint aside under a name such as last.pt.damaged-2.
 _CHECKPOINT = re.compile(r".*\.pt(\.(damaged|other)(-\d+)?)?", re.IGNORECASE)

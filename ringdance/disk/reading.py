@@ -5,6 +5,7 @@ user. Loader workers use this module, so it imports no torch.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -29,6 +30,11 @@ _SMALLEST_REFUSED_NUMBER = 10**limits.NUMBER.most
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{limits.NESTING.most}}}")
 
+_FAULTS_OF_SYSTEM = (
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT),
+    *(errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+)
+
 
 def cannot_read(error: OSError, name: FileName, remedy: str) -> UserError:
     """The user's error for a failed read. A `Refused` brings its own remedy."""
@@ -36,6 +42,15 @@ def cannot_read(error: OSError, name: FileName, remedy: str) -> UserError:
         remedy = error.remedy
     shown = printable(str(error.filename or name))
     return UserError(f"{shown} cannot be read: {error.strerror or error}.\n{remedy}")
+
+
+def is_fault_of_system(error: BaseException | None) -> bool:
+    """Whether a read failed for a cause that says nothing of the file, which may well be sound."""
+    while error is not None:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _FAULTS_OF_SYSTEM:
+            return True
+        error = error.__cause__
+    return False
 
 
 def open_file(path: FileName, buffering: int = -1) -> BinaryIO:

@@ -3,7 +3,7 @@
 A rename replaces only one name. So for a moment each name becomes a symbolic link through a
 single link, `current`, and one rename turns that from the old files to the new ones:
 
-    folder/last.pt -> .staging/current/last.pt        .staging/current -> old, then new
+    folder/last.pt -> HIDDEN/current/last.pt        HIDDEN/current -> old, then new
 
 Then the files take the place of their links. Wherever a kill falls, every name leads to the same
 side, for any program that reads it. The next writer clears the links away.
@@ -22,7 +22,8 @@ from ringdance.utils import sync_folder
 # What file systems without links answer, such as exFAT, some SMB shares and mounted buckets.
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 
-DEFAULT_NAME = ".staging"
+# A folder of this name is deleted, so it must be one that no user has.
+DEFAULT_NAME = ".ringdance-staging"
 
 
 class Staging:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.disk.paths import set_aside
+from ringdance.disk.reading import is_fault_of_system
 from ringdance.runs.checkpoint_file import Checkpoint, best_part, write_checkpoint
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import HeadFiles
@@ -86,6 +87,8 @@ class BestModel:
                 return None
             stored = _candidate(opened)
         except UserError as error:
+            if is_fault_of_system(error):
+                raise
             self._reject(str(error).partition("\n")[0].removesuffix("."), "damaged")
             return None
         if stored is None:

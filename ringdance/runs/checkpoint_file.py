@@ -9,7 +9,7 @@ import torch
 
 from ringdance.disk.archives import open_zip
 from ringdance.disk.limits import Refused
-from ringdance.disk.reading import cannot_read, open_file, within_memory
+from ringdance.disk.reading import cannot_read, is_fault_of_system, open_file, within_memory
 from ringdance.runs.checkpoint_layout import check_layout
 from ringdance.utils import UserError, atomic_write
 
@@ -100,7 +100,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         with open_file(path) as file, within_memory(path):
             content = _load(file, path)
     except OSError as error:
-        raise cannot_read(error, path, "Check its permissions.") from error
+        raise cannot_read(error, path, "Check its disk and its permissions.") from error
     not_ours = f"{path} is not a ringdance checkpoint.\nName a run's folder or its last.pt."
     if not isinstance(content, dict) or not {"format_version", "model", "settings"} <= set(content):
         raise UserError(not_ours)
@@ -129,4 +129,6 @@ def _load(file: BinaryIO, path: Path) -> Any:
         # A sound file must not count as damaged, or a resume would fall back to an earlier one.
         if "can't allocate memory" in str(error):
             raise MemoryError from error
+        if is_fault_of_system(error):
+            raise
         raise DamagedCheckpoint(f"{path} is truncated, damaged or no checkpoint") from error

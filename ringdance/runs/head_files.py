@@ -188,7 +188,8 @@ def folders_named_by(checkpoint: Path) -> list[Path]:
 
 def remove_unused_folders(run: Path) -> None:
     """A user's own copies of a checkpoint in the run's folder keep their files too."""
-    checkpoints = [*run.glob("*.pt"), *run.glob("best.pt.other*")]
+    checkpoints = [*run.glob("*.pt"), *run.glob("best.pt.other*"), *run.glob("best.pt.damaged*")]
     used = {folder for checkpoint in checkpoints for folder in folders_named_by(checkpoint)}
     for folder in set(head_folders(run)) - used:
-        shutil.rmtree(folder)
+        # On NFS, a file that a reader holds open stays as a hidden one. The next save tries again.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -226,12 +226,20 @@ class Placement:
                 f"There is nothing to resume: {source} holds no last.pt.\n"
                 f"Name another run, or start one without a resume flag.{hint}"
             )
-        if source in (origin.path, origin.last, origin.previous, origin.best):
+        has_a_runs_name = source in (origin.path, origin.last, origin.previous, origin.best)
+        if has_a_runs_name and not self._is_link_into_out(source):
             self.origin = origin
             if self.folder is None or is_same(self.folder.path, origin.path):
                 self.folder = origin
         else:
             self._find_origin_of_link(source)
+
+    def _is_link_into_out(self, source: Path) -> bool:
+        """As after `ln -s RUN/last.pt .`, where the name alone suggests another run."""
+        out = self.folder
+        if out is None or is_same(out.path, source.parent):
+            return False
+        return any(is_same(source, file) for file in (out.last, out.previous, out.best))
 
     def _find_origin_of_link(self, link: Path) -> None:
         """A run's checkpoint under another name, such as latest.pt, still belongs to that run."""

@@ -120,7 +120,8 @@ def _evaluate(trainer: Trainer) -> Result:
 
 def _train(trainer: Trainer) -> Result:
     plan, group, output = trainer.plan, trainer.group, trainer.output
-    HEARTBEAT.can_stop = True
+    # Ctrl-C must not wait for the first step if that step would replace another run.
+    HEARTBEAT.can_stop = not trainer.job.options.overwrite
     plan.release_weights()
     is_new, changes_a_run = group.broadcast_object((output.is_new, output.changes_a_run))
     if is_new:

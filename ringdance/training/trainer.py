@@ -119,7 +119,7 @@ class Trainer:
         """Let the run take over its folder, and open its records. Later calls do nothing."""
         if self._is_published:
             return
-        self._is_published = True
+        self._is_published = HEARTBEAT.can_stop = True
         with HEARTBEAT.doing("saving", patient=True):
             self.group.barrier()  # The first step may have failed on another rank alone.
             with fail_together(self.group):

@@ -69,7 +69,7 @@ def test_files_are_replaced_where_there_are_no_links(old, monkeypatch, lacking):
     monkeypatch.setattr(Path, lacking, refuse)
     assert replace() == 0
     assert seen() == NEW
-    assert not Path("out/.staging").exists()
+    assert not Path("out/.ringdance-staging").exists()
 
 
 def test_a_second_writer_is_refused_and_leaves_the_first_alone():

@@ -1,13 +1,15 @@
 """What a call may replace in its folder, and which best.pt a resumed run has."""
 
+import errno
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
-from ringdance.runs import open_checkpoint
+from ringdance.runs import checkpoint_file, open_checkpoint
 from ringdance.training.step import TrainStep
 from tests.support.launch import mpirun, on_ranks
 from tests.support.runs import (
@@ -18,6 +20,7 @@ from tests.support.runs import (
     snapshot,
     summary,
     train,
+    watching_steps,
 )
 from tests.training.test_faults import flip_a_byte
 from tests.training.test_resume import score_in_turn
@@ -45,6 +48,22 @@ def test_an_overwrite_that_fails_at_its_start_leaves_the_old_run(call, lenet, ci
     call(cifar, "-a lenet --out run --overwrite").refused("memory", "Nothing in run", code=1)
     call("--resume run/previous.pt --lr 1").refused("memory", code=1)
     assert snapshot("run") == before
+
+
+def test_ctrl_c_before_the_first_step_of_an_overwrite_leaves_the_old_run(call, lenet, cifar):
+    lenet("--out run")
+    before = snapshot("run")
+    with watching_steps(lambda *_: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit):
+        call(cifar, "-a lenet --out run --overwrite")
+    assert snapshot("run") == before
+
+
+def test_a_users_hidden_folders_stay(lenet):
+    notes = Path("project/.staging/notes.txt")
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    lenet("--out project --stop-after-steps 1")
+    assert notes.read_text() == "mine"
 
 
 def overwrite_with_a_failing_rank(group, data):
@@ -148,12 +167,12 @@ def test_a_branch_says_when_its_best_model_is_gone(call, lenet, monkeypatch):
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
-@pytest.mark.parametrize("flags", ["", "--overwrite"])
-def test_a_link_to_a_checkpoint_resumes_its_run(call, lenet, link, flags):
+@pytest.mark.parametrize(("name", "flags"), [("last.pt", ""), ("latest.pt", "--overwrite")])
+def test_a_link_to_a_checkpoint_resumes_its_run(call, lenet, link, name, flags):
     lenet("--out unbroken")
     lenet("--out run --stop-after-steps 12")
-    link(Path("latest.pt"), "run/last.pt")
-    call("--resume latest.pt --out run", flags).succeeded()
+    link(Path(name), "run/last.pt")
+    call("--resume", name, "--out run", flags).succeeded()
     assert_bit_equal("run", "unbroken")
     assert best_of("run") == best_of("unbroken")
 
@@ -214,6 +233,22 @@ def test_a_lone_checkpoint_claims_no_score_that_it_has_no_model_for(call, lenet,
     shutil.copy("run/last.pt", "copy.pt")
     assert "without its run's best.pt" in call("--resume copy.pt --out new").succeeded().err
     assert best_of("new") == (20, 30)
+
+
+@pytest.mark.parametrize("name", ["best.pt", "last.pt"])
+@pytest.mark.parametrize("function", ["open_file", "open_zip"])
+def test_a_failed_read_is_no_damage(call, lenet, monkeypatch, name, function):
+    lenet("--out run")
+    before, read = snapshot("run"), getattr(checkpoint_file, function)
+
+    def fail(*arguments):
+        if arguments[-1].name == name:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(*arguments)
+
+    monkeypatch.setattr(checkpoint_file, function, fail)
+    call("--resume run --epochs 3").refused(name, "Stale file handle")
+    assert snapshot("run") == before
 
 
 def test_damage_to_the_best_models_classifier_is_noticed(call, lenet, monkeypatch):

@@ -26,7 +26,7 @@ _PLACES = (
 _IMAGE_NUMBER = re.compile(r"ilsvrc2012_val_(\d{8})")
 _GROUND_TRUTH = "validation_ground_truth.txt"
 _SYNSET_FILES = ("meta.mat", "meta_clsloc.mat")
-# What spreadsheets on Windows write. Latin-1 takes any byte, so a remark in any script is no harm.
+# What spreadsheets on Windows write. Latin-1 also takes the five bytes that cp1252 lacks.
 _CODE_PAGES = ("cp1252", "latin_1")
 
 Lookup = Callable[[str], str | None]
