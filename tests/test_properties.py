@@ -9,9 +9,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ringdance.config.checking import check_layer
 from ringdance.config.files import format_config, read_config, recipe_names
 from ringdance.config.resolve import Ranks, resolve_new
-from ringdance.config.settings import Options, Settings, check_layer
+from ringdance.config.settings import Options, Settings
 from ringdance.data.files.label_files import read_labels
 from ringdance.data.order import BatchPlan, epoch_order, epoch_views
 from ringdance.data.readers.source import Source, find_files

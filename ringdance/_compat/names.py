@@ -80,7 +80,10 @@ MOVED = {
 # A module's path today, with its old names. Each is now `name` in that module, or `module:name`.
 RENAMED = {
     "ringdance.config.schema": {"Layer": "Overrides"},
-    "ringdance.config.settings": {"Layer": "Overrides"},
+    "ringdance.config.settings": {
+        "Layer": "Overrides",
+        "check_layer": "ringdance.config.checking:check_layer",
+    },
     "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},
     "ringdance.runtime.failures": {"together": "fail_together"},

@@ -47,7 +47,7 @@ def _review(named: Path, options: argparse.Namespace) -> "Review | str":
     """Or why there is none. The curves are still worth a page."""
     if options.curves_only:
         return "The report was made with --curves-only."
-    from ringdance.config.settings import check_layer
+    from ringdance.config.checking import check_layer
     from ringdance.inference.trained import checkpoint_of
     from ringdance.reports.mistakes import review
 

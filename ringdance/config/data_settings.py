@@ -17,85 +17,201 @@ from ringdance.config.schema import (
 )
 
 Side = Annotated[int, Field(ge=8, le=2048)]
-Deviation = Annotated[float, Field(gt=0, le=1)]
+StandardDeviation = Annotated[float, Field(gt=0, le=1)]
 
 
 class DataSettings(SettingsGroup):
-    """data"""
+    """These settings say where the images are, and how they are read."""
+
+    heading = "Data"
 
     data: Text | None = setting(
-        None, "image folders, a pack, or CIFAR; without it, CIFAR-10 in ./data"
+        None,
+        "The folder or archive that holds the images: one folder for each class, a pack made by "
+        "`ringdance data pack`, or CIFAR. Without it, CIFAR-10 is read from ./data, and downloaded "
+        "if it is missing.",
+        reads_as="path",
     )
     dataset: Text | None = setting(
         None,
-        "cifar10, cifar100, imagenet and folder are detected in DATA. demo is drawn shapes, "
-        "synthetic is noise for timing, and module:name is a Dataset of your own.",
+        "The kind of data set. cifar10, cifar100, imagenet and folder are detected from DATA. demo "
+        "draws simple shapes, synthetic is random noise for measuring speed, and module:name is a "
+        "Dataset of your own.",
         fixed=True,
+        metavar="NAME",
     )
-    train_dir: Text | None = setting(None, "the training images' class folders")
-    val_dir: Text | None = setting(None, "the validation images, in class folders or flat")
-    val_labels: Text | None = setting(None, "a table or a devkit with a flat folder's labels")
+    train_dir: Text | None = setting(
+        None, "The folder of training images, with one subfolder for each class.", reads_as="path"
+    )
+    val_dir: Text | None = setting(
+        None,
+        "The folder of validation images. It has one subfolder for each class, or it is flat and "
+        "its labels are in a separate file.",
+        reads_as="path",
+    )
+    val_labels: Text | None = setting(
+        None,
+        "The labels of a flat validation folder: a table with a file name and a class in each row, "
+        "or ImageNet's devkit.",
+        reads_as="path",
+    )
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None,
-        "validate on this share of each training class; 0.1 if the data has no val",
+        "Hold out this fraction of each training class for validation. The default is 0.1 if the "
+        "data has no validation images.",
         fixed=True,
     )
     max_broken: Count | None = setting(
-        None, "broken images allowed in each split; default: 1 in 100, and at least 5"
+        None,
+        "The number of unreadable images that each split may have before the run stops with an "
+        "error. The default is 1 in 100 images, and at least 5.",
+        metavar="N",
     )
-    max_pixels: PositiveCount = setting(100_000_000, "a larger image counts as broken")
+    max_pixels: PositiveCount = setting(
+        100_000_000, "An image with more pixels than this is not decoded, and counts as broken."
+    )
     image_size: Side = setting(
-        32, "the network's input in pixels; images of another size are resized", fixed=True
+        32,
+        "The height and width of the network's input, in pixels. Images of another size are "
+        "resized.",
+        fixed=True,
+        metavar="PIXELS",
     )
     num_classes: Annotated[int, Field(ge=2, le=MOST_COUNT)] = setting(
-        10, "for synthetic data; other data has its own", fixed=True
+        10,
+        "The number of classes of synthetic data. Other data sets have their own number.",
+        fixed=True,
+        metavar="N",
     )
-    synthetic_samples: PositiveCount = setting(10_000, "an epoch of synthetic data", fixed=True)
-    crop_padding: Count = setting(0, "shift each training image by up to so many pixels")
-    padding_mode: Literal["zeros", "reflect"] = setting("zeros", "what a shift brings into view")
-    flip: Literal["random", "alternating", "none"] = setting("none", "mirror training images")
+    synthetic_samples: PositiveCount = setting(
+        10_000,
+        "The number of training images in one epoch of synthetic data.",
+        fixed=True,
+        metavar="N",
+    )
+    crop_padding: Count = setting(
+        0,
+        "Shift each training image at random by up to this many pixels in each direction, as a "
+        "random crop after padding does.",
+        metavar="PIXELS",
+    )
+    padding_mode: Literal["zeros", "reflect"] = setting(
+        "zeros",
+        "What fills the gap that --crop-padding leaves: black (zeros) or a reflection of the image "
+        "(reflect).",
+    )
+    flip: Literal["random", "alternating", "none"] = setting(
+        "none",
+        "Flip training images horizontally: at random, in every second epoch (alternating), or "
+        "never (none).",
+    )
 
 
 class PreprocessingSettings(SettingsGroup):
-    """preprocessing"""
+    """These settings turn an image into the network's input. Checkpoints store them."""
+
+    heading = "Preprocessing"
 
     val_resize: Annotated[int, Field(ge=8, le=4096)] | None = setting(
-        None, "the shorter side before validation cuts out --image-size at the centre", fixed=True
+        None,
+        "Resize the shorter side of each validation image to this many pixels, before a centre "
+        "crop of --image-size. Without it, the shorter side becomes --image-size.",
+        fixed=True,
+        metavar="PIXELS",
     )
-    interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", "of resizing", fixed=True)
+    interpolation: Literal["bilinear", "bicubic"] = setting(
+        "bilinear", "The interpolation method for resizing images.", fixed=True
+    )
     mean: tuple[Fraction, Fraction, Fraction] | None = setting(
-        None, "of red, green and blue, as 0.485,0.456,0.406; default: the data's", fixed=True
+        None,
+        "The means of red, green and blue that normalise the input, such as 0.485,0.456,0.406. By "
+        "default they come from the pretrained weights or the data set.",
+        fixed=True,
+        reads_as="list",
+        metavar="R,G,B",
     )
-    std: tuple[Deviation, Deviation, Deviation] | None = setting(
-        None, "of red, green and blue, as 0.229,0.224,0.225; default: the data's", fixed=True
+    std: tuple[StandardDeviation, StandardDeviation, StandardDeviation] | None = setting(
+        None,
+        "The standard deviations of red, green and blue that normalise the input, such as "
+        "0.229,0.224,0.225. By default they come from the pretrained weights or the data set.",
+        fixed=True,
+        reads_as="list",
+        metavar="R,G,B",
     )
-    exif_rotation: bool = setting(True, "turn photographs upright", fixed=True)
+    exif_rotation: bool = setting(
+        True, "Turn each photograph upright, as its EXIF orientation says.", fixed=True
+    )
     tta: Literal["none", "flip", "flip-shift"] = setting(
-        "none", "also score the finished model on the mean logits of 2 or 6 views, as val_tta"
+        "none",
+        "Test-time augmentation: also score the final model on the averaged logits of 2 views "
+        "(flip) or 6 views (flip-shift) of each image. The score is reported as val_tta.",
     )
 
 
 class AugmentationSettings(SettingsGroup):
-    """augmentation"""
+    """These settings change training images at random. Validation images are left as they are."""
+
+    heading = "Augmentation"
 
     min_crop_area: Annotated[float, Field(gt=0, le=1)] = setting(
-        1.0, "train on random boxes of at least this share of the image; 1 takes the centre"
+        1.0,
+        "Train on random resized crops that cover at least this fraction of the image's area. With "
+        "1, training uses the same centre crop as validation.",
+        metavar="FRACTION",
     )
-    trivial_augment: bool = setting(False, "one random operation of TrivialAugment Wide per image")
+    trivial_augment: bool = setting(
+        False, "Apply one random operation of TrivialAugment Wide to each training image."
+    )
     augment: Text | None = setting(
-        None, "Your own augmentation of each training image, as module:function."
+        None,
+        "Apply an augmentation of your own to each training image. Name it as module:function.",
+        metavar="NAME",
     )
-    erase_prob: Fraction = setting(0.0, "the chance that a random box of an image is erased")
-    cutout: Count = setting(0, "erase a square of this side from every image; 0 is off")
-    mixup_alpha: Factor = setting(0.0, "blend pairs of images; 0 is off")
-    cutmix_alpha: Factor = setting(0.0, "paste a box of another image; 0 is off")
+    erase_prob: Fraction = setting(
+        0.0,
+        "Random erasing: the probability that a random rectangle of a training image is erased.",
+    )
+    cutout: Count = setting(
+        0,
+        "Cutout: erase a random square with a side of this many pixels from every training image. "
+        "0 turns it off.",
+        metavar="PIXELS",
+    )
+    mixup_alpha: Factor = setting(
+        0.0,
+        "Mixup: blend pairs of training images and their labels, with a weight drawn from "
+        "Beta(alpha, alpha). 0 turns it off.",
+    )
+    cutmix_alpha: Factor = setting(
+        0.0,
+        "CutMix: paste a rectangle of another training image into each one, with an area drawn "
+        "from Beta(alpha, alpha). 0 turns it off.",
+    )
     repeats: Annotated[int, Field(ge=1, le=1024)] = setting(
-        1, "show fewer images in an epoch, each so many times in a row", fixed=True
+        1,
+        "Repeated augmentation: show each image this many times in a row, augmented differently. "
+        "An epoch keeps its length, so it shows fewer distinct images.",
+        fixed=True,
+        metavar="N",
     )
-    train_size: Side | None = setting(None, "of training images, if it is not --image-size")
-    start_size: Side | None = setting(None, "training images begin at this size, and grow")
+    train_size: Side | None = setting(
+        None,
+        "The height and width of training images, in pixels. The default is --image-size, which "
+        "validation always uses.",
+        metavar="PIXELS",
+    )
+    start_size: Side | None = setting(
+        None,
+        "Progressive resizing: training images begin at this size in pixels, and grow to "
+        "--train-size.",
+        metavar="PIXELS",
+    )
     growth_epochs: tuple[Amount, Amount] | None = setting(
-        None, "when they grow, as 65,76; default: in the first three quarters of the run"
+        None,
+        "The epochs at which the images of --start-size begin and finish growing, such as 65,76. "
+        "By default they grow during the first three quarters of the run.",
+        reads_as="list",
+        metavar="FROM,TO",
     )
 
     @field_validator("growth_epochs")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
-from ringdance.config.settings import GROUPS, Options, Overrides, Settings, check_layer, flags_of
+from ringdance.config.checking import check_layer
+from ringdance.config.settings import GROUPS, Options, Overrides, Settings, flags_of
 from ringdance.disk import limits
 from ringdance.disk.reading import cannot_read, parse_toml, read_file
 from ringdance.utils import UserError, decode_text, did_you_mean
@@ -21,12 +22,16 @@ def _key(spelling: str) -> str:
 
 
 SETTING_OF_KEY = {
-    _key(flag): name for name in Options.model_fields for flag in flags_of(name) if flag[1] == "-"
+    _key(flag): name
+    for name in Options.model_fields
+    for flag in flags_of(name)
+    if flag.startswith("--")
 }
 """The setting behind each spelling, such as peak_lr behind lr."""
 
 
 def read_config(path: Path) -> Overrides:
+    """Read and check the settings in a user's TOML file."""
     try:
         content = read_file(path, limits.CONFIG_FILE, allow_pipe=True)
         return _parse(decode_text(content), str(path))
@@ -37,8 +42,9 @@ def read_config(path: Path) -> Overrides:
 
 
 def _parse(text: str, file: str) -> Overrides:
+    text = io.StringIO(text, newline=None).read()  # This turns every kind of line end into "\n".
     try:
-        entries = parse_toml(io.StringIO(text, newline=None).read(), file)
+        entries = parse_toml(text, file)
     except tomllib.TOMLDecodeError as error:
         raise UserError(
             f"{file} is not valid TOML: {error}.\n"
@@ -61,15 +67,18 @@ def _parse(text: str, file: str) -> Overrides:
 
 
 def recipe_names() -> list[str]:
+    """Return the names of the recipes that come with ringdance, in alphabetical order."""
     files = (entry.name for entry in _RECIPES.iterdir())
     return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
 
 
 def read_recipe(name: str) -> Overrides:
+    """Read and check the settings of a recipe."""
     return _parse(recipe_text(name), f"the recipe {name}")
 
 
 def recipe_text(name: str) -> str:
+    """Return a recipe's TOML file as text, with its comments."""
     known = recipe_names()
     if name not in known:
         raise UserError(
@@ -80,10 +89,11 @@ def recipe_text(name: str) -> str:
 
 
 def format_config(settings: Settings) -> str:
-    """TOML that repeats the run when given to --config."""
+    """Return the settings as TOML that repeats the run when it is given to --config."""
     values = settings.model_dump(exclude_none=True)
     sections = [f"format_version = {FORMAT_VERSION}\n"]
     for group in GROUPS:
-        if entries := {name: values[name] for name in group.model_fields if name in values}:
-            sections.append(f"# {group.__doc__}\n{tomli_w.dumps(entries)}")
+        entries = {name: values[name] for name in group.model_fields if name in values}
+        if entries:
+            sections.append(f"# {group.heading}\n{tomli_w.dumps(entries)}")
     return "\n".join(sections)

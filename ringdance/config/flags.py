@@ -8,27 +8,40 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ringdance import __version__
+from ringdance.config.checking import check_layer
 from ringdance.config.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.config.launcher import launcher_rank
-from ringdance.config.settings import GROUPS, Overrides, check_layer, flags_of
+from ringdance.config.schema import split_at_commas, traits
+from ringdance.config.settings import GROUPS, Overrides, flags_of
 from ringdance.utils import UserError, did_you_mean, printable
 
 _DESCRIPTION = """\
-Train an image classifier.
+Train an image classifier on one device or on many.
 
-  python main.py data --recipe cifar-quick          one device
-  python main.py photos --recipe finetune           a folder with one folder per class
-  horovodrun -np 2 python main_horovod.py data      two ranks
-  torchrun --nproc-per-node 2 main.py data          two ranks, without Horovod
-  python main.py --resume                           continue the newest run
+Examples:
+  python main.py data --recipe cifar-quick          Train on CIFAR with one device.
+  python main.py photos --recipe finetune           Fine-tune on one subfolder for each class.
+  horovodrun -np 2 python main_horovod.py data      Train on two ranks with Horovod.
+  torchrun --nproc-per-node 2 main.py data          Train on two ranks without Horovod.
+  python main.py --resume                           Continue the newest run.
 
-Most runs need only DATA, --recipe, -a, --epochs, -b, --lr and --out. --dry-run shows the rest.
-Precedence: recipe < stored run < --config files < flags.
+A rank is one process of a distributed job, and usually has one GPU. A run is one training from
+start to finish, with a folder for its checkpoints and logs.
+
+Most runs need only DATA, --recipe, -a, --epochs, -b, --lr and --out. The recipe supplies the other
+settings, and --dry-run shows the result. Flags override --config files, which override the stored
+settings of a resumed run, which override the recipe.
+
 `ringdance --help` lists the tools that report on a run, predict with it and export it."""
-_REPEATABLE = {"plugin": "MODULE", "metrics": "NAMES", "callbacks": "NAMES"}
+_CONFIG_HELP = (
+    "Read settings from this TOML file, whose keys are the names of the flags. The flag may be "
+    "repeated, and later files override earlier ones."
+)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises a `UserError` in place of exiting, and prints the help on rank 0 only."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{printable(message)}.\nSee --help for the flags.")
 
@@ -38,22 +51,35 @@ class _Parser(argparse.ArgumentParser):
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+    """Return the words that a setting accepts, or an empty tuple if it has no fixed choices."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if get_origin(kind) is Literal:
+            return get_args(kind)
+    return ()
 
 
-def _split_at_commas(text: str) -> list[str]:
-    return text.replace(",", " ").split()
+def _metavar(name: str, field: FieldInfo) -> str:
+    """Return the word that stands for a setting's value in the help."""
+    if traits(field)["metavar"]:
+        return traits(field)["metavar"]
+    if choices_of(field):
+        return "|".join(choices_of(field))
+    if traits(field)["reads_as"] == "path":
+        return "PATH"
+    last_word = name.rpartition("_")[2]
+    return last_word.upper()
 
 
 def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Return argparse's keywords for a setting's flag. Values stay text, for the schema to read."""
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if name in _REPEATABLE:
-        return {"action": "extend", "type": _split_at_commas, "metavar": _REPEATABLE[name]}
+    keywords: dict[str, Any] = {"metavar": _metavar(name, field)}
+    if traits(field)["repeatable"]:
+        keywords.update(action="extend", type=split_at_commas)
     if name == "resume":
-        return {"nargs": "?", "const": "", "metavar": "PATH"}
-    return {"metavar": "|".join(choices_of(field)) or name.rpartition("_")[2].upper()}
+        keywords.update(nargs="?", const="")
+    return keywords
 
 
 def _build_parser() -> _Parser:
@@ -63,11 +89,16 @@ def _build_parser() -> _Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=False,
     )
-    parser.add_argument("--version", action="version", version=f"ringdance {__version__}")
-    parser.add_argument("--config", action="append", metavar="FILE", help="TOML; repeatable")
+    parser.add_argument("-h", "--help", action="help", help="Show this help and exit.")
+    version = f"ringdance {__version__}"
+    parser.add_argument(
+        "--version", action="version", version=version, help="Show the version and exit."
+    )
+    parser.add_argument("--config", action="append", metavar="FILE", help=_CONFIG_HELP)
     for settings in GROUPS:
-        section = parser.add_argument_group(settings.__doc__)
+        section = parser.add_argument_group(settings.heading, settings.__doc__)
         for name, field in settings.model_fields.items():
             if name == "data":
                 section.add_argument(name, nargs="?", metavar="DATA", help=field.description)
@@ -79,6 +110,7 @@ def _build_parser() -> _Parser:
 
 
 def _suggestion(option: str, known: list[str]) -> str:
+    """Return a sentence that names the known flag closest to `option`, or an empty string."""
     # A --no- form is close in its letters, and means the opposite.
     if not option.startswith("--no"):
         known = [each for each in known if not each.startswith("--no-")]
@@ -87,17 +119,24 @@ def _suggestion(option: str, known: list[str]) -> str:
 
 
 def parse_flags(arguments: Sequence[str] | None = None) -> Overrides:
-    """The settings that were typed, under `config` the list of files, and any `launch`."""
+    """Parse and check a command line, and return the settings that it gives.
+
+    The result also has the list of --config files under "config", and a `Launch` under "launch" if
+    any of its flags were given. `arguments` defaults to those of this process.
+    """
     parser = _build_parser()
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
     known = [option for action in parser._actions for option in action.option_strings]
     for word in arguments:
         option = word.partition("=")[0]
         if option.startswith("--") and option not in (*known, "--"):
             remedy = _suggestion(option, known) or "See --help for the flags."
             raise UserError(f"There is no flag {printable(option)}.\n{remedy}")
-    typed, launch = translate(vars(parser.parse_intermixed_args(arguments)))
+    parsed = parser.parse_intermixed_args(arguments)
+    typed, launch = translate(vars(parsed))
     files = typed.pop("config", [])
-    return {**check_layer(typed), "config": files} | (
-        {"launch": launch} if launch != Launch() else {}
-    )
+    flags = {**check_layer(typed), "config": files}
+    if launch != Launch():
+        flags["launch"] = launch
+    return flags

@@ -13,7 +13,7 @@ _PRECISIONS = {"O0": "fp32", "O1": "fp16", "O2": "fp16"}
 
 @dataclass(frozen=True)
 class Launch:
-    """How this one process joins the others. It is needed before any --config file is read."""
+    """Says how this process joins the others. It is needed before any --config file is read."""
 
     multiprocessing_distributed: bool = False
     dist_url: str | None = None
@@ -25,7 +25,7 @@ class Launch:
 
 
 class _Alias(NamedTuple):
-    """With a `value`, the flags are a switch that sets it."""
+    """Maps another trainer's flags to a setting. With a `value`, they are a switch that sets it."""
 
     flags: tuple[str, ...]
     setting: str
@@ -44,37 +44,91 @@ _ALIASES = (
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("joining ranks without torchrun (main.py)").add_argument
+    """Add the flags that let the command lines of other trainers work."""
+    _add_launch_flags(parser)
+    _add_aliases(parser)
+
+
+def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group(
+        "Distributed training without torchrun",
+        "These flags connect the ranks of main.py, as in the ImageNet trainer of pytorch/examples.",
+    )
     number = whole_number(-1, MOST_RANKS)  # Other trainers take -1 for "not given".
-    add("--multiprocessing-distributed", action="store_true", help="start a rank for each GPU")
-    add("--dist-url", metavar="URL", help="where they meet: tcp://HOST:PORT, file://PATH or env://")
-    add("--dist-backend", choices=["nccl", "gloo"], help="default: nccl with GPUs, else gloo")
-    add("--world-size", type=number, metavar="N", help="the number of nodes")
-    add("--rank", type=number, metavar="N", help="this node's number")
-    add("--local-rank", "--local_rank", type=number, metavar="N", help="as launchers pass it")
-    add("--gpu", type=whole_number(0, MOST_RANKS), metavar="N", help="this process's GPU")
-    add = parser.add_argument_group("other trainers' spellings").add_argument
-    for flags, setting, value in _ALIASES:
-        how: dict[str, Any] = {"action": "store_const", "const": value} if value else {}
-        meaning = f"{flag(setting)} {value or ''}".strip()
-        if flags == ("--opt-level",):
-            meaning = "O0 is --precision fp32; O1 and O2 are --precision fp16"
-        add(*flags, dest=flags[0], metavar=None if value else "X", help=meaning, **how)
+    section.add_argument(
+        "--multiprocessing-distributed",
+        action="store_true",
+        help="Start one rank for each GPU of this node.",
+    )
+    section.add_argument(
+        "--dist-url",
+        metavar="URL",
+        help="The address at which the ranks meet: tcp://HOST:PORT, file://PATH, or the default "
+        "env://, which reads it from the environment.",
+    )
+    section.add_argument(
+        "--dist-backend",
+        choices=["nccl", "gloo"],
+        help="The backend of torch.distributed. The default is nccl with GPUs, and otherwise gloo.",
+    )
+    section.add_argument(
+        "--world-size", type=number, metavar="N", help="The number of nodes in the job."
+    )
+    section.add_argument(
+        "--rank", type=number, metavar="N", help="The number of this node, counted from 0."
+    )
+    section.add_argument(
+        "--local-rank",
+        "--local_rank",
+        type=number,
+        metavar="N",
+        help="The number of this process on its node. torch.distributed.launch passes it.",
+    )
+    section.add_argument(
+        "--gpu",
+        type=whole_number(0, MOST_RANKS),
+        metavar="N",
+        help="The number of the GPU that this process uses.",
+    )
+
+
+def _add_aliases(parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group(
+        "Flags of other trainers", "These flags are other names for settings above."
+    )
+    for alias in _ALIASES:
+        keywords: dict[str, Any]
+        if alias.value:
+            keywords = {"action": "store_const", "const": alias.value}
+            meaning = f"This is the same as {flag(alias.setting)} {alias.value}."
+        else:
+            keywords = {"metavar": "X"}
+            meaning = f"This is the same as {flag(alias.setting)}."
+        if alias.flags == ("--opt-level",):
+            meaning = "Apex's level O0 means --precision fp32, and O1 and O2 mean --precision fp16."
+        section.add_argument(*alias.flags, dest=alias.flags[0], help=meaning, **keywords)
 
 
 def translate(typed: Overrides) -> tuple[Overrides, Launch]:
-    """`typed` with ringdance's own names alone, and the launch."""
+    """Replace other trainers' flags by ringdance's settings, and take out those of the `Launch`."""
     typed = dict(typed)
-    launch = Launch(**{f.name: typed.pop(f.name) for f in fields(Launch) if f.name in typed})
-    if (level := typed.get("--opt-level")) is not None:
+    launch_names = [field.name for field in fields(Launch) if field.name in typed]
+    launch = Launch(**{name: typed.pop(name) for name in launch_names})
+    level = typed.get("--opt-level")
+    if level is not None:
         if level not in _PRECISIONS:
             raise UserError(
                 f"--opt-level cannot be {quoted(level)}: the weights always stay in fp32.\n"
                 "Use O0, O1 or O2 (with the letter O), or --precision."
             )
         typed["--opt-level"] = _PRECISIONS[level]
-    for (spelling, *_), setting, _ in _ALIASES:
-        if spelling in typed and typed.setdefault(setting, value := typed.pop(spelling)) != value:
+    for alias in _ALIASES:
+        spelling, setting = alias.flags[0], alias.setting
+        if spelling not in typed:
+            continue
+        value = typed.pop(spelling)
+        typed.setdefault(setting, value)
+        if typed[setting] != value:
             raise UserError(
                 f"{spelling} means {flag(setting)} {quoted(value)}, "
                 f"but {quoted(typed[setting])} is given too.\n"

@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ringdance.config.checking import check_layer
 from ringdance.config.files import SETTING_OF_KEY
-from ringdance.config.settings import Overrides, check_layer
+from ringdance.config.settings import Overrides
 from ringdance.utils import UserError, did_you_mean
 
 

@@ -1,4 +1,4 @@
-"""What the launcher's variables say, before any library has been asked."""
+"""Reads the rank and the job's size from the launcher's variables, without starting any library."""
 
 import os
 
@@ -23,23 +23,39 @@ _RANK_VARIABLES = (
 
 
 def _innermost(names: tuple[str, ...]) -> tuple[str, int] | None:
-    """The first of `names` that is set: a launcher started inside a Slurm step overrules it."""
+    """Return the first of these variables that holds a number, and that number.
+
+    Slurm's come last in the lists, so that a launcher started inside a Slurm step overrules it.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun starts no other launcher.
         names = tuple(name for name in names if name in ("WORLD_SIZE", "RANK"))
-    return next(((n, int(os.environ[n])) for n in names if os.environ.get(n, "").isdigit()), None)
+    for name in names:
+        value = os.environ.get(name, "")
+        if value.isdigit():
+            return name, int(value)
+    return None
 
 
 def launcher_rank() -> int:
+    """Return this process's rank according to the launcher, or 0 if there is no launcher."""
     found = _innermost(_RANK_VARIABLES)
-    return found[1] if found and _innermost(_SIZE_VARIABLES) else 0
+    if found is None or _innermost(_SIZE_VARIABLES) is None:
+        return 0
+    _, rank = found
+    return rank
 
 
 def launcher_size() -> int:
-    return (_innermost(_SIZE_VARIABLES) or ("", 1))[1]
+    """Return the number of processes that the launcher started, or 1 if there is no launcher."""
+    _, size = _innermost(_SIZE_VARIABLES) or ("", 1)
+    return size
 
 
 def refuse_lone_ranks(group_size: int) -> None:
-    """Copies that each believe they are alone would all train, and all write the same files."""
+    """Raise a `UserError` if the launcher started several processes that are not connected.
+
+    Each would believe that it is alone, so all would train and write the same files.
+    """
     variable, size = _innermost(_SIZE_VARIABLES) or ("", 1)
     if size > 1 and group_size == 1:
         raise UserError(

@@ -20,7 +20,7 @@ _SHORT_REPR.maxstring = 120
 
 
 class Range(NamedTuple):
-    """The numbers between two bounds. It prints as "from 0 to 1"."""
+    """Holds the bounds of a number. It prints as text such as "from 0 to 1"."""
 
     lowest: float
     highest: float
@@ -43,7 +43,7 @@ def _number_text(number: float) -> str:
 
 
 def quoted(value: object) -> str:
-    """A refused value for a message: in one line, and cut short if it is long."""
+    """Quote a bad value for an error message, on one line and shortened if it is long."""
     try:
         return _SHORT_REPR.repr(value)
     except ValueError:  # Python refuses to print so long an integer, and TOML has hexadecimal ones.

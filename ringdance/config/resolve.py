@@ -5,18 +5,10 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ringdance.config.checking import check_derived
 from ringdance.config.files import read_config
 from ringdance.config.recipe_fit import RATE_RULE, Hints, fitted_recipe
-from ringdance.config.settings import (
-    Derivation,
-    Options,
-    Overrides,
-    Settings,
-    check_derived,
-    flag,
-    pick,
-    traits,
-)
+from ringdance.config.settings import Derivation, Options, Overrides, Settings, flag, pick, traits
 from ringdance.data.order import BatchPlan
 from ringdance.registry import plugins
 from ringdance.registry.table import is_object_name, is_users_name

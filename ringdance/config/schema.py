@@ -1,9 +1,9 @@
-"""What the groups of settings are made of."""
+"""The building blocks of the settings: the types of values, `setting` and `SettingsGroup`."""
 
 import math
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
@@ -11,9 +11,10 @@ from pydantic.fields import FieldInfo
 from ringdance.config.ranges import MOST_AMOUNT, MOST_COUNT, MOST_FACTOR, Range
 
 Overrides = dict[str, Any]
-"""Some settings by name, as one source gave them."""
+"""The settings that one source gave, such as the flags or a TOML file, by name."""
 
-# Every number has two bounds. A factor reaches the weights' arithmetic, and an amount does not.
+# Every number has two bounds. A factor is used in arithmetic on tensors, so it must fit a float32.
+# An amount, such as epochs or seconds, is not.
 Count = Annotated[int, Field(ge=0, le=MOST_COUNT)]
 PositiveCount = Annotated[int, Field(ge=1, le=MOST_COUNT)]
 Factor = Annotated[float, Field(ge=0, le=MOST_FACTOR)]
@@ -25,24 +26,51 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 _MOST_TEXT_LENGTH = 4096  # The longest path on Linux.
-_PATHS = ("data", "train_dir", "val_dir", "val_labels", "weights", "out", "resume", "preload")
-_LISTS = {"lr_milestones", "lr_knots", "mean", "std", "growth_epochs"}
-_LISTS |= {"metrics", "plugin", "callbacks"}
 
 
-def setting(default: Any, help: str, *aliases: str, fixed: bool = False) -> Any:
-    """`aliases` are further flags. A `fixed` setting cannot change once its run has begun."""
-    extra: dict[str, Any] = {"aliases": list(aliases), "fixed": fixed}
+def setting(
+    default: Any,
+    help: str,
+    *aliases: str,
+    fixed: bool = False,
+    reads_as: Literal["path", "list", "pairs"] | None = None,
+    repeatable: bool = False,
+    per_host: bool = False,
+    metavar: str | None = None,
+) -> Any:
+    """Declare a setting, as a field of a `SettingsGroup`.
+
+    Args:
+        default: The value where neither the user nor the recipe gives one.
+        help: What the setting does, in whole sentences. `--help`, docs/settings.md and the error
+            for a bad value show it.
+        aliases: More flags for it, such as "-b".
+        fixed: It cannot change when a run is resumed.
+        reads_as: How a value that is given as text is read. In a path, ~ is expanded. A list is
+            split at commas, and pairs are a list whose items are split at colons.
+        repeatable: The flag of this list may be given several times, and each adds to it.
+        per_host: The ranks of one job may be started with different values. Rank 0's is used.
+        metavar: The word that stands for the value in `--help`.
+    """
+    extra: dict[str, Any] = {
+        "aliases": list(aliases),
+        "fixed": fixed,
+        "reads_as": reads_as,
+        "repeatable": repeatable,
+        "per_host": per_host,
+        "metavar": metavar,
+    }
     return Field(default, description=help, json_schema_extra=extra)
 
 
 def traits(field: FieldInfo) -> dict[str, Any]:
+    """Return the traits that `setting` gave to a field, such as `fixed`, by name."""
     assert isinstance(field.json_schema_extra, dict)
     return field.json_schema_extra
 
 
 def range_of(field: FieldInfo) -> Range | None:
-    """The range of a setting's number, or of each number in its list. None if it has none."""
+    """Return the range of a numeric setting, or of each number in its list, or else None."""
     schema = TypeAdapter(field.rebuild_annotation()).json_schema()
     return next(_ranges_in(schema), None)
 
@@ -61,6 +89,11 @@ def _ranges_in(schema: dict[str, Any]) -> Iterator[Range]:
         yield from _ranges_in(schema["items"])
 
 
+def split_at_commas(text: str) -> list[str]:
+    """Split a list that was given as text. Spaces separate its items too."""
+    return text.replace(",", " ").split()
+
+
 def _check_text(text: str, field: FieldInfo) -> None:
     if "\0" in text:
         raise ValueError("it holds a NUL character")
@@ -69,19 +102,26 @@ def _check_text(text: str, field: FieldInfo) -> None:
 
 
 class SettingsGroup(BaseModel):
+    """Holds related settings, frozen and validated. `heading` is their title in `--help`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    heading: ClassVar[str]
 
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        name = info.field_name or ""
-        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and field.annotation is not bool:
             raise ValueError("it is not a switch, so it cannot be true or false")
-        if isinstance(value, str):
-            _check_text(value, cls.model_fields[name])
-        if name in _PATHS and isinstance(value, str):
+        if not isinstance(value, str):
+            return value
+        _check_text(value, field)
+        reads_as = traits(field)["reads_as"]
+        if reads_as == "path":
             return os.path.expanduser(value)  # No shell does it in TOML or after --flag=.
-        if name in _LISTS and isinstance(value, str):
-            items = value.replace(",", " ").split()
-            return [item.split(":") for item in items] if name == "lr_knots" else items
+        if reads_as == "list":
+            return split_at_commas(value)
+        if reads_as == "pairs":
+            return [item.split(":") for item in split_at_commas(value)]
         return value

@@ -1,13 +1,13 @@
 """The one schema behind flags, TOML files, recipes and the copy in a checkpoint.
 
-Each class is a group in `--help`, and each field a flag and a TOML key.
+Each group is a section of `--help`, where users read its heading and its docstring. Each field is a
+flag, a TOML key and a keyword of `ringdance.train`. `checking.py` checks values against it.
 """
 
-import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from ringdance.config.data_settings import (
     AugmentationSettings,
@@ -17,11 +17,8 @@ from ringdance.config.data_settings import (
 from ringdance.config.durations import parse_duration
 from ringdance.config.ranges import (
     MOST_AMOUNT,
-    MOST_COUNT,
-    MOST_FACTOR,
     MOST_WORKERS,
     Range,
-    quoted,
 )
 from ringdance.config.schema import (
     Amount,
@@ -35,109 +32,165 @@ from ringdance.config.schema import (
     PositiveFactor,
     SettingsGroup,
     Text,
-    range_of,
     setting,
     traits,
 )
-from ringdance.utils import UserError, did_you_mean, printable
-
-AnyGroup = TypeVar("AnyGroup", bound=SettingsGroup)
 
 TIME_LIMIT_SECONDS = Range(0, MOST_AMOUNT, includes_lowest=False)
 
-# A checkpoint and a run's config.toml have all settings. A user's own file hardly has all of these.
-_IN_EVERY_STORED_RUN = {"recipe", "stem", "num_classes", "global_batch_size", "wandb_project"}
-_LONGEST_KEY_SHOWN = 120
-# Both tables are by the type of pydantic's error.
-_NUMBER_WANTED = {
-    "greater_than": "a number",
-    "greater_than_equal": "a number",
-    "less_than": "a number",
-    "less_than_equal": "a number",
-    "float_parsing": "a number",
-    "float_type": "a number",
-    "finite_number": "a finite number",
-    "int_from_float": "an integer",
-    "int_parsing": "an integer",
-    "int_parsing_size": "an integer",
-    "int_type": "an integer",
-}
-_PROBLEMS = {
-    "missing": "it has the wrong form",
-    "too_long": "it has the wrong form",
-    "tuple_type": "it has the wrong form",
-    "string_pattern_mismatch": "it has the wrong form",
-    "string_too_short": "it is empty",
-    "string_unicode": "it has bytes that are not UTF-8, and settings are stored as UTF-8",
-}
-
 
 class ModelSettings(SettingsGroup):
-    """model"""
+    """These settings choose the network, its initial weights and its precision."""
+
+    heading = "Model"
 
     arch: Text = setting(
-        "resnet18", "a name that `ringdance models` lists, or timm:NAME", "-a", fixed=True
+        "resnet18",
+        "The network architecture: a name that `ringdance models` lists, timm:NAME for one of "
+        "timm's, or module:factory for your own.",
+        "-a",
+        fixed=True,
+        metavar="NAME",
     )
     stem: Literal["auto", "small", "large"] = setting(
-        "auto", "the first layers; auto is small up to 64 pixels", fixed=True
+        "auto",
+        "The network's first layers. small keeps the resolution of small images such as CIFAR's, "
+        "and large downsamples as for ImageNet. auto chooses small for images of up to 64 pixels.",
+        fixed=True,
     )
     weights: Text | None = setting(
-        None, "start from a file, a run or hf:REPO, with its preprocessing", fixed=True
+        None,
+        "Start from these weights, and use their preprocessing. Name a file, a run's folder, or "
+        "hf:OWNER/NAME on the Hugging Face hub.",
+        fixed=True,
+        reads_as="path",
+        metavar="SOURCE",
     )
-    pretrained: bool = setting(False, "start from torchvision's weights", fixed=True)
-    zero_init_residual: bool = setting(False, "residual blocks begin as the identity", fixed=True)
+    pretrained: bool = setting(
+        False,
+        "Start from torchvision's pretrained weights for the network, or from timm's for a network "
+        "of timm.",
+        fixed=True,
+    )
+    zero_init_residual: bool = setting(
+        False,
+        "Initialise the last normalisation layer of each residual branch with a scale of 0, so "
+        "that each block begins as the identity.",
+        fixed=True,
+    )
     classifier_std: Amount = setting(
-        0.0, "draw the classifier from a Gaussian of this deviation; 0 is torch's way", fixed=True
+        0.0,
+        "Initialise the classifier's weights from a normal distribution with this standard "
+        "deviation, and its bias with zeros. 0 keeps PyTorch's uniform initialisation.",
+        fixed=True,
     )
     precision: Literal["fp32", "bf16", "fp16", "fp64", "auto"] = setting(
-        "fp32", "auto is bf16 where that is faster, else fp32"
+        "fp32",
+        "The floating-point format for training. bf16 and fp16 are mixed precision, which keeps "
+        "the weights in fp32. auto chooses bf16 where that is faster, and otherwise fp32.",
     )
-    sync_bn: bool = setting(False, "BatchNorm statistics over all ranks")
+    sync_bn: bool = setting(
+        False,
+        "Use synchronised BatchNorm, which computes its statistics over the images of all ranks.",
+    )
     ghost_batch_size: Count = setting(
-        0, "BatchNorm statistics over each so many images of a pass; 0 is the whole pass"
+        0,
+        "Ghost BatchNorm: compute the statistics separately for each group of this many images. 0 "
+        "uses all the images of a forward pass.",
     )
-    compile: bool = setting(False, "train through torch.compile")
-    compile_on_gpu: bool = setting(False, "the same on GPUs alone, and only where it can work")
+    compile: bool = setting(False, "Compile the model with torch.compile for training.")
+    compile_on_gpu: bool = setting(
+        False, "Use torch.compile on GPUs when it is available, and otherwise train without it."
+    )
 
 
 class LengthSettings(SettingsGroup):
-    """length and batch"""
+    """These settings say how long the run trains, and on how many images at a time."""
+
+    heading = "Recipe, epochs and batch size"
 
     recipe: Text = setting(
         "cifar",
-        "cifar (the default for small images), cifar-quick, cifar-94, cifar-96, "
-        "cifar-bag-of-tricks, imagenet (for large ones), imagenet-v2, imagenet-fast, "
-        "imagenet-adam, imagenet-gossip or finetune",
+        "The preset that supplies the settings you leave out: cifar (the default for small "
+        "images), cifar-quick, cifar-94, cifar-96, cifar-bag-of-tricks, imagenet (the default for "
+        "large images), imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip or finetune.",
+        fixed=True,
+        metavar="NAME",
+    )
+    epochs: PositiveCount = setting(
+        1, "The total number of epochs, including those already trained.", metavar="N"
+    )
+    batch_size: PositiveCount = setting(
+        128, "The number of images in one forward pass on each rank (the micro-batch).", "-b"
+    )
+    global_batch_size: PositiveCount = setting(
+        128,
+        "The number of images in one optimizer step, over all ranks together. If -b is also given, "
+        "gradients are accumulated over as many forward passes as that takes.",
         fixed=True,
     )
-    epochs: PositiveCount = setting(1, "of the whole run")
-    batch_size: PositiveCount = setting(128, "per rank and per forward pass", "-b")
-    global_batch_size: PositiveCount = setting(
-        128, "per optimizer step, on any ranks; with -b, accumulation makes up the rest", fixed=True
+    val_batch_size: PositiveCount = setting(
+        100, "The number of images in one forward pass of validation on each rank."
     )
-    val_batch_size: PositiveCount = setting(100, "per forward pass in validation")
     desired_acc: Annotated[float, Field(ge=0, le=100)] = setting(
-        0.0, "stop at this validation top-1, given as 0.75 or 75; 0 never stops"
+        0.0,
+        "Stop early once top-1 validation accuracy reaches this value, given as 0.75 or 75. 0 "
+        "never stops early.",
+        metavar="ACCURACY",
     )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = setting(
-        0, "for weights, order and augmentation", fixed=True
+        0,
+        "The random seed for the initial weights, the order of the images, their augmentation and "
+        "a held-out validation split.",
+        fixed=True,
     )
 
 
 class ScheduleSettings(SettingsGroup):
-    """learning rate"""
+    """These settings give the peak learning rate, its warm-up and its decay."""
 
-    peak_lr: Factor = setting(0.1, "the peak rate as typed, never scaled", "--lr")
-    schedule: Literal["cosine", "step", "linear"] = setting("cosine", "the course after warm-up")
-    warmup_epochs: Amount = setting(0.0, "the length of the linear rise to the peak")
-    warmup_start_factor: Fraction = setting(0.01, "the first rate, as a share of the peak")
-    final_lr_factor: Fraction = setting(0.0, "cosine, linear: the last rate, as a share")
-    lr_milestones: tuple[Amount, ...] = setting(
-        (), "step: the epochs, as 30,60,80; without them, at half and three quarters of the run"
+    heading = "Learning rate"
+
+    peak_lr: Factor = setting(
+        0.1,
+        "The peak learning rate, which is reached at the end of the warm-up. It is used as given, "
+        "and is not scaled by the batch size or the number of ranks.",
+        "--lr",
     )
-    lr_gamma: Fraction = setting(0.1, "step: the factor at each milestone")
+    schedule: Literal["cosine", "step", "linear"] = setting(
+        "cosine",
+        "How the learning rate falls after the warm-up: along a cosine curve, in steps at "
+        "--lr-milestones, or linearly.",
+    )
+    warmup_epochs: Amount = setting(
+        0.0,
+        "The number of epochs over which the learning rate rises linearly to its peak. It may be a "
+        "fraction.",
+    )
+    warmup_start_factor: Fraction = setting(
+        0.01, "The learning rate at the start of the warm-up, as a fraction of the peak."
+    )
+    final_lr_factor: Fraction = setting(
+        0.0,
+        "The learning rate at the end of a cosine or linear schedule, as a fraction of the peak.",
+    )
+    lr_milestones: tuple[Amount, ...] = setting(
+        (),
+        "The epochs at which the step schedule lowers the learning rate, such as 30,60,80. By "
+        "default it does so after half and after three quarters of the run.",
+        reads_as="list",
+        metavar="EPOCHS",
+    )
+    lr_gamma: Fraction = setting(
+        0.1, "The factor by which the step schedule multiplies the learning rate at each milestone."
+    )
     lr_knots: tuple[tuple[Amount, Amount], ...] = setting(
-        (), "linear: epoch:share points, as 0:0.2,2:1,10:0; without them, one straight fall"
+        (),
+        "The points that the linear schedule passes through, as epoch:share pairs such as "
+        "0:0.2,2:1,10:0. A share is a fraction of the peak learning rate. Without them, it falls "
+        "in one straight line.",
+        reads_as="pairs",
+        metavar="POINTS",
     )
 
     @field_validator("lr_knots")
@@ -150,111 +203,236 @@ class ScheduleSettings(SettingsGroup):
 
 
 class OptimizerSettings(SettingsGroup):
-    """optimizer"""
+    """These settings choose the optimizer and its hyperparameters."""
+
+    heading = "Optimizer"
 
     optimizer: Text = setting(
         "sgd",
-        "sgd, adam, adamw, lamb, lars, sutskever, accumadam, accumadamw, muon, or module:name",
+        "The optimizer: sgd, adam, adamw, lamb, lars, sutskever, accumadam, accumadamw, muon, or "
+        "module:name for your own.",
         fixed=True,
+        metavar="NAME",
     )
-    momentum: BelowOne = setting(0.9, "of SGD")
-    nesterov: bool = setting(False, "Nesterov's momentum in SGD")
-    weight_decay: Factor = setting(0.0, "decoupled in AdamW, else L2", "--wd")
-    decay_norms_and_biases: bool = setting(True, "whether weight decay reaches them too")
+    momentum: BelowOne = setting(0.9, "The momentum of SGD and its variants.")
+    nesterov: bool = setting(False, "Use Nesterov momentum in SGD.")
+    weight_decay: Factor = setting(
+        0.0,
+        "The weight decay. It is decoupled from the gradient in adamw and accumadamw, and is an L2 "
+        "penalty in SGD and Adam.",
+        "--wd",
+    )
+    decay_norms_and_biases: bool = setting(
+        True, "Apply weight decay to biases and to the parameters of normalisation layers too."
+    )
     shift_lr_factor: PositiveFactor = setting(
-        1.0, "multiplies the rate of normalisation layers' shifts, and divides their decay"
+        1.0,
+        "Multiply the learning rate of the biases of normalisation layers by this factor, and "
+        "divide their weight decay by it.",
     )
-    classifier_lr_factor: PositiveFactor = setting(1.0, "multiplies the classifier's rate")
+    classifier_lr_factor: PositiveFactor = setting(
+        1.0,
+        "Multiply the learning rate of the classifier, the network's last layer, by this factor.",
+    )
     whitening_bias_epochs: Amount | None = setting(
-        None, "a whitening layer's bias learns as a shift, at a rate that has faded out by then"
+        None,
+        "Fade the learning rate of a whitening layer's bias to 0 over this many epochs. It starts "
+        "at the learning rate of the BatchNorm biases. By default it does not fade.",
     )
-    adam_beta1: BelowOne = setting(0.9, "decay of the mean gradient")
-    adam_beta2: BelowOne = setting(0.999, "decay of the mean squared gradient")
-    adam_eps: PositiveFactor = setting(1e-8, "added to the denominator")
+    adam_beta1: BelowOne = setting(
+        0.9, "Adam's beta1: the decay of its moving average of the gradient."
+    )
+    adam_beta2: BelowOne = setting(
+        0.999, "Adam's beta2: the decay of its moving average of the squared gradient."
+    )
+    adam_eps: PositiveFactor = setting(
+        1e-8, "Adam's epsilon, which is added to the denominator for numerical stability."
+    )
     adam_window: PositiveCount = setting(
-        4, "accumadam: the steps whose mean gradient feeds the moments", fixed=True
+        4,
+        "The number of steps whose mean gradient updates the moments of accumadam and accumadamw.",
+        fixed=True,
+        metavar="STEPS",
     )
-    muon_momentum: BelowOne = setting(0.6, "of the convolutions under muon")
-    muon_sgd_lr_factor: PositiveFactor = setting(0.1, "SGD's rate under muon, as a share")
+    muon_momentum: BelowOne = setting(
+        0.6, "The momentum of the muon optimizer, which trains the convolutions' weights."
+    )
+    muon_sgd_lr_factor: PositiveFactor = setting(
+        0.1,
+        "Under muon, SGD trains all parameters except the convolutions' weights. Its learning rate "
+        "is Muon's times this factor.",
+    )
 
 
 class StepSettings(SettingsGroup):
-    """loss and gradients"""
+    """These settings say what a step computes, and how its gradients are combined."""
+
+    heading = "Loss, metrics and gradients"
 
     loss: Text = setting(
         "cross_entropy",
-        "The training loss: cross_entropy, class_weighted, or your own as module:function.",
+        "The training loss: cross_entropy, class_weighted, or module:function for your own.",
+        metavar="NAME",
     )
     metrics: tuple[Text, ...] = setting(
-        (), "Further validation scores, separated by commas: balanced_accuracy, or module:name."
+        (),
+        "More validation metrics to compute, separated by commas: balanced_accuracy, or "
+        "module:name for your own. The flag may be repeated.",
+        reads_as="list",
+        repeatable=True,
+        metavar="NAMES",
     )
-    label_smoothing: BelowOne = setting(0.0, "the share of each target spread over all classes")
-    clip_grad_norm: Amount = setting(0.0, "the global gradient's largest norm; 0 is off")
-    fp16_allreduce: bool = setting(False, "send gradients as float16")
-    use_adasum: bool = setting(False, "combine gradients by Adasum instead of averaging")
+    label_smoothing: BelowOne = setting(
+        0.0,
+        "Label smoothing: the fraction of each training target that is spread evenly over all "
+        "classes.",
+        metavar="FRACTION",
+    )
+    clip_grad_norm: Amount = setting(
+        0.0,
+        "Gradient clipping: scale the whole gradient down if its L2 norm exceeds this value. 0 "
+        "turns it off.",
+    )
+    fp16_allreduce: bool = setting(
+        False, "Compress gradients to float16 when they are sent between ranks."
+    )
+    use_adasum: bool = setting(
+        False, "Combine the ranks' gradients with Horovod's Adasum instead of averaging them."
+    )
     gradient_predivide_factor: PositiveFactor = setting(
-        1.0, "divide gradients by this before they are summed, and multiply afterwards"
+        1.0,
+        "Divide each rank's gradient by this factor before the allreduce, and multiply the sum by "
+        "it afterwards. This avoids overflow with --fp16-allreduce.",
     )
-    bucket_mb: PositiveAmount = setting(8.0, "MiB of gradients that travel together")
-    log_every: PositiveCount = setting(20, "steps between lines and records")
+    bucket_mb: PositiveAmount = setting(
+        8.0, "The size of the buckets in which gradients are sent between ranks, in MiB."
+    )
+    log_every: PositiveCount = setting(
+        20,
+        "Print and record the training loss and accuracy once in this many steps.",
+        metavar="STEPS",
+    )
 
 
 class StrategySettings(SettingsGroup):
-    """how the ranks work together"""
+    """These settings say how several ranks train one model together."""
+
+    heading = "Distributed training"
 
     strategy: Text = setting(
-        "allreduce", "gossip and powersgd are for slow links; zero shards the optimizer's state"
+        "allreduce",
+        "How the ranks train together. allreduce averages their gradients in every step. gossip "
+        "and powersgd send less, for slow networks. zero shards the optimizer's state to save "
+        "memory.",
+        metavar="NAME",
     )
-    step_in_backward: bool = setting(False, "allreduce: step each bucket when its sum arrives")
+    step_in_backward: bool = setting(
+        False,
+        "Under allreduce, update each bucket of parameters as soon as its gradients have arrived, "
+        "while later buckets are still being sent.",
+    )
     topology: Literal[
         "base2", "complete", "ring", "one-peer-exp", "exp", "alternating-exp-ring"
-    ] = setting("base2", "gossip: who mixes with whom; base2 serves any number of ranks")
+    ] = setting(
+        "base2",
+        "Under gossip, which ranks average their weights with one another in each step. base2 "
+        "works with any number of ranks.",
+    )
     gossip_order: Literal["mix-then-step", "step-then-mix"] = setting(
-        "mix-then-step", "gossip: only mix-then-step exchanges during forward and backward"
+        "mix-then-step",
+        "Under gossip, whether the ranks average their weights before or after the optimizer's "
+        "step. Only mix-then-step overlaps communication with the forward and backward pass.",
     )
     gossip_average_every: Count = setting(
-        0, "gossip: steps between exact averages over all ranks; 0 is never"
+        0,
+        "Under gossip, average the weights exactly over all ranks once in this many steps. 0 never "
+        "does.",
+        metavar="STEPS",
     )
-    powersgd_rank: PositiveCount = setting(4, "powersgd: the rank of the factors that travel")
+    powersgd_rank: PositiveCount = setting(
+        4,
+        "Under powersgd, the matrix rank of the low-rank approximation that is sent in place of "
+        "each gradient.",
+    )
     powersgd_start_epoch: Amount | None = setting(
-        None, "powersgd: allreduce until then; default: the warm-up, or a tenth of the run if more"
+        None,
+        "Under powersgd, use plain allreduce for this many epochs before compression begins. The "
+        "default is the warm-up, or a tenth of the run if that is longer.",
     )
 
 
 class ShardingSettings(SettingsGroup):
-    """sharded classifier"""
+    """These settings split a last layer that has too many classes for one device."""
 
-    enable_model_parallel: bool = setting(False, "cut the classifier across the ranks")
+    heading = "Sharded classifier (model parallelism)"
+
+    enable_model_parallel: bool = setting(
+        False, "Shard the classifier across the ranks. The rest of the network stays data-parallel."
+    )
     model_parallel_dim: Annotated[int, Field(ge=-1, le=1)] = setting(
-        -1, "1 or -1 cuts the classes, 0 the input features"
+        -1,
+        "The dimension along which the classifier is sharded: 1 or -1 splits the classes, and 0 "
+        "splits the input features.",
     )
     model_parallel_size: PositiveCount | None = setting(
-        None, "the number of shards, which divides the ranks; default: all ranks"
+        None,
+        "The number of shards of the classifier, which must divide the number of ranks. The "
+        "default is one shard for each rank.",
     )
     head_sample_rate: Annotated[float, Field(gt=0, le=1)] = setting(
-        1.0, "train on the labelled classes and random others, this share in all; 1 is off"
+        1.0,
+        "Train on only this fraction of the classes in each step, as Partial FC does: those in the "
+        "batch, and random others. 1 uses all classes.",
+        metavar="FRACTION",
     )
     head_budget_mb: PositiveAmount = setting(
-        256.0, "MiB of logits that a rank keeps; more are computed again, in chunks"
+        256.0,
+        "The memory that each rank may use to keep the logits of a step, in MiB. Logits that do "
+        "not fit are computed again, in chunks.",
     )
 
 
 class AverageSettings(SettingsGroup):
-    """moving average of the weights, which is then validated and saved"""
+    """These settings keep an average of the weights, which is validated and saved as the model."""
 
-    ema_decay: BelowOne = setting(0.0, "the average's own share in each update; 0 is off")
-    ema_span: Fraction = setting(0.0, "in place of a decay: the share of the run that it spans")
-    ema_every: PositiveCount = setting(1, "steps between updates")
+    heading = "Exponential moving average (EMA)"
+
+    ema_decay: BelowOne = setting(
+        0.0,
+        "The decay of the moving average: the fraction of itself that it keeps in each update, "
+        "such as 0.999. 0 turns it off.",
+    )
+    ema_span: Fraction = setting(
+        0.0,
+        "An alternative to --ema-decay: the time constant of the moving average, as a fraction of "
+        "the run's length.",
+        metavar="FRACTION",
+    )
+    ema_every: PositiveCount = setting(
+        1,
+        "Update the moving average once in this many steps, and at least once in each epoch.",
+        metavar="STEPS",
+    )
     lookahead: bool = setting(
-        False, "training goes on from the average, and the decay grows with the run's share cubed"
+        False,
+        "Lookahead: after each update of the moving average, training continues from the averaged "
+        "weights. The decay is --ema-decay times the cube of the completed fraction of the run.",
     )
 
 
 class TrackingSettings(SettingsGroup):
-    """Weights & Biases"""
+    """These settings send the run's metrics to Weights & Biases (wandb)."""
 
-    wandb: Literal["online", "offline", "disabled"] = setting("disabled", "log there too")
-    wandb_project: Text = setting("ringdance", "the project to log to")
+    heading = "Weights & Biases"
+
+    wandb: Literal["online", "offline", "disabled"] = setting(
+        "disabled",
+        "Log to Weights & Biases as well as to TensorBoard. offline only writes its files, for a "
+        "later upload.",
+    )
+    wandb_project: Text = setting(
+        "ringdance", "The name of the Weights & Biases project to log to."
+    )
 
 
 class Settings(
@@ -271,85 +449,188 @@ class Settings(
     PreprocessingSettings,
     DataSettings,
 ):
-    """What a run stores. The defaults are neutral: recipes carry the choices."""
+    """Holds all the settings that a run stores. The defaults are neutral: recipes override them."""
 
 
 class Derivation(SettingsGroup):
-    """rules for batch and rate, used once when a run begins"""
+    """These rules determine the global batch size and the peak learning rate when a run begins."""
 
-    batches_per_allreduce: PositiveCount = setting(1, "forward passes per step (accumulation)")
-    base_lr: Factor | None = setting(
-        None, "Horovod's convention: the peak is this times ranks and accumulation"
+    heading = "Gradient accumulation and learning rate scaling"
+
+    batches_per_allreduce: PositiveCount = setting(
+        1,
+        "Gradient accumulation: the number of forward and backward passes on each rank for one "
+        "optimizer step.",
+        metavar="N",
     )
-    reference_lr: Factor = setting(0.1, "the recipe's rate at its reference batch")
-    reference_batch_size: PositiveCount = setting(128, "the global batch that this rate is for")
+    base_lr: Factor | None = setting(
+        None,
+        "The learning rate for one rank, as in Horovod's examples. The peak learning rate is this "
+        "value times the number of ranks and the number of accumulated passes.",
+    )
+    reference_lr: Factor = setting(
+        0.1,
+        "The peak learning rate at --reference-batch-size. It is scaled to the run's global batch "
+        "size, unless --lr or --base-lr is given.",
+    )
+    reference_batch_size: PositiveCount = setting(
+        128, "The global batch size for which --reference-lr was tuned."
+    )
     lr_scaling: Literal["linear", "sqrt", "none"] = setting(
-        "linear", "how that rate follows the global batch"
+        "linear",
+        "How --reference-lr is scaled with the global batch size: in proportion (linear), by the "
+        "square root (sqrt), or not at all (none).",
     )
     warmup_from_reference: bool = setting(
-        False, "above the reference batch, warm up from the rate of that batch"
+        False,
+        "If the global batch is larger than --reference-batch-size, start the warm-up at the peak "
+        "learning rate divided by their ratio, as Goyal et al. do.",
     )
 
 
 class Invocation(SettingsGroup):
-    """this call (not stored with the run)"""
+    """These options apply to this command only. They are not stored with the run."""
 
-    out: Text | None = setting(None, "the run's folder; default: checkpoints/<dataset>-<arch>[-N]")
-    resume: str | None = setting(
-        None, "continue this run or file; alone: --out, else the newest in checkpoints/", "-r"
+    heading = "Output, resuming and hardware"
+
+    out: Text | None = setting(
+        None,
+        "The folder for the run's checkpoints and logs. The default is a new folder "
+        "checkpoints/<dataset>-<arch>, with a number added if that exists.",
+        reads_as="path",
+        per_host=True,
+        metavar="DIR",
     )
-    auto_resume: bool = setting(False, "resume --out if it holds a run, else start it")
-    overwrite: bool = setting(False, "replace the run in --out")
-    evaluate: bool = setting(False, "validate the resumed model or --weights, and exit", "-e")
-    dry_run: bool = setting(False, "show the settings, the steps and the memory, and write nothing")
+    resume: str | None = setting(
+        None,
+        "Continue training from this run's folder or checkpoint. Without PATH, continue the run in "
+        "--out, or else the newest run in checkpoints/.",
+        "-r",
+        reads_as="path",
+        per_host=True,
+    )
+    auto_resume: bool = setting(
+        False,
+        "Resume the run in --out if there is one, and otherwise start it. Use this for jobs that a "
+        "scheduler may requeue.",
+    )
+    overwrite: bool = setting(False, "Replace the run that is already in --out.")
+    evaluate: bool = setting(
+        False, "Only validate the model of --resume or --weights, without training.", "-e"
+    )
+    dry_run: bool = setting(
+        False,
+        "Show the resolved settings, the number of steps and an estimate of the memory, without "
+        "training or writing a run.",
+    )
     stop_after_steps: Count | None = setting(
-        None, "save and exit once the run has taken so many steps in all"
+        None,
+        "Save a checkpoint and exit once the run has taken this many optimizer steps, including "
+        "those already taken.",
     )
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
-        "auto", "auto, cpu, cuda, or cuda:N for one process"
+        "auto",
+        "The device to train on: auto, cpu, cuda, or cuda:N for a particular GPU. auto uses a GPU "
+        "if there is one.",
     )
     share_gpu: bool = setting(
-        False, "let several ranks use one GPU, to try a distributed job on it; this is slow"
+        False,
+        "Let several ranks use one GPU. This is slow, and is meant for trying out a distributed "
+        "job.",
     )
     engine: Literal["native", "ddp"] = setting(
-        "native", "ddp leaves the allreduce to torch's DistributedDataParallel; for torchrun"
+        "native",
+        "What averages the gradients: ringdance's own allreduce (native), or PyTorch's "
+        "DistributedDataParallel (ddp), which needs torchrun.",
     )
     cpu_kernels: Literal["auto", "on", "off"] = setting(
-        "auto", "Winograd convolutions and fused norms in fp32; auto is on up to 8 threads"
+        "auto",
+        "Use ringdance's faster convolution and BatchNorm kernels for fp32 on CPUs. auto uses them "
+        "when a rank has at most 8 threads.",
     )
-    data_parallel: bool = setting(False, "one process on all GPUs, through nn.DataParallel")
+    data_parallel: bool = setting(
+        False, "Train on all GPUs from a single process, with nn.DataParallel."
+    )
     workers: Annotated[int, Field(ge=0, le=MOST_WORKERS)] | None = setting(
-        None, "loader processes per rank; default: by the free cores", "-j"
+        None,
+        "The number of data loader processes for each rank. With 0, each rank decodes its own "
+        "images. The default depends on the number of CPU cores.",
+        "-j",
+        per_host=True,
+        metavar="N",
     )
-    loader: Literal["standard", "dali"] = setting("standard", "what decodes image files")
+    loader: Literal["standard", "dali"] = setting(
+        "standard",
+        "The data loader that decodes image files: ringdance's own (standard), or NVIDIA DALI "
+        "(dali).",
+    )
     preload: Text | None = setting(
-        None, "copy the pack to this folder on each node, and read it there"
+        None,
+        "Copy the packed data set to this folder on each node, such as one on a local disk, and "
+        "train from the copy.",
+        reads_as="path",
+        per_host=True,
+        metavar="DIR",
     )
-    progress: Literal["auto", "bar", "lines"] = setting("auto", "auto is a bar on a terminal")
+    progress: Literal["auto", "bar", "lines"] = setting(
+        "auto",
+        "Show progress as a bar or as plain lines. auto shows a bar on a terminal, and lines "
+        "elsewhere.",
+        per_host=True,
+    )
     quiet: bool = setting(False, "Print only warnings and errors.")
     plugin: tuple[Text, ...] = setting(
-        (), "Import this module, which has or registers parts of your own. It may be repeated."
+        (),
+        "Import this module, which defines or registers parts of your own, such as a network or a "
+        "loss. The flag may be repeated.",
+        reads_as="list",
+        repeatable=True,
+        metavar="MODULE",
     )
     callbacks: tuple[Text, ...] = setting(
-        (), "Callbacks to run during training, separated by commas, each as module:name."
+        (),
+        "The callbacks to run during training, separated by commas. Name each as module:name. The "
+        "flag may be repeated.",
+        reads_as="list",
+        repeatable=True,
+        metavar="NAMES",
     )
     mirror: Annotated[str, Field(pattern=r"^(https?|file)://\S+$")] | None = setting(
-        None, "the address of a folder to download CIFAR from"
+        None,
+        "Download CIFAR from the folder at this URL, instead of from the official site.",
+        per_host=True,
+        metavar="URL",
     )
     mirror_checksum: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{32}){1,2}$")] | None = setting(
-        None, "SHA-256 or MD5 of the mirror's archive, if it is not the official one"
+        None,
+        "The SHA-256 or MD5 checksum of the mirror's archive. It is needed if that archive differs "
+        "from the official one.",
+        per_host=True,
     )
 
 
 class Stopping(SettingsGroup):
-    """timers (not stored with the run)"""
+    """These options save or stop a run by the clock. They are not stored with the run."""
 
-    checkpoint_minutes: Amount = setting(10.0, "between saves within an epoch; 0 is off")
+    heading = "Timers"
+
+    checkpoint_minutes: Amount = setting(
+        10.0,
+        "Save a checkpoint once in this many minutes, in addition to the one after each epoch. 0 "
+        "turns the timer off.",
+    )
     time_limit: Text | None = setting(
-        None, "save and exit before this time is up: 90s, 30m, 4h, or as Slurm's --time"
+        None,
+        "Save a checkpoint and exit before this much time has passed. Give it as 90s, 30m, 4h or "
+        "2d, or in the form of Slurm's --time.",
+        per_host=True,
+        metavar="DURATION",
     )
     stall_timeout: Amount = setting(
-        600.0, "seconds after which a stuck or frozen rank ends the job; 0 is off"
+        600.0,
+        "End the job with an error if a rank hangs or is silent for this many seconds. 0 turns the "
+        "check off.",
+        metavar="SECONDS",
     )
 
     @field_validator("time_limit", mode="before")
@@ -357,16 +638,18 @@ class Stopping(SettingsGroup):
     def _is_a_duration(cls, value: Any) -> Any:
         if value is None:
             return None
-        if not 0 < parse_duration(str(value)) <= TIME_LIMIT_SECONDS.highest:
+        seconds = parse_duration(str(value))
+        if not 0 < seconds <= TIME_LIMIT_SECONDS.highest:
             raise ValueError(f"it must be {TIME_LIMIT_SECONDS} seconds")
         return str(value)
 
 
 class Options(Stopping, Invocation, Derivation, Settings):
-    """Everything that a user can type."""
+    """Holds everything that a user can set: the stored settings and the options of one command."""
 
 
-GROUPS: tuple[type[BaseModel], ...] = (
+# The sections of --help, of docs/settings.md and of a run's config.toml, in their order.
+GROUPS: tuple[type[SettingsGroup], ...] = (
     DataSettings,
     PreprocessingSettings,
     AugmentationSettings,
@@ -386,95 +669,24 @@ GROUPS: tuple[type[BaseModel], ...] = (
 
 
 def flags_of(name: str) -> list[str]:
-    """A setting's flags, the usual long one last."""
+    """Return a setting's flags. The last is the shortest one with two dashes, such as --lr."""
     aliases = traits(Options.model_fields[name])["aliases"]
-    return sorted([*aliases, "--" + name.replace("_", "-")], key=lambda f: (f[1] == "-", -len(f)))
+    spellings = [*aliases, "--" + name.replace("_", "-")]
+    return sorted(spellings, key=lambda spelling: (spelling.startswith("--"), -len(spelling)))
 
 
 def flag(name: str) -> str:
-    return "DATA" if name == "data" else flags_of(name)[-1]
+    """Return the flag by which messages name a setting."""
+    if name == "data":
+        return "DATA"
+    return flags_of(name)[-1]
+
+
+def settings_with(trait: str) -> set[str]:
+    """Return the names of the settings that have a trait, such as `fixed` or `per_host`."""
+    return {name for name, field in Options.model_fields.items() if traits(field)[trait]}
 
 
 def pick(layer: Mapping[str, Any], group: type[BaseModel]) -> Overrides:
+    """Return those entries of `layer` that are settings of `group`."""
     return {name: value for name, value in layer.items() if name in group.model_fields}
-
-
-def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Overrides:
-    """`layer` with typed values. Errors name the key in `file`, or else the flag."""
-    if file:
-        file = printable(file)
-    if file and layer.keys() >= _IN_EVERY_STORED_RUN:
-        layer = _cut_to_bounds(layer)
-    try:
-        options = Options.model_validate(layer)
-    except ValidationError as error:
-        raise UserError(_explain(error.errors()[0], layer, file)) from None
-    if {"peak_lr", "base_lr"} <= layer.keys():
-        both = f"{file} sets both lr and base_lr" if file else "--lr and --base-lr were both given"
-        raise UserError(
-            f"{both}.\nKeep one: --lr is the peak as typed, --base-lr is multiplied by the ranks."
-        )
-    return options.model_dump(exclude_unset=True)
-
-
-def check_derived(group: type[AnyGroup], layer: Mapping[str, Any]) -> AnyGroup:
-    """Make `group` from values that were computed from valid ones, and may be out of range."""
-    try:
-        return group.model_validate(layer)
-    except ValidationError as error:
-        cause = _cause(error.errors()[0], layer, None)
-    raise UserError(
-        f"{cause}\nThat value follows from the other settings. Give it yourself, or change them."
-    )
-
-
-def _cut_to_bounds(stored: Mapping[str, Any]) -> Overrides:
-    """Lower a stored run's numbers to the three general bounds, which it may predate.
-
-    A number above them acts as the bound does: the event never comes, or the run diverges.
-    """
-    layer = dict(stored)
-    for name, value in pick(stored, Settings).items():
-        if _at_most(value, MOST_COUNT) == value:  # As nearly always, and finding a range is slow.
-            continue
-        allowed = range_of(Settings.model_fields[name])
-        if allowed and allowed.highest in (MOST_COUNT, MOST_FACTOR, MOST_AMOUNT):
-            layer[name] = _at_most(value, allowed.highest)
-    return layer
-
-
-def _at_most(value: Any, highest: float, depth: int = 2) -> Any:
-    """`depth` is that of the deepest list in the schema."""
-    if isinstance(value, list | tuple) and depth:
-        return type(value)(_at_most(item, highest, depth - 1) for item in value)
-    if isinstance(value, int | float) and highest < value < math.inf:
-        return highest
-    return value
-
-
-def _explain(error: Mapping[str, Any], layer: Mapping[str, Any], file: str | None) -> str:
-    if error["type"] == "extra_forbidden":
-        key = str(error["loc"][0])
-        shown = printable(key[:_LONGEST_KEY_SHOWN])
-        if isinstance(layer[key], dict):
-            return f"{file} has a table [{shown}].\nSettings are flat: remove that line."
-        remedy = did_you_mean(key, Options.model_fields) or " The keys are the flags in --help."
-        return f"{file} has the unknown key {shown}.\n{remedy.strip()}"
-    name = str(error["loc"][0])
-    remedy = f"Correct it ({flag(name)}: {Options.model_fields[name].description})."
-    if error["type"] == "string_unicode":
-        remedy = "Rename the file or folder that has these bytes, which may be the working folder."
-    return f"{_cause(error, layer, file)}\n{remedy}"
-
-
-def _cause(error: Mapping[str, Any], layer: Mapping[str, Any], file: str | None) -> str:
-    name, kind = str(error["loc"][0]), error["type"]
-    allowed = range_of(Options.model_fields[name])
-    if kind in _NUMBER_WANTED:
-        subject = "each item" if len(error["loc"]) > 1 else "it"
-        problem = f"{subject} must be {_NUMBER_WANTED[kind]} {allowed}"
-    else:
-        said = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        problem = _PROBLEMS.get(kind, said)
-    where = f"{name} in {file}" if file else flag(name)
-    return f"{where} cannot be {quoted(layer[name])}: {problem}."

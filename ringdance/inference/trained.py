@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from ringdance import models
-from ringdance.config.settings import Settings, check_layer, pick
+from ringdance.config.checking import check_layer
+from ringdance.config.settings import Settings, pick
 from ringdance.data.transforms.augment import Preprocessing
 from ringdance.runs.checkpoint_file import DamagedCheckpoint, best_part
 from ringdance.runs.earlier_norms import report_lost_activations

@@ -8,7 +8,8 @@ from typing import Literal
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from ringdance import models
-from ringdance.config.settings import Overrides, Settings, check_layer
+from ringdance.config.checking import check_layer
+from ringdance.config.settings import Overrides, Settings
 from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
 from ringdance.data.splits import Data, classes_with_images, with_classes
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD

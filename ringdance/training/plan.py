@@ -9,9 +9,10 @@ from typing import Any, cast
 import torch
 
 from ringdance import models
+from ringdance.config.checking import check_layer
 from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
-from ringdance.config.settings import Invocation, Overrides, Settings, check_layer, pick
+from ringdance.config.settings import Invocation, Overrides, Settings, pick
 from ringdance.data.files.file_list import FileList
 from ringdance.data.images import ImageData
 from ringdance.data.readers.source import Source

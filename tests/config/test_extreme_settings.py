@@ -15,9 +15,10 @@ import torch
 
 import main
 from ringdance import commands
+from ringdance.config.checking import check_layer
 from ringdance.config.files import read_config
 from ringdance.config.flags import _build_parser, parse_flags
-from ringdance.config.settings import Options, check_layer, flag
+from ringdance.config.settings import Options, flag
 from ringdance.runtime.failures import AgreedFailure
 from tests.support.caps import GIB, run_capped
 from tests.support.launch import MAIN, MAIN_HOROVOD, Outcome, launch, mpirun, on_ranks, torchrun

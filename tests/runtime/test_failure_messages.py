@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import models
+from ringdance.config.checking import check_layer
 from ringdance.config.files import read_recipe
 from ringdance.config.flags import parse_flags
-from ringdance.config.settings import check_layer
 from ringdance.data.batches import Batches
 from ringdance.data.workers import Workers, plain_job
 from ringdance.optim.optimizers import Optimizer
