@@ -17,6 +17,7 @@ from ringdance import commands
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import Outcome
 from tests.support.pictures import write_splits
+from tests.support.runs import with_observers
 from tests.support.server import FileServer
 from utils import cache_home
 
@@ -80,7 +81,7 @@ def call(capsys):
 
     def call(*arguments):
         capsys.readouterr()
-        code = main.main(Outcome.words(arguments))
+        code = main.main(with_observers(arguments))
         return Outcome(code, *capsys.readouterr())
 
     return call

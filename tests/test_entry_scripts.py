@@ -5,7 +5,6 @@ import psutil
 import pytest
 
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training.step import TrainStep
 from tests.support.launch import (
     BIN,
     MAIN,
@@ -18,7 +17,8 @@ from tests.support.launch import (
     on_ranks,
     shadowing,
 )
-from tests.support.runs import summary, train
+from tests.support.pictures import TINY
+from tests.support.runs import observing, summary, train
 
 SHORT = "-a lenet --epochs 1 --out run"
 
@@ -78,7 +78,8 @@ def test_a_mistyped_flag_gives_one_message_from_three_ranks(cifar):
     assert os.listdir() == []
 
 
-def make_mistakes(group, data):
+def make_mistakes(group, data, photos):
+    train_without_forking(group, photos)
     for flags, phrase in (
         ("--config absent.toml", "absent.toml"),
         ("--use-adasum", "not 3"),
@@ -91,9 +92,9 @@ def make_mistakes(group, data):
 
 
 @pytest.mark.slow
-def test_mistakes_that_only_connected_ranks_can_find(cifar):
-    on_ranks(horovodrun(3), make_mistakes, cifar).refused("--image-size")
-    assert os.listdir() == []
+def test_workers_are_not_forked_and_connected_ranks_find_mistakes(cifar, photos):
+    on_ranks(horovodrun(3), make_mistakes, cifar, photos).refused("--image-size")
+    assert os.listdir() == ["run"]
 
 
 @pytest.mark.slow
@@ -125,26 +126,17 @@ def test_importing_starts_nothing_and_the_libraries_stand_alone(tmp_path_factory
         assert not {"horovod", "mpi4py", "ringdance", "utils", other} & loaded
 
 
-def train_without_forking(group, data):
-    forks, step = [], TrainStep.step
+def train_without_forking(group, photos):
+    forks, workers = [], set()
     os.register_at_fork(before=lambda: forks.append("fork"))
-    TrainStep.step = lambda *step_arguments: (
-        forks.extend(psutil.Process().children()) or step(*step_arguments)
-    )
-    train(group, data, SHORT, "--workers 2")
-    assert forks == []
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_no_process_is_forked_from_a_rank(cifar):
-    on_ranks(mpirun(2), train_without_forking, cifar).succeeded()
+    with observing(on_step=lambda _: workers.update(psutil.Process().children())):
+        train(group, photos, TINY, "--epochs 1 --workers 2 --out run")
+    assert (len(workers), forks) == (2, [])
 
 
 @pytest.mark.slow
 @pytest.mark.installs
 @pytest.mark.skipif(BIN.parent != ROOT / ".venv", reason="it would install into .venv")
-@pytest.mark.long
 def test_the_demo_script():
     launch(ROOT / "scripts/demo.sh", env={"OMP_NUM_THREADS": None}).succeeded()
     found = summary("checkpoints/demo-quicknet")

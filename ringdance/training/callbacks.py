@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ringdance.config.settings import Settings
@@ -28,6 +29,8 @@ class RunState:
 
     model: nn.Module
     """The network that is being trained. Changing it is at the callback's own risk."""
+    optimizers: list[torch.optim.Optimizer]
+    """Its optimizer, and under Muon a second one. ringdance sets their learning rates."""
     settings: Settings
     """The run's settings, by the names of their TOML keys."""
     group: Group
@@ -47,7 +50,7 @@ class RunState:
         self, plan: RunPlan, step: TrainStep, log: TrainMetrics, stop: StopController, group: Group
     ) -> None:
         self.model, self.settings, self.group = step.model, plan.settings, group
-        self.progress = plan.progress
+        self.optimizers, self.progress = step.optimizer.parts, plan.progress
         self.outcome: StepOutcome | None = None
         self.lr, self.batch, self.record, self.folder, self.summary = 0.0, None, {}, None, {}
         self._log, self._stop = log, stop

@@ -24,7 +24,7 @@ from tests.parallel.mpi_checks import check_mpi
 from tests.parallel.test_sharded_linear import follows_the_dense_layer
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import PYTHON, ROOT, launch, mpirun
-from tests.support.runs import assert_same_weights, train, watching_steps
+from tests.support.runs import assert_same_weights, observing, train
 
 EXACT = "-a lenet --precision fp64 --global-batch-size 8 --lr 0.05 --warmup-epochs 0"
 EXACT += " --stop-after-steps 3"
@@ -105,11 +105,14 @@ def check_process_sets(group):
 
 
 def calls_in_one_step(group, data, flags):
-    """From the start of the second step to that of the third."""
+    """From the end of the first step to that of the second."""
     seen = []
-    with counting_calls(group._hvd) as calls, watching_steps(lambda *_: seen.append(calls.copy())):
+    with (
+        counting_calls(group._hvd) as calls,
+        observing(on_step=lambda _: seen.append(calls.copy())),
+    ):
         train(group, data, EXACT, flags, "--out counted --overwrite")
-    return seen[2] - seen[1]
+    return seen[1] - seen[0]
 
 
 def check_no_layer_waits_for_horovod(group, data):

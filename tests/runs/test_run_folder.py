@@ -15,12 +15,12 @@ from tests.support.launch import mpirun, on_ranks
 from tests.support.runs import (
     assert_bit_equal,
     assert_close,
+    before_each_step,
     load,
     records,
     snapshot,
     summary,
     train,
-    watching_steps,
 )
 from tests.training.test_faults import flip_a_byte
 from tests.training.test_resume import score_in_turn
@@ -53,7 +53,7 @@ def test_an_overwrite_that_fails_at_its_start_leaves_the_old_run(call, lenet, ci
 def test_ctrl_c_before_the_first_step_of_an_overwrite_leaves_the_old_run(call, lenet, cifar):
     lenet("--out run")
     before = snapshot("run")
-    with watching_steps(lambda *_: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit):
+    with before_each_step(lambda *_: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit):
         call(cifar, "-a lenet --out run --overwrite")
     assert snapshot("run") == before
 

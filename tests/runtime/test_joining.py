@@ -16,7 +16,7 @@ from ringdance.runs.early_settings import guess_settings, may_split_ranks
 from ringdance.runtime.joining import join_as_launched
 from ringdance.runtime.supervisor import supervised
 from tests.support.launch import MAIN_HOROVOD, PYTHON, launch, mpirun
-from tests.support.runs import summary, train, watching_steps
+from tests.support.runs import at_step, summary, train
 
 # With each of these on one rank alone, Horovod hangs or fails.
 OF_ONE_HOST = {"HOROVOD_DYNAMIC_PROCESS_SETS": "1", "HOROVOD_CACHE_CAPACITY": "0"}
@@ -38,11 +38,7 @@ def train_until_a_hang_up(group):
     own = {name: os.environ.get(name) for name in (*OF_ONE_HOST, "HOROVOD_CYCLE_TIME")}
     assert own == dict.fromkeys(OF_ONE_HOST) | {"HOROVOD_CYCLE_TIME": "2"}
 
-    def hang_up(strategy, _):
-        if (group.rank, strategy.steps_taken) == (1, 2):
-            signal.raise_signal(signal.SIGHUP)
-
-    with watching_steps(hang_up):
+    with at_step(3, lambda: group.rank == 1 and signal.raise_signal(signal.SIGHUP)):
         train(group, sys.argv[1], "-a lenet -b 8 --epochs 1 --out run")
 
 

@@ -11,7 +11,7 @@ from ringdance.config.settings import Invocation, Settings
 from ringdance.training.checks import check_settings
 from ringdance.training.step import TrainStep
 from tests.support.launch import ROOT
-from tests.support.runs import watching_steps
+from tests.support.runs import observing
 from utils import UserError
 
 
@@ -43,10 +43,10 @@ def test_a_gpu_that_only_emulates_bf16_does_not_train_in_it(monkeypatch):
 def test_fp32_allows_tf32_in_convolutions_alone_as_the_manual_says(lenet):
     seen = []
 
-    def note_switches(strategy, batch):
+    def note_switches(_):
         seen.append((torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32))
 
-    with watching_steps(note_switches):
+    with observing(on_step=note_switches):
         lenet("--precision fp32 --stop-after-steps 1 --out run")
     assert seen == [(True, False)]
     manual = " ".join((ROOT / "docs/models.md").read_text().split())

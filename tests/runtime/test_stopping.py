@@ -20,13 +20,9 @@ from ringdance.runtime.stalls import Notice, Stalls
 from ringdance.training import job, run
 from tests.fault_runner import Hit, draw_hits, run_series
 from tests.support.launch import horovodrun, mpirun, on_ranks
-from tests.support.runs import assert_bit_equal, load, records, summary, train, watching_steps
+from tests.support.runs import assert_bit_equal, at_step, load, observing, records, summary, train
 
 RUN = "-a lenet --global-batch-size 50 --epochs 2 --lr 0.05 --log-every 1"
-
-
-def at_step(number, action):
-    return watching_steps(lambda strategy, _: strategy.steps_taken + 1 == number and action())
 
 
 def assert_interrupted(outcome, cause, step):
@@ -90,7 +86,7 @@ def test_the_run_stops_before_its_time_is_up(call, cifar, monkeypatch, source):
         monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
     clock, skipped = time.monotonic, [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock() + skipped[0])
-    with watching_steps(lambda *_: skipped.append(skipped.pop() + 400)):
+    with observing(on_step=lambda _: skipped.append(skipped.pop() + 400)):
         # After step 7, two more steps and the minute in reserve would not fit.
         assert_interrupted(call(cifar, RUN, "--out run", flags), "the time limit", 7)
 

@@ -136,9 +136,10 @@ def test_a_second_ctrl_c_ends_ranks_that_do_not_stop():
 def test_under_plain_mpirun_a_rank_says_at_once_what_is_kept(mpi):
     """The rank is in a step that outlasts mpirun's patience."""
     script = (
-        "import time, main; from ringdance.training.step import TrainStep\n"
-        "def step(*_): print('in a step', flush=True); time.sleep(100)\n"
-        "TrainStep.step = step; main.main('--dataset demo -a lenet --out run'.split())"
+        "import time, main, ringdance\n"
+        "class Slow:\n def on_step(self, run): print('in a step', flush=True); time.sleep(100)\n"
+        "ringdance.register_callback('slow', Slow)\n"
+        "main.main('--dataset demo -a lenet --callbacks slow --out run'.split())"
     )
     with Job(mpirun(1), ("-c", script), env=with_programs(mpi) if mpi else None) as job:
         wait_until(lambda: "in a step" in job.texts()[0] or job.launcher.poll() is not None)

@@ -17,11 +17,12 @@ from tests.support.runs import (
     assert_bit_equal,
     assert_close,
     assert_same_weights,
+    before_each_step,
     load,
+    observing,
     records,
     summary,
     train,
-    watching_steps,
 )
 
 EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 2 --log-every 3 --bucket-mb 0.05"
@@ -73,7 +74,7 @@ def overflow_on_one_rank(group, data, flags):
             batch.passes[0].inputs.fill_(torch.inf)
         skips.append(strategy.skipped_steps)
 
-    with watching_steps(poison):
+    with before_each_step(poison):
         train(group, data, QUICK, flags, "--epochs 1 --out overflow --overwrite")
     assert summary("overflow")["skipped_steps"] == 1
     assert summary("overflow")["val"]["loss"] < 100
@@ -121,65 +122,74 @@ def test_three_ranks_equal_one_process_and_resume_bit_equal(call, cifar, tmp_pat
     assert not Path("refused").exists()
 
 
-def check_no_step_waits_for_all(group, photos):
-    """Rank 4 stays in its first step until rank 1 has ended two, each of which is logged."""
+def check_no_step_waits_for_all(group, photos, slow_rank):
+    """The slow rank stays at its first step until rank 1 has ended two, each of which is logged."""
 
-    def hold(strategy, _):
-        if (group.rank, strategy.steps_taken) == (1, 2):
+    def hold(run):
+        if (run.rank, run.step) == (1, 2):
             Path("ahead").touch()
         deadline = time.monotonic() + 100
-        while group.rank == 4 and not Path("ahead").exists():
+        while run.rank == slow_rank and not Path("ahead").exists():
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
-    with watching_steps(hold):
+    with observing(on_step=hold):
         flags = "-a lenet --image-size 32 -b 1 -j 0 --epochs 1 --log-every 1 --out held"
         train(group, photos, flags, GOSSIP)
 
 
-def check_a_quarter_of_the_state(group, data):
-    def weigh(strategy, _):
-        if strategy.steps_taken == 1:
-            states = [s for part in strategy.optimizer.parts for s in part.state.values()]
+def check_each_ranks_share_of_the_state(group, data):
+    def weigh(run):
+        if run.step == 2:
+            states = [s for optimizer in run.optimizers for s in optimizer.state.values()]
             sizes.append(sum(t.untyped_storage().nbytes() for s in states for t in s.values()))
 
     for optimizer in ("adam", "muon"):
         sizes, flags = [], [data, QUICK, "--optimizer", optimizer, "--out weighed --overwrite"]
-        with watching_steps(weigh):
+        with observing(on_step=weigh):
             train(group, flags, "--stop-after-steps 2")
             train(group, flags, "--stop-after-steps 1", ZERO)
             train(group, "--resume weighed --stop-after-steps 2")
             train(group, flags, "--stop-after-steps 2", ZERO)
-        assert sizes[1:] == pytest.approx([sizes[0] / 4] * 2, rel=0.02)
+        assert sizes[1:] == pytest.approx([sizes[0] / group.size] * 2, rel=0.02)
 
 
-def on_five_ranks(group, small, photos):
+def on_four_ranks(group, small, photos):
+    check_no_step_waits_for_all(group, photos, slow_rank=2)
+    check_each_ranks_share_of_the_state(group, small)
+
+
+@pytest.mark.slow
+def test_gossip_has_no_barrier_and_zero_keeps_a_share_of_the_state(tmp_path, photos):
+    small = write_cifar(tmp_path / "small", 43, 9)
+    on_ranks(mpirun(4), on_four_ranks, small, photos).succeeded()
+    assert [record["step"] for record in records("held")] == list(range(1, 10))
+
+
+def on_five_ranks(group, small):
     gossip_checks.check_five_ranks(group)
     stopped_and_unbroken(group, small, GOSSIP, "run")
     train(group, small, QUICK, GOSSIP, "--out moved --stop-after-steps 3")
     train(group, small, QUICK, GOSSIP, "--out lone --stop-after-steps 3")
-    check_no_step_waits_for_all(group, photos)
     if (part := group.split(int(group.rank < 4))).size == 4:
-        check_a_quarter_of_the_state(part, small)
         mean = load("moved")["model"]
 
         def compare(strategy, _):
             if strategy.steps_taken == 3:
                 assert_close(dict(strategy.model.state_dict()), mean, 0)
 
-        with watching_steps(compare):
+        with before_each_step(compare):
             train(part, "--resume moved -b 3")
 
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_gossip_on_five_ranks(call, tmp_path, photos):
+def test_gossip_on_five_ranks(call, tmp_path):
     small = write_cifar(tmp_path / "small", 43, 9)
-    shown = on_ranks(horovodrun(5), on_five_ranks, small, photos).succeeded().out
+    shown = on_ranks(horovodrun(5), on_five_ranks, small).succeeded().out
     assert_bit_equal("run", "run-unbroken")
     assert shown.count("every rank starts from the mean of the 5 saved ranks' weights") == 1
     assert summary("moved")["status"] == "finished"
-    assert [record["step"] for record in records("held")] == [1, 2, 3, 4, 5, 6, 7]
 
     saved, name = load("run"), "classifier.weight"
     weights = {

@@ -3,35 +3,58 @@
 import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from ringdance.config.flags import parse_flags
+from ringdance.registry import CALLBACKS
 from ringdance.training.run import run
 from ringdance.training.step import TrainStep
 from tests.support.launch import Outcome
 
+_observers = []
+
 
 def train(group, *arguments):
     """One run of the trainer, within ranks that are already started."""
-    return run(parse_flags(Outcome.words(arguments)), group)
+    return run(parse_flags(with_observers(arguments)), group)
+
+
+def with_observers(arguments):
+    """The words of a command line that also names the callbacks of `observing`."""
+    return Outcome.words([*arguments, *(f"--callbacks {name}" for name in _observers)])
 
 
 @contextlib.contextmanager
-def watching_steps(action):
-    """Calls `action(strategy, batch)` before each step."""
-    step = TrainStep.step
+def observing(**methods):
+    """Gives each run that `train` or the fixture `call` starts a callback, such as `on_step`."""
+    with CALLBACKS.holding(f"observer{len(_observers)}", SimpleNamespace(**methods)) as name:
+        _observers.append(name)
+        try:
+            yield
+        finally:
+            _observers.pop()
 
-    def watched(strategy, batch, rate):
-        action(strategy, batch)
-        return step(strategy, batch, rate)
 
-    TrainStep.step = watched
-    try:
+def at_step(number, action):
+    """Calls `action()` at the end of that step, before the ranks vote on stopping."""
+    return observing(on_step=lambda run: run.step == number and action())
+
+
+@contextlib.contextmanager
+def before_each_step(action):
+    """Calls `action(step, batch)`, to put a fault into a step. To watch one, use `observing`."""
+    take_step = TrainStep.step
+
+    def preceded(step, batch, lr):
+        action(step, batch)
+        return take_step(step, batch, lr)
+
+    with mock.patch.object(TrainStep, "step", preceded):
         yield
-    finally:
-        TrainStep.step = step
 
 
 def load(folder, name="last.pt"):

@@ -21,8 +21,8 @@ from tests.support.runs import (
     assert_close,
     assert_same_weights,
     load,
+    observing,
     train,
-    watching_steps,
 )
 
 FLAGS = "-a lenet --precision fp64 --global-batch-size 8 --epochs 2 --lr 0.05 --ema-decay 0.5"
@@ -70,10 +70,10 @@ def check_buckets_leave_during_backward(group):
     """On two ranks. tests/training/test_conversions.py launches it."""
     events, start = [], GradientReducer._start
 
-    def watch_first_layer(strategy, batch):
-        events.clear()
-        if strategy.steps_taken == 1:
-            weight = next(strategy.model.parameters())
+    def watch_first_layer(run):
+        if run.step == 1:
+            events.clear()
+            weight = next(run.model.parameters())
             weight.register_hook(lambda _: events.append("first layer"))
 
     def note_convolutions(graph, inputs):
@@ -91,7 +91,7 @@ def check_buckets_leave_during_backward(group):
         return start(reducer, tensor, name)
 
     flags = "--dataset synthetic -a lenet --precision fp64 -b 4 --bucket-mb 0.05"
-    with pytest.MonkeyPatch.context() as patch, watching_steps(watch_first_layer):
+    with pytest.MonkeyPatch.context() as patch, observing(on_step=watch_first_layer):
         patch.setattr(compiling, "BACKEND", aot_autograd(fw_compiler=note_convolutions))
         patch.setattr(GradientReducer, "_start", note_bucket)
         for way, last_work in (("no-compile", "first layer"), ("compile", "compiled backward")):

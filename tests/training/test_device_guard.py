@@ -19,11 +19,11 @@ from tests.support.runs import (
     assert_bit_equal,
     assert_close,
     assert_same_weights,
+    before_each_step,
     load,
     records,
     summary,
     train,
-    watching_steps,
 )
 
 SMALL = "-a quicknet --image-size 16 --global-batch-size 10 --lr 0.05 --warmup-epochs 0"
@@ -39,7 +39,7 @@ def poisoning(*steps):
         if strategy.steps_taken in steps:
             batch.passes[0].inputs[0] = math.nan
 
-    return watching_steps(poison)
+    return before_each_step(poison)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def on_two_ranks(group, photos):
             signal.raise_signal(signal.SIGUSR1)
 
     saves = mock.patch.object(Checkpointer, "save", autospec=True, side_effect=Checkpointer.save)
-    with watching_steps(signal_one_rank), saves as save:
+    with before_each_step(signal_one_rank), saves as save:
         assert train(group, flags, "--checkpoint-minutes 1e-9 --out resumed") == 75
     saved_steps = [call.args[1].step for call in save.call_args_list]
     assert (saved_steps[:2], saved_steps[-1]) == ([0, 2], 4)

@@ -12,21 +12,18 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ringdance.runs import checkpoint_file
-from ringdance.training.step import TrainStep
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
-from tests.support.runs import assert_bit_equal, assert_close, load, records, summary, train
-
-
-def before_steps(action, patch=setattr):
-    """Calls `action(number, strategy, batch)` before each step, counted from 1."""
-    step, numbers = TrainStep.step, iter(range(1, 10**6))
-
-    def preceded(strategy, batch, rate):
-        action(next(numbers), strategy, batch)
-        return step(strategy, batch, rate)
-
-    patch(TrainStep, "step", preceded)
+from tests.support.runs import (
+    assert_bit_equal,
+    assert_close,
+    at_step,
+    before_each_step,
+    load,
+    records,
+    summary,
+    train,
+)
 
 
 def flip_a_byte(path):
@@ -120,28 +117,26 @@ def test_a_diverged_model_is_not_saved(call, lenet, flags, phrase):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_lasting_nan_stops_the_run_within_the_epoch(call, cifar, monkeypatch, precision):
-    before_steps(lambda _, __, batch: batch.passes[0].inputs.fill_(torch.nan), monkeypatch.setattr)
-    failed = call(cifar, "-a lenet -b 5 --out run --precision", precision)
+def test_a_lasting_nan_stops_the_run_within_the_epoch(call, cifar, precision):
+    with before_each_step(lambda _, batch: batch.passes[0].inputs.fill_(torch.nan)):
+        failed = call(cifar, "-a lenet -b 5 --out run --precision", precision)
     failed.refused("30 steps in a row", code=1)
     assert load("run")["progress"]["step"] == 0
 
 
 def overflow_on_one_rank(group, data):
-    step = TrainStep.step
     for precision in ("fp16", "fp32"):
         seen = []
 
-        def poison(number, strategy, batch, seen=seen):
-            state = {key: value.clone() for key, value in strategy.model.state_dict().items()}
-            seen.append((state, strategy.loss_scale and strategy.loss_scale.value))
-            if number == 4 and group.rank == 1:
+        def poison(step, batch, seen=seen):
+            state = {key: value.clone() for key, value in step.model.state_dict().items()}
+            seen.append((state, step.skips.scale))
+            if step.steps_taken == 3 and group.rank == 1:
                 batch.passes[0].inputs.fill_(torch.inf)
 
-        before_steps(poison)
         flags = "--recipe cifar-quick -b 2 --epochs 1 --stop-after-steps 6 --precision"
-        train(group, data, flags, precision, "--out", precision)
-        TrainStep.step = step
+        with before_each_step(poison):
+            train(group, data, flags, precision, "--out", precision)
         (before, scale_before), (after, scale_after) = seen[3:5]
         assert_close(after, before, 0)  # BatchNorm's statistics too.
         assert precision == "fp32" or scale_after == scale_before / 2
@@ -161,15 +156,15 @@ def test_an_overflow_on_one_rank_makes_all_skip(call, tmp_path):
 
 
 def failing_on_one_rank(group, data, rank, how):
-    def fail(number, *_):
-        if number == 3 and group.rank == int(rank):
+    def fail():
+        if group.rank == int(rank):
             Path("failed").write_text(str(time.time()))
             if how == "raise":
                 raise ZeroDivisionError("the first cause")
             sys.exit(0)
 
-    before_steps(fail)
-    train(group, data, "-a lenet -b 10 --out run")
+    with at_step(3, fail):
+        train(group, data, "-a lenet -b 10 --out run")
 
 
 @pytest.mark.slow

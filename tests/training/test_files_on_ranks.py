@@ -11,11 +11,17 @@ import pytest
 import models
 from parallel import SoloGroup
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training.step import TrainStep
 from tests.support.imagenet_files import kaggle_table
 from tests.support.launch import horovodrun, mpirun, on_ranks
 from tests.support.pictures import PHOTOGRAPHS, TINY, cut_short, needs_photographs
-from tests.support.runs import assert_bit_equal, assert_same_weights, load, summary, train
+from tests.support.runs import (
+    assert_bit_equal,
+    assert_same_weights,
+    load,
+    observing,
+    summary,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -56,20 +62,19 @@ def test_three_ranks_equal_one_with_broken_images_and_from_a_pack(call, tool, ow
 
 def fail_on_files(group, data):
     """First a host without the data, which all ranks survive. Then a worker is killed."""
-    exists, step = os.path.exists, TrainStep.step
+    exists = os.path.exists
     if group.rank == 1:
         os.path.exists = lambda path: not str(path).startswith(data) and exists(path)
     with pytest.raises(AgreedFailure, match=r"On rank 1 .*jpg is missing"):
         train(group, data, TINY)
     os.path.exists = exists
 
-    def kill_a_worker(*arguments):
+    def kill_a_worker(_):
         for worker in psutil.Process().children() if group.rank == 1 else []:
             worker.send_signal(signal.SIGKILL)
-        return step(*arguments)
 
-    TrainStep.step = kill_a_worker
-    train(group, data, TINY, "-j 1 --out run")
+    with observing(on_step=kill_a_worker):
+        train(group, data, TINY, "-j 1 --out run")
 
 
 def test_missing_data_and_a_killed_worker_end_the_job_with_the_cause(photos):

@@ -13,7 +13,7 @@ from ringdance.data import uploads
 from ringdance.training import device_guard, job
 from ringdance.training.checkpoints import Checkpointer
 from tests.support.pictures import cut_short
-from tests.support.runs import records, train, watching_steps
+from tests.support.runs import before_each_step, records, train
 
 aten = torch.ops.aten
 BLOCKING = {"blocking copy", "read of a value", "blocking collective"}
@@ -107,7 +107,7 @@ def turns(monkeypatch):
     def turns(*flags):
         log = []
         common = "-a lenet --image-size 32 --global-batch-size 4 --log-every 2 --stop-after-steps 8"
-        with Transfers(log), watching_steps(lambda *_: log.append("step")):
+        with Transfers(log), before_each_step(lambda *_: log.append("step")):
             train(SpyingGroup(log), *flags, common, "--out run")
         starts = [place for place, entry in enumerate(log) if entry == "step"]
         assert len(starts) == 8

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from parallel import SoloGroup
-from ringdance.training.step import TrainStep
+from ringdance.config.flags import parse_flags
+from ringdance.training.run import open_trainer, run_trainer
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, MAIN_HOROVOD, PYTHON, horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
@@ -20,7 +21,6 @@ from tests.support.runs import (
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.long
 def test_the_same_command_resumes_on_fewer_ranks_and_in_the_other_script(call, cifar):
     common = [cifar, "-a lenet --precision fp64 --epochs 2 --log-every 3"]
     call(common, "-b 64 --lr 0.08 --out one").succeeded()
@@ -95,27 +95,16 @@ RESUMED = {
 
 
 def resume_each_variant(group, data):
-    seen_before_a_step = []
-    step = TrainStep.step
-
-    def watched_step(strategy, *arguments):
-        weights = {name: p.detach().clone() for name, p in strategy.model.named_parameters()}
-        state = strategy.optimizer.state_dict()
-        copied = {name: {k: v.clone() for k, v in own.items()} for name, own in state.items()}
-        seen_before_a_step.append((weights, copied))
-        return step(strategy, *arguments)
-
-    TrainStep.step = watched_step
     for name, flags in RESUMED.items():
         command = [data, "--global-batch-size 8 --epochs 2", flags]
         train(group, command, "--out", f"{name}-unbroken")
         train(group, command, "--out", name, "--stop-after-steps 7")
         saved = load(name)
-        seen_before_a_step.clear()
-        train(group, "--resume", name)
-        weights, optimizer_state = seen_before_a_step[0]
-        assert_close(weights, {key: saved["model"][key] for key in weights}, 0)
-        assert_close(optimizer_state, saved["optimizer"], 0)
+        with open_trainer(parse_flags(["--resume", name]), group) as trainer:
+            weights = {key: p.detach() for key, p in trainer.step.model.named_parameters()}
+            assert_close(weights, {key: saved["model"][key] for key in weights}, 0)
+            assert_close(trainer.step.optimizer.state_dict(), saved["optimizer"], 0)
+            run_trainer(trainer)
 
 
 def test_every_rank_resumes_with_the_files_state_in_every_mode(tmp_path):

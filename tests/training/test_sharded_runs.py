@@ -11,7 +11,6 @@ from parallel import ShardedLinear, SoloGroup, head_layout
 from ringdance.runs import head_files
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.training import head_state
-from ringdance.training.step import TrainStep
 from tests.models.test_zoo import FAMILIES
 from tests.support.launch import MAIN_HOROVOD, horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
@@ -19,6 +18,7 @@ from tests.support.runs import (
     assert_close,
     assert_same_weights,
     load,
+    observing,
     records,
     summary,
     train,
@@ -72,24 +72,24 @@ def on_three_ranks(group, cifar):
 
 
 def overflow_in_one_shard(group, cifar):
-    step = TrainStep.step
+    sound = []
 
-    def watched(strategy, *arguments):
-        before = [parameter.detach().clone() for parameter in strategy.model.parameters()]
-        overflows = strategy.steps_taken == 1
-        if overflows and group.rank == 2:
-            strategy.head.weight.data.fill_(1e6)  # Beyond float16.
-        outcome = step(strategy, *arguments)
-        assert outcome.skipped == overflows
-        if overflows:
-            strategy.head.weight.data.copy_(before[-2])
-            assert_close(list(strategy.model.parameters()), before, 0)
-            assert strategy.loss_scale.value == 2**15
-        return outcome
+    def overflow_in_the_second_step(run):
+        assert run.outcome.skipped == (run.step == 2)
+        parameters = list(run.model.parameters())
+        shard = parameters[-2].data
+        if run.step == 1:
+            sound.extend(parameter.detach().clone() for parameter in parameters)
+            if group.rank == 2:
+                shard.fill_(1e6)  # Beyond float16.
+        if run.step == 2:
+            shard.copy_(sound[-2])
+            assert_close(parameters, sound, 0)
 
-    TrainStep.step = watched
-    train(group, cifar, "-a lenet -b 4 --precision fp16 --stop-after-steps 3 --out fp16", SHARDED)
-    TrainStep.step = step
+    flags = "-a lenet -b 4 --precision fp16 --stop-after-steps 3 --out fp16"
+    with observing(on_step=overflow_in_the_second_step):
+        train(group, cifar, flags, SHARDED)
+    assert load("fp16")["loss_scale"]["value"] == 2**15
 
 
 @pytest.mark.slow
