@@ -38,14 +38,14 @@ def lines(
             cells = [path, *(cell for pair in pairs for cell in pair)]
             yield json.dumps(dict(zip(names, cells, strict=True)))
         elif form == "csv":
-            texts = (cell for label, share in pairs for cell in (_as_text(label), f"{share:.6f}"))
+            texts = (cell for label, share in pairs for cell in (as_text(label), f"{share:.6f}"))
             yield _csv([f"./{path}" if _FORMULA.match(path) else path, *texts])
         else:
             shown = (f"{printable(label):<{width}}  {share:>10.1%}  " for label, share in pairs)
             yield "".join(shown) + printable(path)
 
 
-def _as_text(label: str) -> str:
+def as_text(label: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     return f"'{label}" if _FORMULA.match(label) and not _NUMBER.fullmatch(label) else label
 
