@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """A finding with a `remedy` is a problem."""
+    """The `state` in which the doctor found a `subject`. One with a `remedy` is a problem."""
 
     subject: str
     state: str

@@ -12,23 +12,29 @@ _HIGH_WAIT_FRACTION = 0.2
 
 
 def wants_bar(choice: str) -> bool:
+    """Tell whether `--progress choice` means a progress bar in this process."""
+    if choice != "auto":
+        return choice == "bar"
     # Under mpirun, stdout is a terminal even when the job's output is a file; stderr is not.
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
-    return choice == "bar" or (choice == "auto" and (on_terminal or launcher_has_terminal()))
+    return on_terminal or launcher_has_terminal()
 
 
-def _training(record: Record) -> str:
+def _training_text(record: Record) -> str:
     loss, top1 = record["train"]["loss"], record["train"]["top1"]
     return f"loss {loss:.4f}  top-1 {top1:.1f}%  {record['images_per_second']:.0f} images/s"
 
 
 class Console:
+    """Prints a run's progress. With `has_loader`, it gives one hint if the data comes slowly."""
+
     def __init__(self, epochs: int, with_bar: bool, has_loader: bool = False) -> None:
         self._may_hint = has_loader
         self._epochs, self._with_bar = epochs, with_bar
         self._bar: tqdm | None = None
 
     def advance(self, progress: Progress) -> None:
+        """Move the bar by one step. The first step of an epoch opens it."""
         if not self._with_bar:
             return
         if self._bar is None:
@@ -42,17 +48,19 @@ class Console:
         self._bar.update()
 
     def step(self, progress: Progress, record: Record) -> None:
+        """Show the record of some steps, beside the bar or as a line."""
         if self._bar is not None:
-            self._bar.set_postfix_str(_training(record), refresh=False)
+            self._bar.set_postfix_str(_training_text(record), refresh=False)
         else:
             position = f"step {progress.step}/{self._epochs * progress.steps_per_epoch}"
-            say(f"  {position}  lr {record['lr']:.4g}  {_training(record)}")
+            say(f"  {position}  lr {record['lr']:.4g}  {_training_text(record)}")
 
     def epoch(self, progress: Progress, record: Record) -> None:
+        """Print the line of a finished epoch, with its validation scores."""
         self.close()
         best = "  (best)" if progress.is_best and not progress.val_tta else ""
         waiting = record["data_wait_fraction"]
-        training = f"{_training(record)}  data wait {waiting:.0%}"
+        training = f"{_training_text(record)}  data wait {waiting:.0%}"
         if "consensus_distance" in record:
             training += f"  rank distance {record['consensus_distance']:.3g}"
         say(f"epoch {progress.epoch}/{self._epochs}  {training}  |  {progress.scores_line}{best}")
@@ -65,11 +73,13 @@ class Console:
             )
 
     def warn(self, text: str) -> None:
+        """Print a warning without tearing the bar."""
         if self._bar is not None:
             self._bar.clear()
         warn(text)
 
     def close(self) -> None:
+        """Take the bar off the terminal."""
         if self._bar is not None:
             self._bar.close()
             self._bar = None

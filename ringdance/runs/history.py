@@ -1,17 +1,18 @@
 """A run's records: metrics.jsonl, and the TensorBoard events that mirror it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ringdance.disk import limits
 from ringdance.disk.reading import cannot_read, read_file
 from ringdance.runs.folder import RunFolder, to_json
-from ringdance.runs.records import parse_records
+from ringdance.runs.records import parse_records, setting_text
 from ringdance.utils import atomic_write, warn
 
 FORMAT_VERSION = 1
@@ -34,9 +35,17 @@ class History:
     """
 
     def __init__(
-        self, folder: RunFolder, step: int, mirror: Mirror | None = None, is_logged: bool = True
+        self,
+        folder: RunFolder,
+        step: int,
+        mirror: Mirror | None = None,
+        is_logged: bool = True,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """Unless `is_logged`, the record of `step` itself is still to come."""
+        """Rewrite both files. Unless `is_logged`, the record of `step` is still to come.
+
+        TensorBoard's HParams table shows the `settings` beside the run's latest scores.
+        """
         self._folder, self._mirror = folder, mirror
         self._warned = False
         self._events = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}.ringdance"
@@ -45,14 +54,17 @@ class History:
             folder.write(folder.metrics, b"".join(map(to_json, records)))
             folder.tensorboard.mkdir(exist_ok=True)
             old_files = folder.event_files()
+            opening = [Event(wall_time=time.time(), file_version="brain.Event:2")]
+            if settings:
+                opening.append(_settings_event(settings))
             with atomic_write(self._events) as file:
-                first = Event(wall_time=time.time(), file_version="brain.Event:2")
-                for event in (first, *map(_event, records)):
+                for event in (*opening, *map(_event, records)):
                     RecordWriter(file).write(event.SerializeToString())
             for old in old_files:
                 old.unlink()
 
     def add(self, record: Record) -> None:
+        """Append a record to both files. A full disk gets one warning, and the run goes on."""
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
         if self._mirror:
             self._mirror(record["step"], _scalars(record) | {"epoch": record["epoch"]})
@@ -68,7 +80,7 @@ class History:
 
 
 def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[Record]:
-    """The folder's records up to `step`. Unless `is_logged`, without that of `step` itself."""
+    """Read the folder's records up to `step`. Unless `is_logged`, leave out that of `step`."""
     if not folder.metrics.exists():
         return []
     try:
@@ -81,6 +93,7 @@ def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[
 
 
 def _scalars(record: Record) -> dict[str, float]:
+    """Return the record's numbers by their TensorBoard tags."""
     scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
     train_group = "train" if record["kind"] == "step" else "train_epoch"
     scalars[f"{train_group}/grad_norm"] = record.get("grad_norm")
@@ -90,6 +103,18 @@ def _scalars(record: Record) -> dict[str, float]:
             if key == "logged" or name not in ("count", "correct1"):
                 scalars[f"{group}/{name}"] = value
     return {tag: value for tag, value in scalars.items() if value is not None}
+
+
+def _settings_event(settings: Mapping[str, Any]) -> Event:
+    values = {}
+    for name, value in settings.items():
+        if isinstance(value, list | tuple):
+            values[name] = setting_text(value)  # The plugin takes no lists.
+        elif value is not None:
+            values[name] = value
+    # With an empty id, each run has its own row, under the name of its folder. The default id
+    # would merge runs of equal settings, which may still differ in a user's code.
+    return Event(wall_time=time.time(), step=0, summary=hparams_pb(values, trial_id=""))
 
 
 def _event(record: Record) -> Event:

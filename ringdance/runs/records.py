@@ -20,22 +20,39 @@ _NUMBERS = (
     *("images_per_second", "data_wait_fraction", "consensus_distance"),
 )
 _SECTIONS = ("train", "val", "val_tta", "logged")
+_COUNTS = ("count", "correct1")  # In a validation's section, beside its scores.
+USUAL_SCORES = ("top1", "top5", "loss")
+"""The scores of every validation. Any other is a metric that the run has asked for."""
 _LAST_STEP = 2**63 - 1  # As far as TensorBoard counts.
 
 
 def is_run(folder: Path) -> bool:
+    """Tell whether `folder` holds any of a run's files."""
     return any(os.path.isfile(folder / name) for name in _FILES)
 
 
+def setting_text(value: Any) -> str:
+    """Write a setting's value as its flag or config.toml takes it, with all its digits."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, list | tuple):
+        return str(value)
+    items = []
+    for item in value:
+        parts = item if isinstance(item, list | tuple) else [item]  # As the pairs of --lr-knots.
+        items.append(":".join(map(str, parts)))
+    return ",".join(items)
+
+
 def read_records(path: Path) -> list[Record]:
-    """The sound records of a metrics.jsonl, or none if it is missing. Raises OSError otherwise."""
+    """Read the valid records of a metrics.jsonl, or none if it is missing. May raise OSError."""
     with contextlib.suppress(FileNotFoundError), within_memory(path):
         return parse_records(read_file(path, limits.METRICS_FILE))
     return []
 
 
 def parse_records(content: bytes) -> list[Record]:
-    """The sound records of metrics.jsonl. A kill or a full disk may have cut a line."""
+    """Return the valid records of metrics.jsonl. A kill or a full disk may have cut a line."""
     records = []
     for line in content.splitlines():
         with contextlib.suppress(ValueError, limits.Refused):
@@ -71,7 +88,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _read_summary(path: Path) -> Record:
-    """Without the fields that are of the wrong type."""
+    """Read summary.json, without the fields that are of the wrong type."""
     summary = parse_json(read_file(path, limits.SUMMARY_FILE), path)
     if not isinstance(summary, dict):
         return {}
@@ -79,7 +96,7 @@ def _read_summary(path: Path) -> Record:
 
 
 @contextlib.contextmanager
-def _if_sound() -> Iterator[None]:
+def _unless_damaged() -> Iterator[None]:
     try:
         yield
     except limits.Refused as error:
@@ -90,7 +107,7 @@ def _if_sound() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RunRecords:
-    """A file that is missing or damaged leaves its part empty."""
+    """A run's settings, records and summary. A missing or damaged file leaves its part empty."""
 
     path: Path
     settings: Record
@@ -99,26 +116,28 @@ class RunRecords:
 
     @classmethod
     def read(cls, path: Path) -> "RunRecords":
+        """Read the run in the folder `path`. Raises a `UserError` if there is none."""
         if not is_run(path):
             problem = "holds no run" if os.path.isdir(path) else "is no folder"
             raise UserError(f"{path} {problem}.\n`ringdance runs` lists the runs.")
         settings, records, summary = {}, [], {}
-        with _if_sound():
+        with _unless_damaged():
             config = path / "config.toml"  # Users edit it, to give it to --config.
             settings = parse_toml(decode_text(read_file(config, limits.CONFIG_FILE)), config)
-        with _if_sound():
+        with _unless_damaged():
             records = read_records(path / "metrics.jsonl")
-        with _if_sound():
+        with _unless_damaged():
             summary = _read_summary(path / "summary.json")
         return cls(path, settings, records, summary)
 
     @property
     def epochs(self) -> list[Record]:
+        """The records of the finished epochs, which have the validation scores."""
         return [record for record in self.records if record["kind"] == "epoch"]
 
     @property
     def status(self) -> str:
-        """A call that ends well leaves a summary. Without one, the lock tells whether it lives."""
+        """The summary's status. Without a summary, the lock tells `running` from `aborted`."""
         if "status" in self.summary:
             return str(self.summary["status"])
         with contextlib.suppress(OSError), (self.path / ".lock").open("r+b") as lock:
@@ -127,10 +146,22 @@ class RunRecords:
         return "aborted"
 
     @property
-    def progress(self) -> str:
+    def epochs_done(self) -> float:
+        """How many epochs are trained, which may be a fraction."""
         logged = self.records[-1].get("epoch") if self.records else None
-        done: float = self.summary.get("epochs") or logged or 0
-        return f"{round(done, 2):g}/{self.settings.get('epochs', '?')}"
+        return self.summary.get("epochs") or logged or 0
+
+    @property
+    def progress(self) -> str:
+        """The trained and the planned epochs, as in `2.5/10`."""
+        return f"{round(self.epochs_done, 2):g}/{self.settings.get('epochs', '?')}"
+
+    def last_scores(self, section: str = "val") -> dict[str, float | None]:
+        """Return the latest scores of `val` or `val_tta` by name. One that was NaN is None."""
+        epochs = self.epochs
+        latest = epochs[-1] if epochs else self.summary
+        scores = latest.get(section) or {}
+        return {name: value for name, value in scores.items() if name not in _COUNTS}
 
     @property
     def best_top1(self) -> float | None:
@@ -143,6 +174,7 @@ class RunRecords:
 
     @property
     def changed_at(self) -> float:
+        """When one of the run's files was last written, in seconds since 1970."""
         times = [0.0]
         for name in _FILES:
             with contextlib.suppress(OSError):  # A live run replaces its files.

@@ -22,7 +22,10 @@ class _Message(NamedTuple):
 
 
 class WandbLog:
-    """`run_id` is stored with the run, so that a resume goes on in the same wandb run."""
+    """Sends a run's records to wandb. A failure there gets one warning, and the run goes on.
+
+    `run_id` is stored with the run, so that a resume goes on in the same wandb run.
+    """
 
     def __init__(self, settings: Settings, folder: Path, run_id: str) -> None:
         options = {
@@ -40,10 +43,12 @@ class WandbLog:
         self._thread.start()
 
     def add(self, step: int, scalars: dict[str, float]) -> None:
+        """Queue the values of one step, without waiting for wandb."""
         if not self._given_up:
             self._messages.put(_Message(scalars, step))
 
     def finish(self, summary: dict[str, Any]) -> None:
+        """Send the summary, and wait a limited time for all that is still queued."""
         self._messages.put(_Message(summary))
         self._messages.put(None)
         self._thread.join(_CLOSING_SECONDS)
@@ -51,13 +56,14 @@ class WandbLog:
             self._give_up(f"it did not finish in {_CLOSING_SECONDS} s. `wandb sync` sends the rest")
 
     def close(self) -> None:
+        """End wandb's process, and drop what has not been sent."""
         self._given_up = True
         self._messages.put(None)
         self._worker.close()
 
     def _deliver(self) -> None:
         try:
-            while message := self._messages.get():
+            for message in iter(self._messages.get, None):
                 self._worker.submit(message)
                 self._worker.result()
         except Exception as error:
@@ -71,6 +77,8 @@ class WandbLog:
 
 
 class _Session:
+    """Runs in wandb's own process, and opens the wandb run at the first message."""
+
     def __init__(self, options: dict[str, Any], config: dict[str, Any]) -> None:
         self._options, self._config = options, config
         self._run: Any = None

@@ -142,7 +142,9 @@ class RunOutput(NoOutput):
         if settings.wandb != "disabled":
             self._wandb = WandbLog(settings, self.folder.path, plan.run_id)
             mirror = self._wandb.add
-        self.loggers.history = History(self.folder, first.step, mirror, not first.epoch_is_trained)
+        self.loggers.history = History(
+            self.folder, first.step, mirror, not first.epoch_is_trained, settings.model_dump()
+        )
         with_bar = wants_bar(self._options.progress)
         self.loggers.console = Console(settings.epochs, with_bar, has_loader)
 
