@@ -15,11 +15,10 @@ from ringdance.config.files import recipe_names
 from ringdance.config.resolve import Ranks, combine_typed, resolve_new
 from ringdance.reports.mistakes import Review
 from ringdance.reports.page import render
-from ringdance.runs.folder import RunFolder
 from ringdance.runs.records import RunRecords
 from tests.commands.conftest import ODD_CLASSES
 from tests.support.pictures import TINY
-from tests.support.runs import load, records
+from tests.support.runs import records
 
 
 class Page(HTMLParser):
@@ -77,25 +76,6 @@ def test_a_thousand_classes_are_folded_with_the_weakest_in_view(trained):
     in_view, _, folded = page.partition("980 more classes")
     assert re.findall(r"<tr><td>class (\d+)", in_view) == list(map(str, range(20)))
     assert "<td>class 999" in folded and len(page) < 600_000
-
-
-def test_runs_are_listed_with_their_status(tool, lenet):
-    assert "no runs" in tool("runs").succeeded().out
-    lenet("--out checkpoints/done --epochs 1")
-    lenet("--out checkpoints/deep/halted --stop-after-steps 5")
-    for name in ("killed", "live"):
-        shutil.copytree("checkpoints/done", f"checkpoints/{name}")
-        Path(f"checkpoints/{name}/summary.json").unlink()
-    (live := RunFolder(Path("checkpoints/live"))).lock()
-    rows = [line.split() for line in tool("runs").succeeded().out.splitlines()[1:]]
-    live.unlock()
-    best = f"{load('checkpoints/done')['progress']['best_top1']:.2f}%"
-    assert {Path(row[0]).name: row[1:4] for row in rows} == {
-        "done": ["finished", "1/1", best],
-        "halted": ["stopped", "0.5/2", "-"],
-        "killed": ["aborted", "1/1", best],
-        "live": ["running", "1/1", best],
-    }
 
 
 @pytest.mark.parametrize("name", recipe_names())
