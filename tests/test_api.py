@@ -233,7 +233,7 @@ def test_a_signal_saves_and_then_raises(train, name, raised):
 def users_program(cifar, out):
     """Several calls in one process, of which one fails on all ranks."""
     parts = {"loss": focal, "metrics": {"balanced": "balanced_accuracy"}, "quiet": True}
-    with pytest.raises(UserError, match="holds no last.pt"):
+    with pytest.raises(UserError, match="nothing to resume"):
         ringdance.train(resume=".")
     settings = LENET | {"epochs": 3, "out": out, "val_batch_size": 101}
     ringdance.train(cifar, stop_after_steps=7, callbacks=[Patience], **parts, **settings)
