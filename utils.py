@@ -112,6 +112,14 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def first_line(error: BaseException | str) -> str:
+    """Return the first line of an error's message without its full stop, to quote in another."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return ""
+    return lines[0].rstrip(".")
+
+
 def require(purpose: str, extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise UserError(

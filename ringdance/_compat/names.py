@@ -88,6 +88,11 @@ RENAMED = {
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},
     "ringdance.runtime.failures": {"together": "fail_together"},
     "ringdance.runtime.heartbeat": {"Pulse": "Heartbeat", "PULSE": "HEARTBEAT"},
+    "ringdance.runtime.stalls": {
+        "Notice": "RankStatus",
+        "Stalls": "StallDetector",
+        "Verdict": "StallReport",
+    },
     "ringdance.runtime.stop": {"Alarms": "StopController"},
     "ringdance.strategies": {"make_exchange": f"{_ADAPTERS}:make_exchange"},
     "ringdance.strategies.base": {"Exchange": "Strategy"},

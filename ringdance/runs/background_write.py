@@ -1,11 +1,11 @@
-"""Writing a checkpoint while training goes on."""
+"""Writes a checkpoint while training continues."""
 
 import threading
 from collections.abc import Callable
 
 
 class BackgroundWrite:
-    """One at a time. Its failure is raised by `finish`."""
+    """Runs one write at a time in a background thread, and keeps its error for `finish`."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -13,13 +13,17 @@ class BackgroundWrite:
 
     @property
     def is_running(self) -> bool:
+        """Whether a write is under way."""
         return self._thread is not None and self._thread.is_alive()
 
     @property
     def has_failed(self) -> bool:
+        """Whether the last write had an error that `finish` has not raised yet."""
         return self._failure is not None
 
     def start(self, write: Callable[[], object]) -> None:
+        """Finish the previous write, and then call `write` in a new thread."""
+
         def guarded() -> None:
             try:
                 write()
@@ -31,11 +35,14 @@ class BackgroundWrite:
         self._thread.start()
 
     def wait(self) -> None:
+        """Wait for the current write, without raising its error."""
         if self._thread:
             self._thread.join()
 
     def finish(self) -> None:
+        """Wait for the current write, and raise its error if it had one."""
         self.wait()
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure:
             raise failure

@@ -1,7 +1,7 @@
-"""A guess at the run's settings before the ranks have met, for what Horovod fixes at its start.
+"""Guesses the run's settings before the ranks connect, for the choices Horovod makes at its start.
 
-A wrong guess makes a run slower, never different. Mistakes in the files are passed over here,
-because rank 0 reports them once the ranks have met.
+A wrong guess makes a run slower, but never changes its result. Errors in the files are ignored
+here, because rank 0 reports them once the ranks are connected.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from ringdance.utils import UserError
 
 
 def typed_settings(flags: Overrides) -> Overrides:
-    """The flags, over the --config files if this rank can read them."""
-    # A pipe can be read only once.
+    """Merge the flags with the --config files, if this rank can read those."""
+    # A file that is a pipe can be read only once, so it is left for later.
     if all(os.path.isfile(file) for file in flags.get("config", [])):
         with contextlib.suppress(UserError):
             return combine_typed(flags)
@@ -25,7 +25,10 @@ def typed_settings(flags: Overrides) -> Overrides:
 
 
 def guess_settings(flags: Overrides) -> Overrides | None:
-    """What was typed, over the resumed run's settings or the recipe. None if it is unknown."""
+    """Return the user's settings on top of those of the resumed run or of the recipe.
+
+    The result is None if that run or recipe cannot be read.
+    """
     try:
         typed = typed_settings(flags)
         resumed = _resumed_folder(typed)
@@ -39,19 +42,26 @@ def guess_settings(flags: Overrides) -> Overrides | None:
 
 
 def _resumed_folder(typed: Overrides) -> RunFolder | None:
-    out = RunFolder(Path(typed["out"])) if typed.get("out") else None
+    out = None
+    if typed.get("out"):
+        out = RunFolder(Path(typed["out"]))
     if typed.get("auto_resume") and out and out.resumable_files:
         return out
     if typed.get("resume"):
         source = Path(typed["resume"])
-        return RunFolder(source.parent if source.is_file() else source)
-    if typed.get("resume") == "":
+        if source.is_file():
+            return RunFolder(source.parent)
+        return RunFolder(source)
+    if typed.get("resume") == "":  # --resume was given without a path.
         return out or RunFolder.newest()
     return None
 
 
 def may_split_ranks(settings: Overrides | None) -> bool:
-    """Whether some of the ranks may sum among themselves. Other topologies take pairs, or all."""
+    """Return whether the run may need an allreduce among only some of its ranks.
+
+    Of gossip's topologies only one does. The others exchange in pairs or among all ranks.
+    """
     if settings is None:
         return True
     if settings.get("strategy") == "gossip":

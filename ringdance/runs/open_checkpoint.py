@@ -1,4 +1,4 @@
-"""Reading a checkpoint together with its classifier's files, also while its run goes on."""
+"""Reads a checkpoint together with its classifier's files, even while its run is training."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,10 @@ _ATTEMPTS = 5
 
 @dataclass(frozen=True)
 class OpenCheckpoint:
-    """The `content` of `path`. Its `head_files` stay readable until they are closed."""
+    """Holds the `content` of the checkpoint at `path`, and the files of a large classifier.
+
+    The `head_files` stay readable until they are closed, even if the run deletes them.
+    """
 
     path: Path
     content: Checkpoint
@@ -21,6 +24,7 @@ class OpenCheckpoint:
 
     @property
     def step(self) -> int:
+        """The number of steps that the run had taken when it saved this checkpoint."""
         return self.content["progress"]["step"]
 
 
@@ -29,7 +33,8 @@ def open_checkpoint(path: Path) -> OpenCheckpoint:
     attempts_left = _ATTEMPTS
     while True:
         # The files come first, since a live run may delete them while the checkpoint loads.
-        version, head_files = _version(path), _open_head_files(path)
+        version = _version(path)
+        head_files = _open_head_files(path)
         try:
             content = read_checkpoint(path)
         except BaseException:
@@ -39,11 +44,11 @@ def open_checkpoint(path: Path) -> OpenCheckpoint:
         is_complete = head_files.holds(content.get("head_files", ()))
         if is_complete or _version(path) == version or not attempts_left:
             return OpenCheckpoint(path, content, head_files)
-        head_files.close()  # A save came between the two steps.
+        head_files.close()  # The run saved a new checkpoint between the two reads. Try again.
 
 
 def _open_head_files(checkpoint: Path) -> HeadFiles:
-    """They lie beside the checkpoint, or beside the file that it is a link to."""
+    """Open the classifier's files, which lie beside the checkpoint or beside its link's target."""
     for file in (checkpoint, real_path(checkpoint)):
         try:
             folders = folders_named_by(file)
@@ -55,6 +60,7 @@ def _open_head_files(checkpoint: Path) -> HeadFiles:
 
 
 def _version(path: Path) -> tuple[int, int] | None:
+    """Return a value that changes when the file is replaced, or None if it cannot be read."""
     try:
         status = os.stat(path)
     except OSError:

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Scores:
-    """The result of one validation, of `count` images.
+    """Holds the result of one validation, of `count` images.
 
-    `top1` and `top5` are in percent, and `loss` is the mean cross-entropy without smoothing.
-    `metrics` are the further scores that the run has asked for.
+    `top1` and `top5` are in percent, and `correct1` counts the correct images. `loss` is the mean
+    cross-entropy without label smoothing. `metrics` are the other scores that the run asked for.
     """
 
     count: int
@@ -34,7 +34,7 @@ class Scores:
 
     @classmethod
     def from_dict(cls, scores: dict[str, Any]) -> Self:
-        """Undo `as_dict`."""
+        """Rebuild the scores from the result of `as_dict`."""
         further = dict(scores)
         usual = {name: further.pop(name) for name in ("count", "correct1", "top1", "top5", "loss")}
         return cls(**usual, metrics=further)
@@ -42,11 +42,17 @@ class Scores:
 
 @dataclass(frozen=True)
 class Progress:
-    """The position is (`epoch`, `samples_in_epoch`), which no number of ranks can change.
+    """Holds a run's position and its latest scores. Neither depends on the number of ranks.
 
-    `epoch` counts the epochs that are trained and validated. `val` is the latest validation, and
-    `is_best` says that it was of these very weights and beat all earlier ones. `val_tta` is the
-    same with test-time augmentation, if that validation had it.
+    Attributes:
+        train_count: The number of training images.
+        global_batch_size: The number of images in one optimizer step.
+        epoch: The number of epochs that have been trained and validated.
+        samples_in_epoch: The number of images trained on in the current epoch.
+        val: The scores of the latest validation.
+        best_top1: The best validation top-1 accuracy so far, in percent.
+        is_best: `val` is of the current weights, and is better than all earlier validations.
+        val_tta: The latest validation's scores with test-time augmentation, if it used that.
     """
 
     train_count: int
@@ -60,40 +66,51 @@ class Progress:
 
     @property
     def scores_line(self) -> str:
-        with_views = f"  |  with TTA top-1 {self.val_tta.top1:.2f}%" if self.val_tta else ""
-        return f"{self.val}{with_views}"
+        """The latest validation scores as one line for the console."""
+        line = str(self.val)
+        if self.val_tta:
+            line += f"  |  with TTA top-1 {self.val_tta.top1:.2f}%"
+        return line
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of optimizer steps in an epoch. The last partial batch is dropped."""
         return self.train_count // self.global_batch_size
 
     @property
     def step_in_epoch(self) -> int:
+        """The number of steps taken in the current epoch."""
         return self.samples_in_epoch // self.global_batch_size
 
     @property
     def step(self) -> int:
+        """The number of steps taken in the whole run."""
         return self.epoch * self.steps_per_epoch + self.step_in_epoch
 
     @property
     def epochs_done(self) -> float:
+        """The number of epochs trained, including the fraction of the current one."""
         return self.epoch + self.step_in_epoch / self.steps_per_epoch
 
     @property
     def epoch_is_trained(self) -> bool:
+        """Whether all steps of the current epoch are taken, so that its validation is due."""
         return self.step_in_epoch == self.steps_per_epoch
 
     def after_step(self) -> Self:
+        """Return the position after one more optimizer step."""
         samples = self.samples_in_epoch + self.global_batch_size
         return replace(self, samples_in_epoch=samples, is_best=False)
 
     def after_epoch(self, val: Scores, val_tta: Scores | None = None) -> Self:
+        """Return the position at the start of the next epoch, with the scores of this one."""
         is_best = self.best_top1 is None or val.top1 > self.best_top1
         best_top1 = val.top1 if is_best else self.best_top1
         moved = replace(self, epoch=self.epoch + 1, samples_in_epoch=0)
         return replace(moved, val=val, val_tta=val_tta, best_top1=best_top1, is_best=is_best)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position and the scores as plain values, for a checkpoint."""
         state = asdict(self) | {"step": self.step}
         del state["is_best"]
         del state["val_tta"]
@@ -105,6 +122,7 @@ class Progress:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        """Rebuild the position from the result of `state_dict`."""
         known = {name: value for name, value in state.items() if name != "step"}
         for name in ("val", "val_tta"):
             if state.get(name):
@@ -114,26 +132,36 @@ class Progress:
 
 @dataclass(frozen=True)
 class Stop:
-    """`desired_acc` is a share up to 1 and percent above; 0 is none."""
+    """Decides when a run has trained enough: by its epochs, its accuracy or a number of steps.
+
+    `desired_acc` is a fraction if it is at most 1, and otherwise in percent. 0 turns it off.
+    """
 
     epochs: int
     desired_acc: float = 0
     after_steps: int | None = None
 
     def reached_accuracy(self, progress: Progress) -> bool:
+        """Return whether the epoch that has just been validated reached `desired_acc`."""
         if not self.desired_acc or progress.val is None or progress.samples_in_epoch:
             return False
-        percent = self.desired_acc * (100 if self.desired_acc <= 1 else 1)
-        return progress.val.top1 >= percent - 1e-9
+        percent = self.desired_acc
+        if percent <= 1:
+            percent *= 100
+        return progress.val.top1 >= percent - 1e-9  # The margin is for rounding, as in 0.07 * 100.
 
     def finished(self, progress: Progress) -> bool:
+        """Return whether the run is complete: all epochs are done, or the accuracy is reached."""
         return progress.epoch >= self.epochs or self.reached_accuracy(progress)
 
     def may_finish(self, progress: Progress) -> bool:
-        """Whether the validation that is now due may be the run's last."""
+        """Return whether the validation that is now due may be the run's last."""
         return progress.epoch + 1 >= self.epochs or bool(self.desired_acc)
 
     def wanted(self, progress: Progress) -> bool:
-        """An epoch whose steps are all taken is validated before the run stops."""
+        """Return whether to stop now, because the run is finished or has taken `after_steps`.
+
+        If that step ends an epoch, the epoch is validated before the run stops.
+        """
         at_limit = self.after_steps is not None and progress.step >= self.after_steps
         return self.finished(progress) or (at_limit and not progress.epoch_is_trained)

@@ -1,4 +1,4 @@
-"""What the program was doing when an exception came, so that a message can name the cause."""
+"""Records what the program was doing when an exception was raised, for its error message."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ _NOTE_PREFIX = "This happened while "
 
 @contextlib.contextmanager
 def during(activity: str) -> Iterator[None]:
-    """Note `activity` on any exception from this block or function. The innermost one counts."""
+    """Note `activity` on any exception from this block. Of nested blocks, the innermost counts."""
     try:
         yield
     except Exception as error:
@@ -34,13 +34,13 @@ def during(activity: str) -> Iterator[None]:
 
 
 def loading(batches: Iterable[T]) -> Iterator[T]:
-    """Give the same batches. An exception in making one is noted as one of loading."""
+    """Yield the same batches, and note `LOADING` on any exception raised in making one."""
     with during(LOADING):
         yield from batches
 
 
 def activity_of(error: BaseException) -> str | None:
-    """What `during` has noted on `error`."""
+    """Return the activity that `during` has noted on `error`, or None."""
     for note in getattr(error, "__notes__", ()):
         if note.startswith(_NOTE_PREFIX):
             return note.removeprefix(_NOTE_PREFIX)

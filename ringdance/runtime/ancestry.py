@@ -1,6 +1,7 @@
-"""The launcher's processes above this one. Their death is not always passed on."""
+"""Finds the launcher among this process's ancestors, since a rank is not always told of its end."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -12,23 +13,23 @@ import psutil
 
 from ringdance.utils import say
 
-_OF_OPEN_MPI = {"mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"}
-_PROGRAMS = _OF_OPEN_MPI | {"hydra_pmi_proxy", "horovodrun", "torchrun"}
-_FORWARDING_SECONDS = 1  # For the daemon to pass this rank's last words on.
+_OPEN_MPI_PROGRAMS = {"mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"}
+_PROGRAMS = _OPEN_MPI_PROGRAMS | {"hydra_pmi_proxy", "horovodrun", "torchrun"}
+_FORWARDING_SECONDS = 1  # Time for the daemon to forward this rank's error message.
 _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
 # Horovod's own horovodrun turns into this shell, which passes no signal on to its mpirun.
 _HOROVODRUNS_SHELL = "/bin/sh -c mpirun --allow-run-as-root --tag-output"
 
 
 def _parent(process: int) -> int:
-    """0 if the process has gone, or is hidden from this user."""
+    """Return the parent's process ID, or 0 if the process has gone or is hidden from this user."""
     with contextlib.suppress(psutil.Error):
         return psutil.Process(process).ppid()
     return 0
 
 
 def _command(process: int) -> list[str]:
-    """Its words, also those within the one argument of `sh -c`."""
+    """Return the words of a command line, including those within the one argument of `sh -c`."""
     with contextlib.suppress(psutil.Error):
         return " ".join(psutil.Process(process).cmdline()).split()
     return []
@@ -39,19 +40,27 @@ def _program(word: str) -> str:
 
 
 def is_launcher(command: Sequence[str]) -> bool:
+    """Return whether a command line is that of mpirun, horovodrun, torchrun or an MPI daemon."""
     if " ".join(command).startswith(_HOROVODRUNS_SHELL):
         return True
-    words = list(map(_program, command[:2]))
-    if words and words[0].startswith("python"):
-        return bool(_PROGRAMS.intersection(words) or _MODULES.intersection(command[1:4]))
-    return bool(_PROGRAMS.intersection(words[:1]))
+    programs = [_program(word) for word in command[:2]]
+    if not programs:
+        return False
+    if programs[0].startswith("python"):
+        runs_script = not _PROGRAMS.isdisjoint(programs)
+        runs_module = not _MODULES.isdisjoint(command[1:4])
+        return runs_script or runs_module
+    return programs[0] in _PROGRAMS
 
 
 def _ancestors() -> list[tuple[int, list[str]]]:
-    line = [os.getpid()]
-    while parent := _parent(line[-1]):
-        line.append(parent)
-    return [(process, _command(process)) for process in line[1:]]
+    """Return the process ID and the command of each ancestor, beginning with the parent."""
+    processes = []
+    parent = _parent(os.getpid())
+    while parent:
+        processes.append(parent)
+        parent = _parent(parent)
+    return [(process, _command(process)) for process in processes]
 
 
 # Read before the slow imports, during which a launcher could end unseen.
@@ -59,21 +68,30 @@ _ANCESTORS = _ancestors()
 
 
 class Lineage:
-    """From this process up to the launcher. The user's shell above that may end freely."""
+    """Tracks the chain of processes from this one up to the launcher.
+
+    The user's shell above the launcher is not part of it, and may end at any time.
+    """
 
     def __init__(self, parent_is_launcher: bool = False) -> None:
-        heights = [at for at, (_, command) in enumerate(_ANCESTORS, 1) if is_launcher(command)]
-        top = max(heights, default=int(parent_is_launcher))
-        self._line = [os.getpid(), *(process for process, _ in _ANCESTORS[:top])]
+        # Launchers start one another, as horovodrun starts mpirun. The outermost one counts.
+        depth = 1 if parent_is_launcher else 0
+        for generation, (_, command) in enumerate(_ANCESTORS, start=1):
+            if is_launcher(command):
+                depth = generation
+        self._ancestors = _ANCESTORS[:depth]
+        self._chain = [os.getpid(), *(process for process, _ in self._ancestors)]
 
     def is_broken(self) -> bool:
-        return any(
-            _parent(child) != p for child, p in zip(self._line, self._line[1:], strict=False)
-        )
+        """Return whether a process of the chain has ended, so that its child has a new parent."""
+        return any(_parent(child) != parent for child, parent in itertools.pairwise(self._chain))
 
-    def say_last_words(self, text: str) -> None:
-        """Open MPI 5 passes no output on once it is stopping, so write to its own stream."""
-        for process, command in _ANCESTORS[: len(self._line) - 1]:
+    def say_while_stopping(self, text: str) -> None:
+        """Print a message that must reach the user even if the launcher is stopping the job.
+
+        Open MPI 5 forwards no output by then, so the text is written to its own standard error.
+        """
+        for process, command in self._ancestors:
             if command and _program(command[0]) == "prterun":
                 with contextlib.suppress(OSError), open(f"/proc/{process}/fd/2", "a") as stream:
                     say(text, stream)
@@ -81,18 +99,26 @@ class Lineage:
         say(text, sys.stderr)
 
     def kill_mpi_daemon(self) -> None:
-        """mpirun and its daemons wait for ever for a host that is cut off. Their ranks end too."""
-        for process, command in _ANCESTORS[: len(self._line) - 1]:
-            if command and _program(command[0]) in _OF_OPEN_MPI and _command(process) == command:
+        """Kill the nearest Open MPI process above this one, which ends its ranks too.
+
+        mpirun and its daemons would otherwise wait for ever for a host that is cut off.
+        """
+        for process, command in self._ancestors:
+            is_open_mpi = bool(command) and _program(command[0]) in _OPEN_MPI_PROGRAMS
+            # The process ID may have passed to another program since it was read.
+            if is_open_mpi and _command(process) == command:
                 time.sleep(_FORWARDING_SECONDS)
                 with contextlib.suppress(OSError):
                     os.kill(process, signal.SIGKILL)
                 return
 
     def kill_siblings(self, processes: Iterable[int]) -> None:
-        """Ranks of this launcher. torchrun would wait half a minute for one that is frozen."""
+        """Kill those of `processes` that have the same parent as this rank.
+
+        torchrun would otherwise wait half a minute for a rank that is frozen.
+        """
         for process in processes:
-            is_sibling = len(self._line) > 1 and _parent(process) == self._line[1]
+            is_sibling = len(self._chain) > 1 and _parent(process) == self._chain[1]
             if is_sibling and process != os.getpid():
                 with contextlib.suppress(OSError):
                     os.kill(process, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Giving each rank its device and its threads."""
+"""Gives each rank its device and its share of the host's cores."""
 
 import os
 import socket
@@ -20,7 +20,10 @@ from ringdance.utils import UserError, warn
 def take_hardware(
     wanted: str, group: Group, own_gpu: int | None = None, share_gpu: bool = False
 ) -> torch.device:
-    """Pin this rank's device and set its threads. All ranks call it."""
+    """Pin this rank to its device, set its threads, and return the device. All ranks must call it.
+
+    `wanted` is the value of --device, and `own_gpu` that of --gpu.
+    """
     with fail_together(group):
         device = _pin_device(wanted, group, own_gpu, share_gpu)
     identities = group.allgather_object(_identity(device))
@@ -28,7 +31,7 @@ def take_hardware(
     with fail_together(group):
         refuse_shared_gpus(identities, share_gpu)
         _refuse_partial_nccl(has_nccl)
-    # Ranks that have a GPU each keep NCCL's faster ways, even with --share-gpu.
+    # If each rank has a GPU of its own, NCCL keeps its faster transports, even with --share-gpu.
     if identities[0] != "cpu" and len(set(identities)) < group.size:
         pose_as_separate_hosts(group)
     _share_cores(group, device)
@@ -40,6 +43,10 @@ def take_hardware(
 def choose_device(
     wanted: str, local_rank: int, local_size: int, gpu_count: int, share_gpu: bool = False
 ) -> torch.device:
+    """Return the device that --device means for this rank, on a host with `gpu_count` GPUs.
+
+    It raises a `UserError` if the host's ranks do not fit on its GPUs.
+    """
     if wanted == "cpu" or (wanted == "auto" and not gpu_count):
         return torch.device("cpu")
     if not gpu_count:
@@ -71,8 +78,11 @@ def choose_device(
 
 
 def _pin_device(wanted: str, group: Group, own_gpu: int | None, share_gpu: bool) -> torch.device:
-    wanted, sharers = (wanted, group.local_size) if own_gpu is None else (f"cuda:{own_gpu}", 1)
-    device = _working_device(wanted, group.local_rank, sharers, share_gpu)
+    if own_gpu is None:
+        device = _working_device(wanted, group.local_rank, group.local_size, share_gpu)
+    else:
+        # --gpu names this process's own GPU, so the host's other ranks do not compete for it.
+        device = _working_device(f"cuda:{own_gpu}", group.local_rank, 1, share_gpu)
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     return device
@@ -93,7 +103,7 @@ def refuse_unseen_gpus() -> None:
 
 
 def _working_device(wanted: str, local_rank: int, local_size: int, share_gpu: bool) -> torch.device:
-    """If it is a GPU, it is now the current one, and has run a kernel."""
+    """Choose the device. A GPU is made the current one, and is tested with a kernel."""
     if wanted == "cpu":
         return torch.device("cpu")
     refuse_unseen_gpus()
@@ -104,7 +114,10 @@ def _working_device(wanted: str, local_rank: int, local_size: int, share_gpu: bo
 
 
 def device_for_tool(wanted: str) -> torch.device:
-    """The device for a short job such as predicting. Under auto, it falls back to the CPU."""
+    """Return the device for a short job such as prediction.
+
+    Under auto, a GPU that torch cannot use gives a warning and the CPU, in place of an error.
+    """
     try:
         return _working_device(wanted, local_rank=0, local_size=1, share_gpu=False)
     except _UnusableGpu as error:
@@ -115,13 +128,17 @@ def device_for_tool(wanted: str) -> torch.device:
 
 
 def _identity(device: torch.device) -> str:
-    """The same for two ranks exactly if they share a GPU, or both use CPUs."""
+    """Return a text that two ranks have in common only if they share a GPU, or both use CPUs."""
     if device.type == "cpu":
         return "cpu"
     return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
 
 
 def refuse_shared_gpus(identities: list[str], share_gpu: bool = False) -> None:
+    """Raise a `UserError` if ranks share a GPU without --share-gpu, or only some have a GPU.
+
+    `identities` has one entry for each rank: "cpu", or a name that is unique to its GPU.
+    """
     for rank, identity in enumerate(identities):
         if (identity == "cpu") != (identities[0] == "cpu"):
             raise UserError(
@@ -137,7 +154,7 @@ def refuse_shared_gpus(identities: list[str], share_gpu: bool = False) -> None:
 
 
 def _refuse_partial_nccl(has_nccl: list[bool]) -> None:
-    """Such ranks would wait for each other in different libraries."""
+    """Raise if only some ranks have NCCL: they would wait for each other in different libraries."""
     if any(has_nccl) and not all(has_nccl):
         raise UserError(
             f"Rank {has_nccl.index(True)} has NCCL, and rank {has_nccl.index(False)} has not.\n"
@@ -146,8 +163,9 @@ def _refuse_partial_nccl(has_nccl: list[bool]) -> None:
 
 
 def warn_of_small_shared_memory() -> None:
-    """The loader needs none, but NCCL passes the ranks' gradients through it."""
-    if (free := cpu.free_shared_memory()) is not None and free < cpu.SMALL_SHARED_MEMORY_BYTES:
+    """Warn if /dev/shm is small, because NCCL passes the gradients of a host's ranks through it."""
+    free = cpu.free_shared_memory()
+    if free is not None and free < cpu.SMALL_SHARED_MEMORY_BYTES:
         warn(
             f"/dev/shm on {socket.gethostname()} has {free // 2**20:,} MiB free, and NCCL may fail "
             "with a bus error. In a container, start it with --shm-size=8g."
@@ -156,17 +174,20 @@ def warn_of_small_shared_memory() -> None:
 
 def _share_cores(group: Group, device: torch.device) -> None:
     """Give this rank its share of the host's cores, unless the user has set OMP_NUM_THREADS."""
-    host, own = socket.gethostname(), cpu.physical_cores(cpu.allowed_cpus())
+    host = socket.gethostname()
+    own = cpu.physical_cores(cpu.allowed_cpus())
     everyone = group.allgather_object((host, own))
     neighbours = [cores for name, cores in everyone if name == host]
     explicit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if not (explicit.isdigit() and int(explicit)):
+    user_has_set_threads = explicit.isdigit() and int(explicit) > 0
+    if not user_has_set_threads:
         torch.set_num_threads(cpu.fair_threads(own, neighbours, cpu.cgroup_quota()))
         place_on_host = sum(name == host for name, _ in everyone[: group.rank])
-        if device.type == "cpu" and (cores := cpu.private_cores(neighbours, place_on_host)):
-            cpu.pin_to(cores)
-    if group.rank == 0 and len(own) == 1 < (core_count := cpu.core_count()):
+        private_cores = cpu.private_cores(neighbours, place_on_host)
+        if device.type == "cpu" and private_cores:
+            cpu.pin_to(private_cores)
+    if group.rank == 0 and len(own) == 1 and cpu.core_count() > 1:
         warn(
-            f"rank 0 is pinned to one core of {core_count}. To let it use more, give mpirun "
+            f"rank 0 is pinned to one core of {cpu.core_count()}. To let it use more, give mpirun "
             "--bind-to none, or srun --cpus-per-task."
         )

@@ -1,4 +1,4 @@
-"""How a job fails: with one message, the right exit code, and no rank left waiting."""
+"""Ends a failed job with one message, the right exit code, and no rank left waiting."""
 
 import contextlib
 import socket
@@ -22,7 +22,7 @@ INTERRUPTED_EARLY = "Interrupted. --resume goes on from the last checkpoint."
 
 
 class AgreedFailure(Exception):
-    """Raised on all ranks at once, so they can end in good order."""
+    """Carries a `RunError` that all ranks raise at the same point, so they can exit cleanly."""
 
     def __init__(self, error: RunError) -> None:
         super().__init__(str(error))
@@ -31,27 +31,34 @@ class AgreedFailure(Exception):
 
 @contextlib.contextmanager
 def fail_together(group: "Group") -> Iterator[None]:
-    """A block without collectives. If it raises `RunError` on any rank, all ranks fail with it."""
+    """Raise an `AgreedFailure` on all ranks if the block raises a `RunError` on any of them.
+
+    All ranks must enter the block. It must contain no collective, because a rank that has failed
+    would skip that. The error of the lowest rank that failed is the one reported.
+    """
     own: RunError | None = None
     try:
         yield
     except RunError as error:
         own = error
-    for rank, (host, failure) in enumerate(group.allgather_object((socket.gethostname(), own))):
+    outcomes = group.allgather_object((socket.gethostname(), own))
+    for rank, (host, failure) in enumerate(outcomes):
         if failure:
             where = f"On rank {rank} ({host}): " if rank else ""
             raise AgreedFailure(type(failure)(f"{where}{failure}")) from own
 
 
 def from_first_rank(group: "Group", work: Callable[[], T]) -> T:
-    """Do `work` on rank 0, and give every rank its result or its failure."""
+    """Do `work` on rank 0, and give every rank its result or its error. All ranks must call it."""
+    result = None
     with fail_together(group):
-        result = work() if group.rank == 0 else None
+        if group.rank == 0:
+            result = work()
     return group.broadcast_object(result)
 
 
 def report_unconnected(error: RunError) -> int:
-    """Report a failure of ranks that cannot talk to each other. Returns the exit code."""
+    """Print an error of ranks that cannot talk to each other, and return the exit code."""
     if launcher_rank():
         # Rank 0 most likely has the same failure, and its exit makes the launcher end this rank.
         time.sleep(_FIRST_RANK_LEAD_SECONDS)
@@ -73,9 +80,10 @@ def _exit_code_of(group: "Group", work: Callable[[], object]) -> int:
 def run_guarded(
     group: "Group", work: Callable[[], object], before_closing: Callable[[], object] = tuple
 ) -> int:
-    """Do `work` on this rank and return the exit code, which `work` may give.
+    """Do `work` on this rank, close the group, and return the exit code. All ranks must call it.
 
-    A lone failure ends the whole job.
+    If `work` returns an integer, that is the exit code. An exception that the other ranks do not
+    know of aborts the whole job. `before_closing` is called once all ranks have finished.
     """
     try:
         exit_code = _exit_code_of(group, work)
@@ -84,7 +92,7 @@ def run_guarded(
     except KeyboardInterrupt:
         say(INTERRUPTED_EARLY, sys.stderr)
         group.abort(1)
-    except BaseException as raised:  # SystemExit too: the others would wait for ever.
+    except BaseException as raised:  # Even on SystemExit, the others would wait for ever.
         error = raised if isinstance(raised, RunError) else explained(raised)
         if error and group.size == 1:
             return report_unconnected(error)

@@ -1,6 +1,6 @@
-"""Why torch cannot use a GPU that the host has.
+"""Explains why torch cannot use a GPU that the host has.
 
-Without these checks a job would train on the CPUs, or fail in its first layer. Each text has the
+Without these checks a job would train on the CPUs, or fail in its first layer. Each message has the
 cause on one line and the remedy on a second.
 """
 
@@ -9,11 +9,13 @@ import os
 import torch
 
 from ringdance.runtime.nvml import Driver, MismatchedDriver, find_driver
+from ringdance.utils import first_line
 
 _HOW_TO_INSTALL = "(scripts/install.sh picks it, or takes the one named in RINGDANCE_TORCH)"
 
 
 def usable_gpu_count() -> int:
+    """Count the GPUs that torch can start."""
     # device_count() alone asks NVML, which also counts the GPUs of a driver that is too old.
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
@@ -25,7 +27,10 @@ def _user_hides_gpus() -> bool:
 
 
 def unseen_gpus_problem() -> str | None:
-    """Why torch sees none of the host's GPUs. None if it sees one, or none is meant to be seen."""
+    """Explain why torch sees none of the host's GPUs.
+
+    The result is None if torch sees one, if the host has none, or if the user has hidden them.
+    """
     if _user_hides_gpus() or torch.cuda.is_available():
         return None
     try:
@@ -50,14 +55,16 @@ def _explain_unseen_gpus(driver: Driver) -> str:
         f"This host has {driver.gpu_count} GPU(s) and driver {driver.version}, which runs CUDA up "
         f"to {driver.cuda}"
     )
-    build, driver_major = f"torch {torch.__version__}", int(driver.cuda.partition(".")[0])
+    build = f"torch {torch.__version__}"
+    driver_major = int(driver.cuda.partition(".")[0])
     if torch.version.cuda is None:
         return (
             f"{host}, but {build} was built without CUDA.\n"
             f"Install a torch for CUDA {driver_major} {_HOW_TO_INSTALL}."
         )
-    # A driver also runs the later minor versions of its CUDA.
-    if 0 < driver_major < int(torch.version.cuda.partition(".")[0]):
+    # A driver also runs the later minor versions of its CUDA. 0 means that NVML did not say.
+    torch_major = int(torch.version.cuda.partition(".")[0])
+    if 0 < driver_major < torch_major:
         return (
             f"{host}, but {build} needs CUDA {torch.version.cuda}.\n"
             f"Update the driver, or install a torch for CUDA {driver_major} {_HOW_TO_INSTALL}."
@@ -76,11 +83,11 @@ def _run_a_kernel(device: torch.device) -> None:
 
 
 def broken_gpu_problem(device: torch.device) -> str | None:
-    """Make `device` the current GPU, and say why torch cannot compute on it. None if it can."""
+    """Make `device` the current GPU, and explain why torch cannot compute on it, or return None."""
     try:
         _run_a_kernel(device)
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0].removeprefix("CUDA error: ").rstrip(".")
+        cause = first_line(error).removeprefix("CUDA error: ")
     else:
         return None
     if "no kernel image" not in cause:

@@ -20,7 +20,7 @@ _VARIABLES = {
 
 
 def pose_as_separate_hosts(group: Group) -> None:
-    """Set NCCL's variables for ranks that share GPUs. All ranks call it.
+    """Set NCCL's variables for ranks that share GPUs. All ranks must call it.
 
     It must come before the first collective on a GPU tensor, which is when Horovod and
     torch.distributed start NCCL.

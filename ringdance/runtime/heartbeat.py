@@ -15,10 +15,17 @@ CONNECTING, STARTING = "connecting", "starting"
 
 @dataclass
 class Heartbeat:
-    """`beats` counts signs of progress. In a patient phase, a live rank may take any time.
+    """Tells the watchdog what this rank is doing, and whether it is making progress.
 
-    `stop_cause` is why this rank wants the run to stop, and `can_stop` whether the loop will ask.
-    `last_save` names the newest whole checkpoint, on the rank that writes them.
+    Attributes:
+        phase: What the rank is doing, in words that complete "while ...".
+        is_patient: The phase may take any time without counting as a stall.
+        beats: A counter that goes up with every sign of progress.
+        stall_seconds: The value of --stall-timeout. 0 turns the check off.
+        stop_cause: Why this rank wants the run to stop, such as a signal's name.
+        can_stop: Training has begun, so the loop will notice `stop_cause` and save a checkpoint.
+        began: The start of the job on the monotonic clock, from which --time-limit counts.
+        last_save: Names the newest complete checkpoint, on the rank that writes them.
     """
 
     phase: str = STARTING
@@ -31,23 +38,31 @@ class Heartbeat:
     last_save: str | None = None
 
     def reset(self) -> None:
+        """Return to the initial state, for a new job in the same process."""
         vars(self).update(vars(Heartbeat()))
 
     @contextlib.contextmanager
     def doing(self, phase: str, patient: bool = False) -> Iterator[None]:
-        before = self.phase, self.is_patient
-        self.phase, self.is_patient, self.beats = phase, patient, self.beats + 1
+        """Set the phase for the length of a block, and note it on any exception from there.
+
+        Wrap slow work in a `patient` block, so that the watchdog does not take it for a hang.
+        """
+        outer_phase, was_patient = self.phase, self.is_patient
+        self.phase, self.is_patient = phase, patient
+        self.beats += 1
         try:
             with during(phase):
                 yield
         finally:
-            (self.phase, self.is_patient), self.beats = before, self.beats + 1
+            self.phase, self.is_patient = outer_phase, was_patient
+            self.beats += 1
 
     def beating(self, items: Iterable[T]) -> Iterator[T]:
+        """Yield the same items, and count each as a sign of progress."""
         for item in items:
             self.beats += 1
             yield item
 
 
 HEARTBEAT = Heartbeat()
-"""One for the process, as its signals are."""
+"""The process's heartbeat. It is global because signal handlers, which write to it, are too."""

@@ -1,4 +1,4 @@
-"""Making this process one of a group of ranks: through Horovod, or through torch.distributed."""
+"""Connects this process to the other ranks, through Horovod or through torch.distributed."""
 
 import os
 from typing import TYPE_CHECKING
@@ -8,19 +8,20 @@ from ringdance.config.launcher import launcher_rank, launcher_size, refuse_lone_
 from ringdance.config.settings import Overrides
 from ringdance.runtime.rendezvous import Rendezvous, find_rendezvous, gloo_interface
 from ringdance.runtime.watchdog import CONNECTING_REMEDY, Watchdog
-from ringdance.utils import RunError, UserError, say
+from ringdance.utils import RunError, UserError, first_line, say
 
 if TYPE_CHECKING:
     from ringdance.parallel import Group
 
 
 def _announce(rank: int, size: int) -> None:
-    """So that a job which hangs here is not silent."""
+    """Print a line on rank 0, so that a job which hangs while connecting is not silent."""
     if rank == 0 and size > 1:
         say(f"connecting {size} ranks")
 
 
 def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
+    """Initialise Horovod, and return the group of all ranks. All ranks must call it."""
     launch = flags.get("launch", Launch())
     if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
         raise UserError(
@@ -28,12 +29,14 @@ def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
             "Leave out --min-np, --max-np and --host-discovery-script, and start the job again "
             "with --auto-resume: a run goes on exactly on any number of ranks."
         )
-    if launch != Launch(gpu=launch.gpu):
+    has_flags_of_main = launch != Launch(gpu=launch.gpu)  # Of these flags, only --gpu works here.
+    if has_flags_of_main:
         raise UserError(
             "--multiprocessing-distributed, --dist-url, --dist-backend and the flags for ranks are "
             "for main.py.\nLeave them out: here the launcher connects the ranks."
         )
     _announce(launcher_rank(), launcher_size())
+    # These load torch, which takes seconds that --help and a mistyped flag should not wait for.
     from ringdance.parallel import HorovodUnavailable, UnsuitableMpi, start_horovod
     from ringdance.runs.early_settings import guess_settings, may_split_ranks
 
@@ -66,8 +69,10 @@ def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
 
 
 def join_as_launched(watchdog: Watchdog, flags: Overrides | None = None) -> "Group":
+    """Join through torch.distributed if the launcher has set its variables, or else Horovod."""
     flags = flags or {}
-    if meeting := find_rendezvous(Launch()):
+    meeting = find_rendezvous(Launch())
+    if meeting:
         return join_torch(meeting, None, flags.get("device") == "cpu", watchdog)
     return join_horovod(flags, watchdog)
 
@@ -75,7 +80,10 @@ def join_as_launched(watchdog: Watchdog, flags: Overrides | None = None) -> "Gro
 def join_torch(
     meeting: Rendezvous | None, backend: str | None, on_cpus: bool, watchdog: Watchdog
 ) -> "Group":
-    """Without a `meeting`, the group is this process alone."""
+    """Initialise torch.distributed, and return the group of all ranks. All ranks must call it.
+
+    Without a `meeting`, the group is this process alone. `backend` is the value of --dist-backend.
+    """
     if meeting is None:
         refuse_lone_ranks(group_size=1)
     else:
@@ -90,12 +98,21 @@ def join_torch(
     has_nccl = not on_cpus and torch.cuda.is_available() and torch.distributed.is_nccl_available()
     if backend == "nccl" and not has_nccl:
         raise UserError("--dist-backend nccl needs GPUs, and a torch with NCCL.\nLeave it out.")
-    if meeting.host and (interface := gloo_interface(meeting.host)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    place = (meeting.url, meeting.rank, meeting.size, meeting.local_rank)
+    if meeting.host:
+        interface = gloo_interface(meeting.host)
+        if interface:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    use_nccl = has_nccl and backend != "gloo"
     try:
         with watchdog.connecting():
-            return start_torch(*place, has_nccl and backend != "gloo", watchdog.connecting_seconds)
+            return start_torch(
+                meeting.url,
+                meeting.rank,
+                meeting.size,
+                meeting.local_rank,
+                use_nccl,
+                watchdog.connecting_seconds,
+            )
     except (RuntimeError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise RunError(f"The ranks did not connect: {cause}.\n{CONNECTING_REMEDY}") from error

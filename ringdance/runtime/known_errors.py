@@ -1,4 +1,4 @@
-"""Libraries' exceptions whose cause is plain, put in words that name what to change."""
+"""Turns libraries' exceptions with a known cause into messages that say what to change."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import re
 import traceback
 
 from ringdance.runtime import activities
-from ringdance.utils import RunError, printable
+from ringdance.utils import RunError, first_line, printable
 
 _GPU_MEMORY = r"CUDA.* out of memory|_ALLOC_FAILED"
 _HOST_MEMORY = r"can't allocate memory|Cannot allocate memory|bad_alloc|^\w*MemoryError"
@@ -101,7 +101,10 @@ _LONGEST_QUOTE = 200
 
 
 def explained(error: BaseException) -> RunError | None:
-    """Put `error` as a cause and a remedy. None for a likely bug, which needs a traceback."""
+    """Translate a library's exception into a `RunError` with a cause and a remedy.
+
+    The result is None for an unknown exception, which is probably a bug and needs its traceback.
+    """
     if isinstance(error, RecursionError):
         return _too_deep(error)
     if isinstance(error, OSError) and error.errno not in _SHORTAGES:
@@ -109,7 +112,8 @@ def explained(error: BaseException) -> RunError | None:
     if not isinstance(error, RuntimeError | MemoryError | OSError):
         return None
     text = f"{type(error).__name__}: {error}"
-    quote = printable(text.splitlines()[0][:_LONGEST_QUOTE].rstrip(".: "))
+    shortened = first_line(text)[:_LONGEST_QUOTE]
+    quote = printable(shortened.rstrip(".: "))
     # Shared memory comes first, since its errors also speak of memory or of disk space.
     for pattern, cause, remedy in (_SHARED_MEMORY, *_lack_of_memory(error), *_BY_TEXT):
         if re.search(pattern, text):
@@ -118,7 +122,7 @@ def explained(error: BaseException) -> RunError | None:
 
 
 def _lack_of_memory(error: BaseException) -> list[tuple[str, str, str]]:
-    """Rows like those of `_BY_TEXT`, which fit what was being done."""
+    """Return rows like those of `_BY_TEXT`, with a remedy for what the program was doing."""
     activity = activities.activity_of(error) or ""
     when = f" while {activity}" if activity else ""
     remedy = _MEMORY_REMEDIES.get(activity)
@@ -137,11 +141,12 @@ def _unusable_file(error: OSError) -> RunError | None:
 
 
 def _too_deep(error: RecursionError) -> RunError:
-    """The message names the innermost function, which helps to tell a deep input from a bug."""
+    """Explain a `RecursionError`. Naming the function helps to tell a deep input from a bug."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     place = ""
     if frames:
-        place = f" in {frames[-1].f_globals.get('__name__')}.{frames[-1].f_code.co_name}"
+        innermost = frames[-1]
+        place = f" in {innermost.f_globals.get('__name__')}.{innermost.f_code.co_name}"
     return RunError(
         f"A file or a folder is nested too deeply to be read (RecursionError{place}).\n"
         "Check that the command names the right files. If none of them is deeply nested, this is "

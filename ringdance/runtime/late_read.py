@@ -1,11 +1,14 @@
-"""Reading a value from a GPU without emptying its queue."""
+"""Reads a value from a GPU without waiting for all the work in its queue."""
 
 import torch
 from torch import Tensor
 
 
 class LateRead:
-    """Queues a copy of `tensor` to the host. Ask for the result once more work is queued."""
+    """Starts an asynchronous copy of `tensor` to the host.
+
+    Ask for the result only after queuing more work, so that the GPU stays busy meanwhile.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         # From a GPU, torch makes such a copy into pinned memory.
@@ -16,7 +19,7 @@ class LateRead:
             self._arrived.record(torch.cuda.current_stream(tensor.device))
 
     def result(self) -> Tensor:
-        """Waits for the copy, and for nothing that was queued after it."""
+        """Wait for the copy, but for nothing that was queued after it, and return the copy."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._on_host

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this host, through NVML. It works where CUDA does not."""
+"""Asks NVIDIA's driver about this host through NVML, which works even where CUDA does not."""
 
 import ctypes
 from typing import NamedTuple
@@ -7,7 +7,10 @@ _LIBRARY_AND_KERNEL_MODULE_DIFFER = 18  # NVML_ERROR_LIB_RM_VERSION_MISMATCH
 
 
 class Driver(NamedTuple):
-    """`cuda` is the newest CUDA that it runs, and `gpu_count` ignores CUDA_VISIBLE_DEVICES."""
+    """Describes the NVIDIA driver.
+
+    `cuda` is the newest CUDA version that it runs. `gpu_count` ignores CUDA_VISIBLE_DEVICES.
+    """
 
     version: str
     cuda: str
@@ -19,7 +22,7 @@ class MismatchedDriver(Exception):
 
 
 def find_driver() -> Driver | None:
-    """The driver, or None if none is running."""
+    """Return the NVIDIA driver, or None if none is running. It may raise `MismatchedDriver`."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -30,7 +33,9 @@ def find_driver() -> Driver | None:
     if status != 0:
         return None
     # A query that fails leaves its value empty or zero.
-    version, cuda, count = ctypes.create_string_buffer(80), ctypes.c_int(0), ctypes.c_uint(0)
+    version = ctypes.create_string_buffer(80)
+    cuda = ctypes.c_int(0)
+    count = ctypes.c_uint(0)
     nvml.nvmlSystemGetDriverVersion(version, len(version))
     nvml.nvmlSystemGetCudaDriverVersion(ctypes.byref(cuda))
     nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))

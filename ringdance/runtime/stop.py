@@ -1,4 +1,4 @@
-"""The ranks' agreement to save, or to stop and save, when a signal or a clock asks one of them."""
+"""Lets the ranks agree to save or to stop, when a signal, a timer or a callback asks for it."""
 
 import contextlib
 import math
@@ -19,14 +19,35 @@ T = TypeVar("T")
 
 ASKED_BY_CALLBACK, TIME_LIMIT = "a callback", "the time limit"
 
-# Kept back from the time limit for closing down: a share of it, within these seconds.
+# The margin before the time limit, for shutting down: a fraction of the limit, within these bounds.
 _SPARE_SHARE, _LEAST_SPARE_SECONDS, _MOST_SPARE_SECONDS = 0.05, 3.0, 60.0
 
 
-class StopController:
-    """All ranks call each method. `cause` and `take_save` are the same on all.
+def _agree_on_deadline(stopping: Stopping, group: Group, now: float) -> float:
+    """Return the monotonic time by which the run must have stopped. All ranks must call it."""
+    end = math.inf
+    if stopping.time_limit:
+        end = HEARTBEAT.began + parse_duration(stopping.time_limit)
+    if group.rank == 0:
+        slurm_seconds = slurm_seconds_left()
+        if slurm_seconds is not None:
+            end = min(end, now + slurm_seconds)
+    # The hosts' clocks differ, so rank 0 sends a duration and not a time.
+    seconds_left = group.broadcast_object(end - now)
+    end = now + seconds_left
+    spare_seconds = _SPARE_SHARE * (end - HEARTBEAT.began)
+    spare_seconds = min(max(spare_seconds, _LEAST_SPARE_SECONDS), _MOST_SPARE_SECONDS)
+    return end - spare_seconds
 
-    Several ranks read each step's vote a step later, or `lead_steps` later if that is more.
+
+class StopController:
+    """Decides, by a vote of the ranks after each step, when to save a checkpoint and when to stop.
+
+    `cause` says why the run must stop, or is None. It is the same on all ranks, and so is the
+    result of `take_save`. All ranks must call each method except `ask`.
+
+    Several ranks read each vote a step later, or `lead_steps` later if that is more, so that none
+    waits for it.
     """
 
     def __init__(self, stopping: Stopping, group: Group, lead_steps: int = 0) -> None:
@@ -35,59 +56,75 @@ class StopController:
         self._votes = DeferredSums(group, "alarms", self._lead_steps)
         self._save_is_due = self._was_cut_short = self._is_asked = False
         self._save_seconds = self._step_seconds = 0.0
-        self._save_interval = 60 * stopping.checkpoint_minutes or math.inf
-        self._step_ended = now = time.monotonic()
+        self._save_interval = math.inf
+        if stopping.checkpoint_minutes:
+            self._save_interval = 60 * stopping.checkpoint_minutes
+        now = time.monotonic()
+        self._step_ended = now
         self._next_save = now + self._save_interval
-        ends = (
-            [HEARTBEAT.began + parse_duration(stopping.time_limit)] if stopping.time_limit else []
-        )
-        if group.rank == 0 and (left := slurm_seconds_left()) is not None:
-            ends.append(now + left)
-        span = group.broadcast_object(min(ends, default=math.inf) - now)
-        spare = _SPARE_SHARE * (now + span - HEARTBEAT.began)
-        self._end = now + span - min(max(spare, _LEAST_SPARE_SECONDS), _MOST_SPARE_SECONDS)
+        self._deadline = _agree_on_deadline(stopping, group, now)
 
     def _own_cause(self) -> str | None:
-        needed = 2 * self._save_seconds + (self._lead_steps + 2) * self._step_seconds
-        is_late = time.monotonic() + needed >= self._end
+        """Return why this rank wants to stop, or None if it does not."""
         if HEARTBEAT.stop_cause:
             return HEARTBEAT.stop_cause
         if self._is_asked:
             return ASKED_BY_CALLBACK
-        return TIME_LIMIT if is_late else None
+        # The vote takes `lead_steps` to arrive. Two more steps and two saves must fit after it.
+        needed_seconds = 2 * self._save_seconds + (self._lead_steps + 2) * self._step_seconds
+        if time.monotonic() + needed_seconds >= self._deadline:
+            return TIME_LIMIT
+        return None
 
     def ask(self) -> None:
         """Vote to stop, on behalf of a callback. One rank may call it alone."""
         self._is_asked = True
 
     def agree_now(self) -> None:
-        """Find out at once whether any rank wants to stop."""
+        """Find out at once whether any rank wants to stop, and set `cause` if so."""
         self.cause = self.cause or self._first_cause()
 
     def after_step(self, step: int, is_writing: bool = False, write_failed: bool = False) -> None:
-        """The flags are of rank 0's timed save. A further save is what reports its failure."""
+        """Cast this rank's vote on stopping and saving, and count the votes that have arrived.
+
+        `is_writing` and `write_failed` describe the checkpoint that rank 0 writes in the
+        background. A failed write asks for another save, because that is what reports the error.
+        """
         now = time.monotonic()
-        self._step_seconds, self._step_ended = now - self._step_ended, now
-        if is_due := self._group.rank == 0 and now >= self._next_save and not is_writing:
+        self._step_seconds = now - self._step_ended
+        self._step_ended = now
+        is_due = self._group.rank == 0 and now >= self._next_save and not is_writing
+        if is_due:
             self._next_save = now + self._save_interval
-        vote = [self._own_cause() is not None, is_due or write_failed]
-        self._votes.add(step, torch.tensor(vote, dtype=torch.int64), self._count)
+        wants_stop = self._own_cause() is not None
+        wants_save = is_due or write_failed
+        vote = torch.tensor([wants_stop, wants_save], dtype=torch.int64)
+        self._votes.add(step, vote, self._count)
         self._votes.advance(step)
 
     def _count(self, votes: torch.Tensor) -> None:
-        self._save_is_due |= bool(votes[1])
-        if votes[0] and not self.cause:
+        stop_votes, save_votes = votes.tolist()
+        if save_votes:
+            self._save_is_due = True
+        if stop_votes and not self.cause:
+            # Of all causes, only the time limit can lapse between the vote and now.
             self.cause = self._first_cause() or TIME_LIMIT
 
     def _first_cause(self) -> str | None:
-        return next(filter(None, self._group.allgather_object(self._own_cause())), None)
+        """Return the cause of the lowest rank that wants to stop, or None."""
+        for cause in self._group.allgather_object(self._own_cause()):
+            if cause:
+                return cause
+        return None
 
     def take_save(self) -> bool:
-        is_due, self._save_is_due = self._save_is_due, False
+        """Return whether a timed checkpoint is due, and clear that request."""
+        is_due = self._save_is_due
+        self._save_is_due = False
         return is_due
 
     def until_raised(self, batches: Iterable[T]) -> Iterator[T]:
-        """For a validation, which may outlast the time that is left."""
+        """Yield batches until this rank wants to stop, since a validation may outlast the job."""
         for batch in batches:
             if self._own_cause():
                 self._was_cut_short = True
@@ -95,7 +132,7 @@ class StopController:
             yield batch
 
     def all_got_through(self) -> bool:
-        """After `until_raised`: whether no rank left batches out."""
+        """Return whether every rank got all of its batches from `until_raised`."""
         self._votes.flush()
         cut_short = any(self._group.allgather_object(self._was_cut_short))
         self.agree_now()
@@ -103,9 +140,11 @@ class StopController:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
+        """Time a block that saves a checkpoint, and restart the checkpoint timer after it."""
         self._votes.flush()
         began = time.monotonic()
         yield
         self._step_ended = time.monotonic()
         self._save_seconds = max(self._save_seconds, self._step_ended - began)
-        self._next_save, self._save_is_due = self._step_ended + self._save_interval, False
+        self._next_save = self._step_ended + self._save_interval
+        self._save_is_due = False

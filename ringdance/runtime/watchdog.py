@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.heartbeat import CONNECTING, HEARTBEAT
-from ringdance.runtime.stalls import Notice, Stalls, Verdict, main_threads_place
+from ringdance.runtime.stalls import RankStatus, StallDetector, StallReport, main_threads_place
 from ringdance.utils import printable, say
 
 if TYPE_CHECKING:
@@ -31,28 +31,34 @@ CONNECTING_REMEDY = (
 )
 _TICK_SECONDS = 0.25
 _LOOKS_FOR_SIGNALS_PER_TICK = 5  # Open MPI 5 kills a rank a quarter of a second after SIGTERM.
-_NOTICE_SECONDS = 0.5
-_RANKS_PER_NOTICE_SECOND = 256  # Rank 0 reads them all.
+_HEARTBEAT_SECONDS = 0.5
+_MOST_HEARTBEATS_PER_SECOND = 256  # Of all ranks together, since rank 0 reads them all.
 _ORPHAN_SECONDS = 9  # To stop and save, once the launcher has gone.
 _SILENCE_AFTER_SIGTERM_SECONDS = 8  # A launcher sends it when a rank has died.
-_DEAF_SECONDS = 3  # For a main thread in a library to notice a signal, with nothing to save.
+# Before training, the main thread has this long to leave a library and handle a signal.
+_UNHANDLED_SIGNAL_SECONDS = 3
 _LATER_REPORTER_SECONDS = 3
 _ABORT_SECONDS, _CLOSING_SECONDS = 3, 60
 
 
 class Watchdog:
-    """Rank 0 judges all ranks, and the others judge only whether rank 0 still lives."""
+    """Watches the job from a background thread, and ends it with an error if a rank stalls.
+
+    Rank 0 watches all ranks, and the others only check that rank 0 is alive. Use it as a context
+    manager. `new_signals` returns the names of the signals that have arrived since its last call.
+    """
 
     def __init__(self, new_signals: Callable[[], list[str]], lineage: Lineage) -> None:
         self._new_signals, self._lineage = new_signals, lineage
         self._group: Group | None = None
-        self._stalls, self._numbers = Stalls(), itertools.count()
-        self._heard: queue.SimpleQueue[tuple[int, Notice]] = queue.SimpleQueue()
+        self._stalls, self._numbers = StallDetector(), itertools.count()
+        self._received: queue.SimpleQueue[tuple[int, RankStatus]] = queue.SimpleQueue()
         self._ending, self._leaving = threading.Event(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._messenger: threading.Thread | None = None
-        # It stands still while the process does, so a suspended job is not a stalled one.
+        # This clock stops while the process is suspended, so that Ctrl-Z is not taken for a stall.
         self._clock = 0.0
+        # The job ends with the message that is the key, when the clock reaches the value.
         self._deadlines: dict[str, float] = {}
         self._got_sigterm = self._has_said_what_is_kept = False
 
@@ -67,11 +73,13 @@ class Watchdog:
 
     @property
     def connecting_seconds(self) -> float:
+        """The time that the ranks have to connect: --stall-timeout, but at least a minute."""
         wanted = HEARTBEAT.stall_seconds or _MOST_CONNECTING_SECONDS
         return min(max(wanted, LEAST_CONNECTING_SECONDS), _MOST_CONNECTING_SECONDS)
 
     @contextlib.contextmanager
     def connecting(self) -> Iterator[None]:
+        """End the process if the ranks take longer than `connecting_seconds` in this block."""
         seconds = self.connecting_seconds
         message = f"The ranks did not connect within {seconds:g} s.\n{CONNECTING_REMEDY}"
         self._deadlines[message] = self._clock + seconds
@@ -85,38 +93,54 @@ class Watchdog:
             del self._deadlines[message]
 
     def attach(self, group: "Group") -> None:
-        """All ranks call it."""
+        """Start exchanging heartbeats with the other ranks. All ranks must call it."""
         notices = group.open_notices() if group.size > 1 else None
-        for rank, notice in enumerate(group.allgather_object(self._own_notice())):
+        statuses = group.allgather_object(self._own_status())
+        for rank, status in enumerate(statuses):
             if notices and rank in notices.peers:
-                self._heard.put((rank, notice))
+                self._received.put((rank, status))
         self._group = group
         if notices:
-            self._messenger = threading.Thread(target=self._trade, args=(notices,), daemon=True)
+            self._messenger = threading.Thread(
+                target=self._exchange_heartbeats, args=(notices,), daemon=True
+            )
             self._messenger.start()
 
     def detach(self) -> None:
-        """All ranks call it, after a barrier. The group may then be closed."""
+        """Stop exchanging heartbeats, so that the group can be closed.
+
+        All ranks must call it, after a barrier.
+        """
         self._leaving.set()
-        HEARTBEAT.can_stop = True  # The launcher signals ranks that exit later, which is no news.
+        # The launcher signals the ranks that exit last, which must not count as an interruption.
+        HEARTBEAT.can_stop = True
         if self._group and self._messenger:
             signal.alarm(_CLOSING_SECONDS)  # No rank watches another from here on.
             self._messenger.join()
             self._group.barrier()
 
-    def _own_notice(self) -> Notice:
-        who = (next(self._numbers), socket.gethostname(), os.getpid())
-        return Notice(
-            *who, HEARTBEAT.phase, HEARTBEAT.is_patient, HEARTBEAT.beats, *main_threads_place()
+    def _own_status(self) -> RankStatus:
+        waits_for_others, place = main_threads_place()
+        return RankStatus(
+            number=next(self._numbers),
+            host=socket.gethostname(),
+            process=os.getpid(),
+            phase=HEARTBEAT.phase,
+            is_patient=HEARTBEAT.is_patient,
+            beats=HEARTBEAT.beats,
+            waits_for_others=waits_for_others,
+            place=place,
         )
 
-    def _trade(self, notices: "Notices") -> None:
-        """In a thread of its own, since a broken network may block it."""
+    def _exchange_heartbeats(self, notices: "Notices") -> None:
+        """Send and receive heartbeats. It needs its own thread: a broken network may block it."""
         size = self._group.size if self._group else 1
-        while not self._leaving.wait(max(_NOTICE_SECONDS, size / _RANKS_PER_NOTICE_SECOND)):
-            with contextlib.suppress(Exception):  # If it lasts, the silence is the verdict.
-                for rank, text in notices.trade(json.dumps(self._own_notice())).items():
-                    self._heard.put((rank, Notice(*json.loads(text))))
+        interval_seconds = max(_HEARTBEAT_SECONDS, size / _MOST_HEARTBEATS_PER_SECOND)
+        while not self._leaving.wait(interval_seconds):
+            with contextlib.suppress(Exception):  # A lasting failure is reported as silence.
+                messages = notices.trade(json.dumps(self._own_status()))
+                for rank, text in messages.items():
+                    self._received.put((rank, RankStatus(*json.loads(text))))
 
     def _watch(self) -> None:
         before = time.monotonic()
@@ -128,24 +152,25 @@ class Watchdog:
             self._clock += min(now - before, 4 * _TICK_SECONDS)
             before = now
             self._note_launcher()
-            if verdict := self._judge():
-                self._end(verdict)
+            stall = self._find_stall()
+            if stall:
+                self._end(stall)
 
     def _note_signals(self) -> None:
         for name in self._new_signals():
             self._got_sigterm |= name == "SIGTERM"
             if name != "SIGUSR1" and not HEARTBEAT.can_stop:
                 message = f"Ended by {name}, before any step.\nNothing is lost: start it again."
-                self._deadlines.setdefault(message, self._clock + _DEAF_SECONDS)
+                self._deadlines.setdefault(message, self._clock + _UNHANDLED_SIGNAL_SECONDS)
             elif name != "SIGUSR1":
                 self._say_what_is_kept(name)
 
     def _say_what_is_kept(self, signal_name: str) -> None:
-        """At once, since mpirun may kill this rank before its step ends."""
+        """Name the last checkpoint at once: mpirun may kill this rank before its step ends."""
         if self._has_said_what_is_kept or self._leaving.is_set() or not HEARTBEAT.last_save:
             return
         self._has_said_what_is_kept = True
-        self._lineage.say_last_words(
+        self._lineage.say_while_stopping(
             f"\n{signal_name}: saving after this step. If the job is killed before that ends, "
             f"--resume goes on from {printable(HEARTBEAT.last_save)}."
         )
@@ -156,30 +181,39 @@ class Watchdog:
             message = (
                 "The launcher has gone, so this rank ends.\n--resume goes on from the last save."
             )
-            self._deadlines.setdefault(message, self._clock + HEARTBEAT.can_stop * _ORPHAN_SECONDS)
+            seconds_to_save = _ORPHAN_SECONDS if HEARTBEAT.can_stop else 0
+            self._deadlines.setdefault(message, self._clock + seconds_to_save)
 
-    def _judge(self) -> Verdict | None:
+    def _find_stall(self) -> StallReport | None:
         for message, deadline in self._deadlines.copy().items():
             if self._clock >= deadline:
-                return Verdict(message, [])
+                return StallReport(message, [])
         if self._group is None or self._leaving.is_set():
             return None
-        rank, seconds = self._group.rank, HEARTBEAT.stall_seconds or float("inf")
-        self._stalls.hear(rank, self._own_notice(), self._clock)
-        while not self._heard.empty():
-            self._stalls.hear(*self._heard.get(), self._clock)
-        silence = min(seconds, _SILENCE_AFTER_SIGTERM_SECONDS) if self._got_sigterm else seconds
-        silence += _LATER_REPORTER_SECONDS * (rank > 1)  # One message is enough.
-        knows_all = rank == 0 and (self._messenger or self._group.size == 1)
-        return self._stalls.silent(self._clock, silence) or (
-            self._stalls.stuck(self._clock, seconds) if knows_all else None
-        )
+        rank = self._group.rank
+        seconds = HEARTBEAT.stall_seconds or float("inf")
+        self._stalls.hear(rank, self._own_status(), self._clock)
+        while not self._received.empty():
+            self._stalls.hear(*self._received.get(), self._clock)
+        silence_seconds = seconds
+        if self._got_sigterm:
+            silence_seconds = min(seconds, _SILENCE_AFTER_SIGTERM_SECONDS)
+        if rank > 1:
+            # Rank 1 reports a silent rank 0 first, and one message is enough.
+            silence_seconds += _LATER_REPORTER_SECONDS
+        silent = self._stalls.silent(self._clock, silence_seconds)
+        if silent:
+            return silent
+        hears_all_ranks = rank == 0 and (self._messenger is not None or self._group.size == 1)
+        if hears_all_ranks:
+            return self._stalls.stuck(self._clock, seconds)
+        return None
 
-    def _end(self, verdict: Verdict) -> NoReturn:
-        say(f"error: {verdict.message}", sys.stderr)
+    def _end(self, stall: StallReport) -> NoReturn:
+        say(f"error: {stall.message}", sys.stderr)
         here = socket.gethostname()
-        self._lineage.kill_siblings(n.process for n in verdict.culprits if n.host == here)
-        if verdict.is_silence and any(notice.host != here for notice in verdict.culprits):
+        self._lineage.kill_siblings(rank.process for rank in stall.culprits if rank.host == here)
+        if stall.is_silence and any(rank.host != here for rank in stall.culprits):
             self._lineage.kill_mpi_daemon()
         if self._group and self._group.size > 1 and not self._leaving.is_set():
             signal.alarm(_ABORT_SECONDS)  # An abort may wait for the very host that is cut off.

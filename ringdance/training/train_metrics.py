@@ -29,9 +29,10 @@ def _ratio(part: float, whole: float) -> float:
 
 @dataclass(frozen=True)
 class MetricSums:
-    """Sums over some steps. `scored` leaves out the `samples` of skipped steps.
+    """Holds the sums of the training metrics and times over some steps.
 
-    `gradient_norm` counts each step's norm once for every scored sample.
+    `samples` counts all images, and `scored` leaves out those of skipped steps. `gradient_norm`
+    counts each step's norm once for every scored image.
     """
 
     loss: float = 0
@@ -47,6 +48,7 @@ class MetricSums:
         return MetricSums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def training(self) -> Record:
+        """Return the mean training loss, and the top-1 and top-5 accuracy in percent."""
         return {
             "loss": _ratio(self.loss, self.scored),
             "top1": _ratio(100 * self.correct, self.scored),
@@ -54,14 +56,15 @@ class MetricSums:
         }
 
     def speed(self) -> Record:
+        """Return the images per second, and the fraction of the time spent waiting for data."""
         return {
             "images_per_second": _ratio(self.samples, self.seconds),
             "data_wait_fraction": _ratio(self.wait_seconds, self.seconds),
         }
 
 
-class _Share(NamedTuple):
-    """One rank's part of a `MetricSums`. The `sums` of its `StepOutcome`s are on their way."""
+class _RankSums(NamedTuple):
+    """Holds one rank's part of a `MetricSums`. `sums` may still be on their way from the GPU."""
 
     sums: LateRead
     samples: int
@@ -69,18 +72,19 @@ class _Share(NamedTuple):
     wait_seconds: float
 
     def fields(self) -> Tensor:
+        """Return the values as one tensor, in the order of the fields of `MetricSums`."""
         loss, correct, scored, correct5, norm = self.sums.result().tolist()
         times = [self.seconds, self.wait_seconds]
         fields = [loss, correct, scored, self.samples, *times, correct5, norm]
         return torch.tensor(fields, dtype=torch.float64)
 
 
-class _Due(NamedTuple):
-    """A record of some steps, which waits for the sum of the ranks' shares."""
+class _PendingRecord(NamedTuple):
+    """Holds a log record that is waiting for the sum over the ranks."""
 
     progress: Progress
     lr: float
-    share: _Share
+    own: _RankSums
     logged: Record
 
 
@@ -106,16 +110,16 @@ class TrainMetrics:
         self._reads_late = device.type in uploads.DEVICES
         if self._reads_late:
             lead_steps = without_waiting(group, lead_steps)
-        self._unread: _Due | None = None
-        self._late_sums = DeferredSums(group, "report", lead_steps)
+        self._pending: _PendingRecord | None = None
+        self._deferred_sums = DeferredSums(group, "report", lead_steps)
         # Since the last record, in this epoch, and in the whole run.
-        self._tallies = {"record": MetricSums(), "epoch": MetricSums(), "run": MetricSums()}
+        self._sums_by_span = {"record": MetricSums(), "epoch": MetricSums(), "run": MetricSums()}
         self._own_sums = torch.zeros(5, dtype=torch.float64, device=device)
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
         self._step_began = 0.0
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Give the same batches, and count the time spent waiting for them."""
+        """Yield the same batches, and measure the time spent waiting for them."""
         self._step_began = asked = time.perf_counter()
         for batch in batches:
             self._wait_seconds += time.perf_counter() - asked
@@ -123,29 +127,32 @@ class TrainMetrics:
             asked = time.perf_counter()
 
     def step(self, progress: Progress, rate: float, outcome: StepOutcome) -> None:
-        """Count one step, and log a record if one is due."""
+        """Count one step, whose learning rate was `rate`, and log a record if one is due."""
         now = time.perf_counter()
         self._seconds += now - self._step_began
         self._step_began = now
         self._samples += progress.global_batch_size
         # A skipped step has no scored samples, and a norm that is not finite.
-        weighted_norm = (outcome.sums[2:3] * outcome.gradient_norm).nan_to_num_()
+        scored = outcome.sums[2:3]
+        weighted_norm = (scored * outcome.gradient_norm).nan_to_num_()
         self._own_sums += torch.cat([outcome.sums, weighted_norm])
         self.loggers.advance(progress)
-        if outcome.skipped and self._settings.precision != "fp16":  # There it is routine.
+        if outcome.skipped and self._settings.precision != "fp16":  # Loss scaling skips often.
             step = progress.step - outcome.steps_late
             self.loggers.warn(f"Step {step} is skipped: its gradient is NaN or infinite.")
         self._start_sum(progress.step)
         # An epoch's last step gets the epoch's record, so that no step has two.
         is_due = progress.step == 1 or progress.step % self._settings.log_every == 0
         if is_due and not progress.epoch_is_trained:
-            self._unread = _Due(progress, rate, self._take_own_share(), self._take_logged())
+            self._pending = _PendingRecord(
+                progress, rate, self._take_own_sums(), self._take_logged()
+            )
             if not self._reads_late:
                 self._start_sum(progress.step)
-        self._late_sums.advance(progress.step)
+        self._deferred_sums.advance(progress.step)
 
     def finish_steps(self) -> None:
-        """Waits for the steps that a GPU still has to do, so that their time is counted."""
+        """Wait for the steps that are still queued on a GPU, so that their time is counted."""
         if self._reads_late:
             LateRead(self._own_sums).result()
             now = time.perf_counter()
@@ -153,12 +160,13 @@ class TrainMetrics:
             self._step_began = now
 
     def _start_sum(self, step: int) -> None:
-        """Begins to add up the ranks' shares of the record that was due last, if there is one."""
-        if self._unread:
-            due, self._unread = self._unread, None
-            self._late_sums.add(step, due.share.fields(), functools.partial(self._log_step, due))
+        """Start the sum over the ranks for the pending record, if there is one."""
+        if self._pending:
+            due = self._pending
+            self._pending = None
+            self._deferred_sums.add(step, due.own.fields(), functools.partial(self._log_step, due))
 
-    def _log_step(self, due: _Due, sums: Tensor) -> None:
+    def _log_step(self, due: _PendingRecord, sums: Tensor) -> None:
         self._count(sums)
         record = self._record("step", due.progress, due.lr, self._take("record"))
         self.loggers.log_step(due.progress, record | due.logged)
@@ -170,69 +178,82 @@ class TrainMetrics:
         """
         assert progress.val is not None
         self._reduce()
-        # Not remembered from the last step, which may have been taken before a resume.
+        # The learning rate is computed again, since the last step may have come before a resume.
         steps = progress.steps_per_epoch
-        rate = learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
-        record = self._record("epoch", progress, rate, self._take("epoch"))
+        epochs_before_last_step = progress.epoch - 1 + (steps - 1) / steps
+        lr = learning_rate(self._settings, epochs_before_last_step)
+        record = self._record("epoch", progress, lr, self._take("epoch"))
         record["val"] = progress.val.as_dict()
         if progress.val_tta:
             record["val_tta"] = progress.val_tta.as_dict()
         if distance is not None:
             record["consensus_distance"] = distance
-        self._tallies["record"] = MetricSums()
+        self._sums_by_span["record"] = MetricSums()
         return record
 
     def log_epoch(self, progress: Progress, record: Record) -> None:
         """Log the record from `end_epoch`, with what callbacks have added since."""
         self.loggers.log_epoch(progress, record | self._take_logged())
 
-    def _record(self, kind: str, progress: Progress, rate: float, tally: MetricSums) -> Record:
-        position = {"kind": kind, "step": progress.step, "epoch": progress.epochs_done}
-        norm = _ratio(tally.gradient_norm, tally.scored)
-        return position | {"lr": rate, "train": tally.training(), "grad_norm": norm} | tally.speed()
+    def _record(self, kind: str, progress: Progress, lr: float, totals: MetricSums) -> Record:
+        return {
+            "kind": kind,
+            "step": progress.step,
+            "epoch": progress.epochs_done,
+            "lr": lr,
+            "train": totals.training(),
+            "grad_norm": _ratio(totals.gradient_norm, totals.scored),
+            **totals.speed(),
+        }
 
     def _take_logged(self) -> Record:
-        logged, self.logged = self.logged, {}
+        logged = self.logged
+        self.logged = {}
         return {"logged": logged} if logged else {}
 
     def _take(self, span: str) -> MetricSums:
-        tally, self._tallies[span] = self._tallies[span], MetricSums()
-        return tally
+        totals = self._sums_by_span[span]
+        self._sums_by_span[span] = MetricSums()
+        return totals
 
     def _reduce(self) -> None:
-        self._late_sums.flush()
-        if self._unread:
-            self._start_sum(self._unread.progress.step)
-            self._late_sums.flush()
-        self._count(self._group.sum_(self._take_own_share().fields()))
+        """Log the pending records, and add every rank's latest steps to the totals."""
+        self._deferred_sums.flush()
+        if self._pending:
+            self._start_sum(self._pending.progress.step)
+            self._deferred_sums.flush()
+        self._count(self._group.sum_(self._take_own_sums().fields()))
 
-    def _take_own_share(self) -> _Share:
-        """The ranks' shares add up to the fields of a `MetricSums`."""
+    def _take_own_sums(self) -> _RankSums:
+        """Return this rank's sums and reset them. Those of all ranks add up to a `MetricSums`."""
+        # Every rank counts the global batch, so only one may contribute that count.
         samples = self._samples if self._group.rank == 0 else 0
-        times = [seconds / self._group.size for seconds in (self._seconds, self._wait_seconds)]
-        share = _Share(LateRead(self._own_sums), samples, *times)
+        # The sum of these is the ranks' mean time.
+        seconds = self._seconds / self._group.size
+        wait_seconds = self._wait_seconds / self._group.size
+        own = _RankSums(LateRead(self._own_sums), samples, seconds, wait_seconds)
         self._own_sums.zero_()
         self._samples, self._seconds, self._wait_seconds = 0, 0.0, 0.0
-        return share
+        return own
 
     def _count(self, sums: Tensor) -> None:
         new = MetricSums(*sums.tolist())
-        self._tallies = {span: tally + new for span, tally in self._tallies.items()}
+        self._sums_by_span = {span: totals + new for span, totals in self._sums_by_span.items()}
 
     @property
     def whole_run(self) -> MetricSums:
-        """As of the latest record or checkpoint."""
-        return self._tallies["run"]
+        """The sums over the whole run, as of the latest record or checkpoint."""
+        return self._sums_by_span["run"]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sums of all ranks so far."""
         self._reduce()
-        return {span: asdict(tally) for span, tally in self._tallies.items()}
+        return {span: asdict(totals) for span, totals in self._sums_by_span.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from stored sums."""
+        """Continue from the sums that `state_dict` returned."""
         for span, sums in state.items():
             # Sums that an earlier release began lack these two, which therefore stay unknown.
             missing = math.nan if sums["scored"] else 0
             defaults = {"correct5": missing, "gradient_norm": missing}
-            self._tallies[span] = MetricSums(**defaults | sums)
+            self._sums_by_span[span] = MetricSums(**defaults | sums)

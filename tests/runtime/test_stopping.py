@@ -16,7 +16,7 @@ from ringdance.runs import checkpoint_file
 from ringdance.runtime.ancestry import is_launcher
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
-from ringdance.runtime.stalls import Notice, Stalls
+from ringdance.runtime.stalls import RankStatus, StallDetector
 from ringdance.training import job, run
 from tests.fault_runner import Hit, draw_hits, run_series
 from tests.support.launch import horovodrun, mpirun, on_ranks
@@ -176,10 +176,10 @@ def test_a_users_shell_is_no_launcher(command, expected):
 
 def verdict_after(*changes):
     """Of three ranks that are heard for 20 s. A change is to the notice of a healthy rank."""
-    stalls = Stalls()
+    stalls = StallDetector()
     for now in range(21):
         for rank, change in enumerate(changes):
-            healthy = Notice(now, f"host{rank}", 1, "training", False, now, False, "line")
+            healthy = RankStatus(now, f"host{rank}", 1, "training", False, now, False, "line")
             stalls.hear(rank, healthy._replace(**change), now)
     verdict = stalls.silent(20, 10) or stalls.stuck(20, 10)
     return verdict and [notice.host[-1] for notice in verdict.culprits]
