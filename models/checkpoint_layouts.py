@@ -69,7 +69,9 @@ def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
         raise _no_state(source)
     settings, stored = content["settings"], content.get("preprocessing")
     classes = list(content["classes"]) if content.get("classes") else None
-    preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS} if stored else None
+    preprocessing = None
+    if stored and stored["mean"] is not None:  # A run on a user's own tensors may not know it.
+        preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS}
     network = settings.get("arch"), settings.get("stem")
     return Weights(source, state, *network, classes, preprocessing, has_earlier_sync_norms(content))
 

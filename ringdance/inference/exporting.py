@@ -43,8 +43,8 @@ def export(trained: Trained, suffix: str) -> Exported:
         "classes": trained.classes,
         "preprocessing": trained.preprocessing.describe(),
     }
-    size, generator = trained.preprocessing.image_size, torch.Generator().manual_seed(0)
-    images = torch.randn(3, 3, size, size, generator=generator)
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(3, *trained.preprocessing.input_shape, generator=generator)
     content, reloaded = _WRITERS[suffix](model, metadata, images[:2])
     with torch.no_grad():
         # Neither batch is the one that was traced.

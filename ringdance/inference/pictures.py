@@ -66,6 +66,7 @@ def input_batches(
     trained: Trained, pictures: Pictures, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Inputs]:
     steps, small = trained.preprocessing, trained.decoded_size
+    steps.require_for_images()
     decoding = Decoding(steps.exif_rotation, trained.settings.max_pixels)
     final = Rendering(
         steps.resize or steps.image_size, steps.image_size, steps.interpolation, decoding=decoding
@@ -77,7 +78,8 @@ def input_batches(
         min_crop_area=trained.settings.min_crop_area,
         trivial_augment=trained.settings.trivial_augment,
     )
-    again = Renderer.for_batches(final) if small and not training.is_plain else None
+    is_plain = training.is_plain and not trained.settings.augment
+    again = Renderer.for_batches(final) if small and not is_plain else None
     preprocess = Preprocessor(steps, weight_type(trained.settings.precision), device)
     names = iter(pictures)
     asked, remembered = itertools.tee(iter(lambda: list(itertools.islice(names, batch_size)), []))

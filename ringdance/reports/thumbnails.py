@@ -15,8 +15,13 @@ _CAPTION, _GAP, _CAPTION_LETTERS = 16, 4, 22
 
 
 def to_picture(inputs: Tensor, steps: Preprocessing) -> Image.Image:
-    """Of one normalised image (3 x S x S). Small ones keep their pixels visible."""
-    colours = inputs.cpu().permute(1, 2, 0) * torch.tensor(steps.std) + torch.tensor(steps.mean)
+    """Draw one input of the network (C x H x W). Small ones keep their pixels visible."""
+    colours = inputs.cpu().permute(1, 2, 0)
+    if steps.mean and len(inputs) == 3:
+        colours = colours * torch.tensor(steps.std) + torch.tensor(steps.mean)
+    else:  # A user's own tensor, whose scale is unknown.
+        colours = colours[..., :3] if len(inputs) >= 3 else colours[..., [0, 0, 0]]
+        colours = (colours - colours.min()) / (colours.max() - colours.min()).clamp(min=1e-12)
     picture = Image.fromarray((255 * colours).round().clamp(0, 255).byte().numpy())
     resampling = Image.Resampling.NEAREST if picture.width < SIDE else Image.Resampling.LANCZOS
     return picture.resize((SIDE, SIDE), resampling)

@@ -52,8 +52,9 @@ class _Preprocessing(_Part):
     image_size: _Side
     resize: _Side
     interpolation: Literal["bilinear", "bicubic"]
-    mean: _PerChannel
-    std: _PerChannel
+    mean: _PerChannel | None  # None if a user's own transform normalised the inputs.
+    std: _PerChannel | None
+    tensor_shape: Annotated[list[_Side], Field(min_length=3, max_length=3)] | None = None
 
 
 class _HeadFile(_Part):

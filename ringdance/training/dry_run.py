@@ -33,7 +33,8 @@ def estimate_needs(plan: RunPlan, batches: Batches, step: TrainStep, group: Grou
     settings, progress = plan.settings, plan.progress
     resident = peak_resident_mib()
     image, side = batches.first_inputs(1), settings.train_size or settings.image_size
-    fewer, more = (_saved_bytes(step, image.new_zeros(n, 3, side, side)) for n in _PROBE_IMAGES)
+    shape = plan.preprocessing.tensor_shape or (3, side, side)
+    fewer, more = (_saved_bytes(step, image.new_zeros(n, *shape)) for n in _PROBE_IMAGES)
     activations = (more - fewer) * batches.plan.pass_sizes[-1] / _MIB
     weights, shared = (
         sum(parameter.nbytes for parameter in parameters) / _MIB

@@ -13,6 +13,7 @@ from torch import Tensor
 from ringdance.data.order import Draw, integers_at
 from ringdance.data.pixels.decoding import BACKGROUND
 from ringdance.data.pixels.resizing import Interpolation
+from ringdance.utils import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -68,6 +69,10 @@ class Preprocessing:
     """What turns an RGB image into the network's input. It is stored with the weights.
 
     The shorter side is resized to `resize` (None: `image_size`), and the centre is cut out.
+
+    `tensor_shape` (C x H x W) is set if a user's `Dataset` gave float tensors, which reached the
+    network as they were. The other fields then repeat what the user said of their transform, and
+    `mean` and `std` are empty if they said nothing. Call `require_for_images` before using them.
     """
 
     image_size: int
@@ -76,25 +81,58 @@ class Preprocessing:
     resize: int | None = None
     interpolation: Interpolation = "bilinear"
     exif_rotation: bool = True
+    tensor_shape: tuple[int, ...] | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The channels, height and width of one input of the network."""
+        return self.tensor_shape or (3, self.image_size, self.image_size)
+
+    def require_for_images(self) -> None:
+        """Raise `UserError` unless it is known how an RGB image becomes the network's input."""
+        if self.input_shape != (3, self.image_size, self.image_size):
+            shape = " x ".join(map(str, self.input_shape))
+            raise UserError(
+                f"The run was trained on tensors of {shape} from your own Dataset, and ringdance "
+                "makes only square RGB inputs of images.\nPrepare the inputs with your own "
+                "transform, and give them to ringdance.evaluate or to the exported model."
+            )
+        if not (self.mean and self.std):
+            raise UserError(
+                "The run was trained on tensors that your own transform prepared, so ringdance "
+                "does not know how to normalise an image for it.\nGive that transform's mean= and "
+                "std= (--mean and --std). If it only scales to [0, 1], they are 0,0,0 and 1,1,1."
+            )
 
     @classmethod
     def from_description(cls, steps: Mapping[str, Any]) -> Self:
-        mean, std = tuple(steps["mean"]), tuple(steps["std"])
-        rest = (steps["resize"], steps["interpolation"], steps.get("exif_rotation", True))
-        return cls(steps["image_size"], mean, std, *rest)
+        """Read what `describe` has written."""
+        return cls(
+            image_size=steps["image_size"],
+            mean=tuple(steps["mean"] or ()),
+            std=tuple(steps["std"] or ()),
+            resize=steps["resize"],
+            interpolation=steps["interpolation"],
+            exif_rotation=steps.get("exif_rotation", True),
+            tensor_shape=tuple(steps.get("tensor_shape") or ()) or None,
+        )
 
     def describe(self) -> dict[str, Any]:
-        return {
+        """Return the steps as plain values, for a checkpoint or an exported model."""
+        steps = {
             "image_size": self.image_size,
             "resize": self.resize or self.image_size,
             "crop": self.image_size,
             "interpolation": self.interpolation,
             "antialias": True,
-            "mean": list(self.mean),
-            "std": list(self.std),
+            "mean": list(self.mean) or None,
+            "std": list(self.std) or None,
             "exif_rotation": self.exif_rotation,
             "background": list(BACKGROUND),
         }
+        if self.tensor_shape:
+            steps["tensor_shape"] = list(self.tensor_shape)
+        return steps
 
 
 class Preprocessor:
@@ -106,7 +144,13 @@ class Preprocessor:
         self._by_size: dict[int, Tensor] = {}
 
     def __call__(self, images: Tensor, size: int | None = None) -> Tensor:
-        """N x H x W x 3 bytes become N x 3 x S x S numbers, in channels-last memory."""
+        """N x H x W x 3 bytes become N x 3 x S x S numbers, in channels-last memory.
+
+        Floats (N x C x H x W) are a user's finished inputs, and keep their values.
+        """
+        if images.is_floating_point():
+            # A copy, since the loader uses their memory again.
+            return images.to(self._statistics.dtype, memory_format=torch.channels_last, copy=True)
         size, inputs = size or self.size, images.to(self._statistics.dtype)
         if inputs.shape[1:3] != (size, size):
             planes = inputs.permute(0, 3, 1, 2)
