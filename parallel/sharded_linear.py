@@ -1,4 +1,4 @@
-"""A classifier whose weight is cut across ranks. docs/strategies.md shows its use."""
+"""A classifier whose weight is cut across ranks. docs/sharded-classifier.md shows its use."""
 
 from collections.abc import Callable
 from typing import NamedTuple

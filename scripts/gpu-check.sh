@@ -6,7 +6,7 @@
 # With no PART it runs all. `install` is always done first, which takes seconds the second time;
 # name it alone to do no more. Each other part adds at most 9 minutes. All calls' results go into
 # FOLDER/gpu-check.json (default: ./gpu-check). --device cpu is a rehearsal without a GPU.
-# docs/gpus.md lists the parts.
+# docs/gpu-check.md lists the parts.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 

@@ -10,8 +10,9 @@ import pytest
 
 from ringdance import commands
 from ringdance.config.flags import parse_flags
-from tests.support.launch import ROOT
+from tests.support.launch import BIN, ROOT, launch
 from tests.support.pictures import CLASSES, TINY
+from tests.support.runs import summary
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,8 +21,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def sessions(page):
+    """Each command of the page's console blocks, with the output that is shown for it."""
+    text = "".join(blocks(page, "console"))
+    return re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE)
+
+
 def command_lines(page):
     text = "".join(blocks(page, "(?:sh|bash)")).replace("\\\n", " ")
+    text += "\n".join(command for command, _ in sessions(page))
     return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
 
 
@@ -41,6 +49,11 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
 
 
+def test_the_readme_lists_every_page():
+    index = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in index] == []
+
+
 def test_every_command_line_is_understood():
     count = 0
     for words in (words for page in PAGES for words in command_lines(page)):
@@ -52,15 +65,42 @@ def test_every_command_line_is_understood():
     assert count > 20
 
 
-def test_the_page_on_using_a_run_works_as_it_is_written(call, tool, photos, capsys):
+def test_the_pages_on_using_a_run_work_as_they_are_written(call, tool, photos, capsys):
     page = ROOT / "docs/using.md"
     call(photos, TINY, "--epochs 1 --out checkpoints/folder-resnet18").succeeded()
     shutil.copytree(photos / "val", "new-photos")
     shutil.copy(photos / "val/bee/1_00.jpg", "picture.jpg")
-    for _, *words in command_lines(page):
+    for _, *words in command_lines(ROOT / "docs/reports.md") + command_lines(page):
         tool(tuple(words)).succeeded()
     for example in blocks(page, "python"):
         exec(example, {})
     *listed, exported = capsys.readouterr().out.splitlines()
     assert len(listed) == 15 and exported in CLASSES
     assert f"bee/1_00.jpg,{exported}," in Path("labels.csv").read_text()
+
+
+def test_the_readmes_python_example_learns():
+    names = {}
+    exec(blocks(ROOT / "README.md", "python")[0], names)
+    assert names["result"].summary["val"]["top1"] > 30  # Guessing gives 10.
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_tutorial_prints_what_it_shows(monkeypatch):
+    page = ROOT / "docs/tutorial.md"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    exec(blocks(page, "python")[0], {})
+    places = {name: BIN / name for name in ("python", "horovodrun", "ringdance")}
+    places |= {name: ROOT / name for name in ("main.py", "main_horovod.py")}
+    for command, shown in sessions(page):
+        outcome = launch([places.get(word, word) for word in command.split()]).succeeded()
+        # Figures depend on the machine, so only the first word of each line is compared.
+        printed = re.sub(r"^\[\S+:", "", outcome.out + outcome.err, flags=re.MULTILINE)
+        assert first_words(shown) <= first_words(printed), command
+    assert summary("checkpoints/shapes")["world_size"] == 2
+    assert Path("report.html").exists()
+
+
+def first_words(text):
+    return set(re.findall(r"^ *(\S+)", text, re.MULTILINE))

@@ -1,4 +1,4 @@
-"""A benchmark's results as one document, and as tables. docs/performance.md has the format."""
+"""A benchmark's results as one document, and as tables. docs/benchmarking.md has the format."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reading and writing one checkpoint file. docs/checkpoints.md describes the format."""
+"""Reading and writing one checkpoint file. docs/checkpoint-format.md describes the format."""
 
 import pickle
 import zipfile

@@ -176,7 +176,7 @@ def test_known_losses_and_ties():
 @pytest.mark.slow
 @pytest.mark.long
 def test_the_manuals_script():
-    manual = (ROOT / "docs" / "strategies.md").read_text().partition("## Sharded classifiers")[2]
+    manual = (ROOT / "docs/sharded-classifier.md").read_text()
     Path("script.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     assert launch(horovodrun(2), "script.py").succeeded().out.count("32 of 32 correct") == 2
     assert torch.load("model.pt")["2.weight"].shape == (1001, 64)

@@ -226,7 +226,7 @@ def test_horovods_elastic_mode_is_refused(cifar):
 
 
 def test_the_docs_name_every_foreign_flag():
-    page = (ROOT / "docs/launching.md").read_text()
+    page = (ROOT / "docs/migrating.md").read_text()
     source = (ROOT / "ringdance/config/foreign_flags.py").read_text()
     flags = set(re.findall(r'"(--[a-z-]+)"', source))
     assert len(flags) > 10

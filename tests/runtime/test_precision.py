@@ -49,7 +49,7 @@ def test_fp32_allows_tf32_in_convolutions_alone_as_the_manual_says(lenet):
     with observing(on_step=note_switches):
         lenet("--precision fp32 --stop-after-steps 1 --out run")
     assert seen == [(True, False)]
-    manual = " ".join((ROOT / "docs/models.md").read_text().split())
+    manual = " ".join((ROOT / "docs/precision.md").read_text().split())
     assert "convolutions use TF32 on GPUs from Ampere on, and matrix products do not" in manual
     # The code for GPUs does not run here, so it is searched for a switch.
     packages = ("training", "runtime", "strategies", "optim")

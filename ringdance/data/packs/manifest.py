@@ -1,4 +1,4 @@
-"""What a pack consists of, and opening one. docs/data.md describes the format."""
+"""What a pack consists of, and opening one. docs/packs.md describes the format."""
 
 import hashlib
 import json
