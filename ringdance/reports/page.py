@@ -4,22 +4,83 @@ import base64
 import io
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 from PIL import Image
 
-from ringdance.reports.charts import colour, draw_charts
-from ringdance.runs.records import RunRecords
+from ringdance.reports.charts import (
+    MOST_FURTHER_CHARTS,
+    draw_charts,
+    draws_both_curves,
+    further_charts,
+)
+from ringdance.reports.groups import GREY, RunGroup, group_runs
+from ringdance.runs.comparison import chosen_columns, differing_columns, short_texts
+from ringdance.runs.records import USUAL_SCORES, RunRecords
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review
 
 
+class _Score(NamedTuple):
+    """A column of the tables. `digits` is a %-format."""
+
+    title: str
+    name: str
+    digits: str
+    section: str = "val"
+
+
+def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> bytes:
+    """Make the page. For each run, `reviews` has its mistakes, or the reason why it has none."""
+    groups = group_runs(runs)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["picture"] = _picture_address
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    page = environment.from_string(template).render(
+        runs=runs,
+        reviews=reviews,
+        groups=groups,
+        scores=_scores(runs),
+        charts=[(title, _address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
+        charts_left_out=[chart.key for chart in further_charts(runs)[MOST_FURTHER_CHARTS:]],
+        has_both_curves=draws_both_curves(groups),
+        has_grey=any(group.colour == GREY for group in groups),
+        differing=_settings_of_groups(groups),
+        chosen=_chosen_settings(runs),
+    )
+    return page.encode(errors="backslashreplace")
+
+
 def differing_settings(runs: Sequence[RunRecords]) -> dict[str, list[Any]]:
+    """Return every setting that differs, with each run's value, or "" where a run has none."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
     rows = {name: [run.settings.get(name, "") for run in runs] for name in names}
     return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
+
+
+def _settings_of_groups(groups: Sequence[RunGroup]) -> dict[str, list[str]]:
+    columns = differing_columns([group.runs[0] for group in groups])
+    if any(len(group.runs) > 1 for group in groups):
+        columns.pop("seed", None)
+    return {name: short_texts(name, values) for name, values in columns.items()}
+
+
+def _chosen_settings(runs: Sequence[RunRecords]) -> dict[str, list[str]]:
+    """The table of runs has columns of its own for the network and the epochs."""
+    columns = chosen_columns(runs)
+    names = [name for name in columns if name not in ("arch", "epochs")]
+    return {name: short_texts(name, columns[name]) for name in names}
+
+
+def _scores(runs: Sequence[RunRecords]) -> list[_Score]:
+    scores = [_Score("Last top-1", "top1", "%.2f%%")]
+    if any(run.settings.get("tta", "none") != "none" for run in runs):
+        scores.append(_Score("Last with test-time augmentation", "top1", "%.2f%%", "val_tta"))
+    scores += [_Score("Last top-5", "top5", "%.2f%%"), _Score("Last loss", "loss", "%.4g")]
+    names = dict.fromkeys(name for run in runs for name in run.last_scores())
+    return scores + [_Score(f"Last {n}", n, "%.4g") for n in names if n not in USUAL_SCORES]
 
 
 def _address(content: bytes, kind: str) -> str:
@@ -27,20 +88,6 @@ def _address(content: bytes, kind: str) -> str:
 
 
 def _picture_address(picture: Image.Image) -> str:
-    picture.save(file := io.BytesIO(), "JPEG", quality=88)
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=88)
     return _address(file.getvalue(), "jpeg")
-
-
-def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> bytes:
-    """For each run, `reviews` has its mistakes, or the reason why there are none to show."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"picture": _picture_address, "colour": colour}
-    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    page = environment.from_string(template).render(
-        runs=runs,
-        reviews=reviews,
-        charts=[(title, _address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
-        has_views=any(run.settings.get("tta", "none") != "none" for run in runs),
-        differing=differing_settings(runs),
-    )
-    return page.encode(errors="backslashreplace")

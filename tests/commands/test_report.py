@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections import Counter
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -17,21 +16,9 @@ from ringdance.reports.mistakes import Review
 from ringdance.reports.page import render
 from ringdance.runs.records import RunRecords
 from tests.commands.conftest import ODD_CLASSES
+from tests.support.pages import Page
 from tests.support.pictures import TINY
 from tests.support.runs import records
-
-
-class Page(HTMLParser):
-    def __init__(self, file="report.html"):
-        super().__init__()
-        self.texts, self.addresses = [], []
-        self.feed(Path(file).read_text())
-
-    def handle_data(self, data):
-        self.texts.append(data.strip())
-
-    def handle_starttag(self, tag, attributes):
-        self.addresses += [value for name, value in attributes if name in ("src", "href")]
 
 
 def test_the_page_holds_all_it_shows_and_agrees_with_predict(tool, trained):
@@ -41,7 +28,7 @@ def test_the_page_holds_all_it_shows_and_agrees_with_predict(tool, trained):
     wrong = [one for one in found if one.label != Path(one.path).parent.name]
     assert set(ODD_CLASSES) <= set(page.texts)
     assert f"right on {15 - len(wrong)} of 15" in " ".join(page.texts)
-    assert len(page.addresses) == 6 + len(wrong)
+    assert len(page.addresses) == 7 + len(wrong)
     assert all(address.startswith("data:image/") for address in page.addresses)
     surest = sorted(wrong, key=lambda one: -one.confidence)
     names = [os.path.relpath(one.path, val) for one in surest]
