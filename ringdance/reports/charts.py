@@ -20,7 +20,9 @@ MOST_FURTHER_CHARTS = 24
 _MOST_POINTS = 500
 _MOST_MARKED_POINTS = 30
 _MOST_GROUPS_WITH_BOTH_CURVES = 3
-_EXPLOSION_FACTOR = 10
+# A line has exploded if its peak is so many times that of the others.
+_LOSS_EXPLOSION_FACTOR = 10
+_EXPLOSION_FACTOR = 100
 _LOG_SCALE_RATIO = 20
 
 
@@ -50,10 +52,6 @@ class _Line:
     curve: Curve
     style: str
     colour: str
-
-    @property
-    def peak(self) -> float:
-        return self.curve.mean.max()
 
 
 _SCORE_CHARTS = (
@@ -166,6 +164,8 @@ def _draw(chart: Chart, groups: Sequence[RunGroup]) -> bytes:
         _fit_vertical_axis(axes, chart, [line.curve for line in ordinary])
     for line in exploded:  # After the axis is fixed, so that they run off its top.
         _plot_mean(axes, line, may_mark=False)
+        lowest = float(line.curve.mean.min())
+        axes.set_ylim(top=max(axes.get_ylim()[1], 1.1 * lowest))  # A part of it stays in view.
     axes.set_xlabel("epoch")
     axes.set_xlim(left=0)
     axes.grid(alpha=0.25)
@@ -196,10 +196,11 @@ def _exploded(chart: Chart, lines: list[_Line]) -> list[_Line]:
     if not lines or chart in (_LEARNING_RATE, *_SPEED_CHARTS) or _is_percent(chart):
         return []
     usual_peak = statistics.median_low(abs(line.curve.mean).max() for line in lines)
-    limit = _EXPLOSION_FACTOR * usual_peak
+    factor = _LOSS_EXPLOSION_FACTOR if chart.key == "loss" else _EXPLOSION_FACTOR
+    limit = factor * usual_peak
     if not limit:
         return []
-    return [line for line in lines if line.curve.mean.min() <= usual_peak and line.peak > limit]
+    return [line for line in lines if line.curve.mean.min() <= limit < line.curve.mean.max()]
 
 
 def _is_percent(chart: Chart) -> bool:
