@@ -120,7 +120,7 @@ def mean_curve(runs: Sequence[RunRecords], chart: Chart) -> Curve | None:
     epochs = max((line[0] for line in lines), key=lambda epochs: (epochs[-1], len(epochs)))
     stride = math.ceil(len(epochs) / _MOST_POINTS)
     epochs = epochs[::-stride][::-1]  # Counted from the end, so that the last point stays.
-    values = np.array([np.interp(epochs, *line, left=np.nan, right=np.nan) for line in lines])
+    values = np.array([np.interp(epochs, x, y, left=np.nan, right=np.nan) for x, y in lines])
     has_several = (~np.isnan(values)).sum(0) > 1
     std = np.full(len(epochs), np.nan)
     with np.errstate(over="ignore"):  # A run that diverges logs huge numbers.
