@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ringdance.bench.rank import measure_input, measure_training
 from ringdance.config.resolve import Ranks
 from ringdance.config.settings import Invocation, Overrides, Settings, Stopping
 from ringdance.data.batches import Batches, MicroBatch
@@ -61,6 +63,19 @@ def prepared(flags: Overrides, group: Group) -> Iterator[Job]:
         step = jobs.build_step(job, plan, batches, model, strategy)
         placement = getattr(output, "placement", None)
         yield Job(job.options, job.stopping, placement, plan, batches, step, group, job.cleanup)
+
+
+def time_training(job: Job, count: int) -> dict[str, Any]:
+    return measure_training(_trainer_of(job), count)
+
+
+def time_input(job: Job, count: int) -> dict[str, Any]:
+    return measure_input(_trainer_of(job), count)
+
+
+def _trainer_of(job: Job) -> Trainer:
+    new_job = jobs.Job({}, {}, job.call, job.stopping, job.group, job.cleanup)
+    return Trainer(new_job, job.start, job.batches, job.strategy, NoOutput())
 
 
 def _ranks(group: Group, device: torch.device) -> Ranks:

@@ -79,6 +79,10 @@ MOVED = {
 
 # A module's path today, with its old names. Each is now `name` in that module, or `module:name`.
 RENAMED = {
+    "ringdance.bench.rank": {
+        "time_input": f"{_ADAPTERS}:time_input",
+        "time_training": f"{_ADAPTERS}:time_training",
+    },
     "ringdance.config.schema": {"Layer": "Overrides"},
     "ringdance.config.settings": {
         "Layer": "Overrides",

@@ -1,4 +1,4 @@
-"""Starting one measurement under the user's launcher, and reading its result."""
+"""Starts one measurement under the user's launcher, and reads its result."""
 
 import importlib.util
 import json
@@ -16,35 +16,24 @@ MARK = "ringdance-bench: "
 _TAG = re.compile(r"\[\d+(,\d+)?\]<std(out|err)>:")
 _HOROVODRUN = "from horovod.runner.launch import run_commandline; run_commandline()"
 _SHOWN_LINES = 25
-# By its path: with -m, a utils.py in the working folder would hide ours.
+# The script is started by its path. With -m, a utils.py in the working folder would hide ours.
 _SCRIPT = Path(__file__).with_name("rank.py")
 
 
 def launch_words(launcher: str | None, ranks: int) -> list[str]:
-    """What goes before the script. `launcher` is a name, or a command with {ranks} in it."""
+    """Return the command that starts a Python script on `ranks` ranks, up to the script.
+
+    `launcher` is horovodrun, mpirun, torchrun, or a command with {ranks} in it.
+    """
     python, count = sys.executable, str(ranks)
-    launcher = launcher or ("horovodrun" if importlib.util.find_spec("horovod") else "torchrun")
+    if not launcher:
+        launcher = "horovodrun" if importlib.util.find_spec("horovod") else "torchrun"
+    horovodrun = [python, "-P", "-c", _HOROVODRUN]
+    torchrun = [python, "-m", "torch.distributed.run"]
     named = {
-        "horovodrun": [
-            python,
-            "-P",
-            "-c",
-            _HOROVODRUN,
-            "-np",
-            count,
-            "-H",
-            f"localhost:{count}",
-            python,
-        ],
+        "horovodrun": [*horovodrun, "-np", count, "-H", f"localhost:{count}", python],
         "mpirun": ["mpirun", "-np", count, "--bind-to", "none", python],
-        "torchrun": [
-            python,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc-per-node",
-            count,
-        ],
+        "torchrun": [*torchrun, "--standalone", "--nproc-per-node", count],
     }
     if launcher in named:
         return named[launcher] if ranks > 1 else [python]
@@ -58,11 +47,16 @@ def launch_words(launcher: str | None, ranks: int) -> list[str]:
             "Give horovodrun, mpirun, torchrun, or a line such as 'srun --mpi=pmix -n {ranks}'."
         )
     words = [word.replace("{ranks}", count) for word in words]
-    return words if words[0].endswith("torchrun") else [*words, python]
+    if words[0].endswith("torchrun"):
+        return words  # torchrun takes a script, where the other launchers take a program.
+    return [*words, python]
 
 
 def measure(launch: Sequence[str], what: str, steps: int, flags: Sequence[str]) -> dict[str, Any]:
-    """`what` is training or input."""
+    """Run one measurement with the command `launch`, and return the result that rank 0 prints.
+
+    `what` is "training" or "input", and `flags` are the trainer's.
+    """
     command = [*launch, str(_SCRIPT), what, str(steps), *flags]
     try:
         done = subprocess.run(
@@ -75,9 +69,14 @@ def measure(launch: Sequence[str], what: str, steps: int, flags: Sequence[str]) 
     # horovodrun tags each write with its rank, and may cut a long one in two.
     printed = _TAG.sub("", done.stdout)
     if done.returncode == 0 and MARK in printed:
-        return json.JSONDecoder().raw_decode(printed.partition(MARK)[2])[0]
-    complaints = _TAG.sub("", done.stderr)
-    if message := re.search(r"^error: (.*\n.*)", complaints, re.MULTILINE):
-        raise (UserError if done.returncode == UserError.exit_code else RunError)(message[1])
-    shown = "\n".join((printed + complaints).splitlines()[-_SHOWN_LINES:])
+        after_mark = printed.partition(MARK)[2]
+        result, _ = json.JSONDecoder().raw_decode(after_mark)  # Other output may follow it.
+        return result
+    errors = _TAG.sub("", done.stderr)
+    message = re.search(r"^error: (.*\n.*)", errors, re.MULTILINE)
+    if message and done.returncode == UserError.exit_code:
+        raise UserError(message[1])
+    if message:
+        raise RunError(message[1])
+    shown = "\n".join((printed + errors).splitlines()[-_SHOWN_LINES:])
     raise RunError(f"This failed: {shlex.join(command)}\n{shown}")

@@ -1,4 +1,4 @@
-"""The figure of a benchmark's results. It needs matplotlib."""
+"""Plots a benchmark's results. It needs matplotlib."""
 
 from typing import Any, BinaryIO
 
@@ -6,14 +6,19 @@ from ringdance.bench.results import PARTS
 
 
 def draw(results: dict[str, Any], file: BinaryIO) -> None:
+    """Write a PNG image to `file`, with one panel for each kind of result."""
     from matplotlib.figure import Figure
 
-    panels = [_speed, _step_parts] if results["training"] else []
-    panels += [
-        draw for key, draw in (("input", _input), ("projection", _projection)) if results[key]
-    ]
+    panels = []
+    if results["training"]:
+        panels += [_speed, _step_parts]
+    if results["input"]:
+        panels.append(_input)
+    if results["projection"]:
+        panels.append(_projection)
     figure = Figure(figsize=(4.2 * len(panels), 3.6), layout="constrained")
-    for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
+    (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
+    for panel, axes in zip(panels, row_of_axes, strict=True):
         panel(axes, results)
         axes.set_ylim(bottom=0)
     figure.savefig(file, format="png", dpi=110)
@@ -25,7 +30,8 @@ def _column(rows: list[dict[str, Any]], name: str) -> list[Any]:
 
 def _speed(axes: Any, results: dict[str, Any]) -> None:
     rows = results["training"]
-    ranks, ideal = _column(rows, "ranks"), [r["images_per_second"] / r["efficiency"] for r in rows]
+    ranks = _column(rows, "ranks")
+    ideal = [row["images_per_second"] / row["efficiency"] for row in rows]
     axes.plot(ranks, _column(rows, "images_per_second"), "o-", label="measured")
     axes.plot(ranks, ideal, ":", color="grey", label="perfect scaling")
     axes.set(title="Training", xlabel="ranks", ylabel="images/s", xticks=ranks)

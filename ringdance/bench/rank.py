@@ -1,4 +1,7 @@
-"""What the launcher starts on each rank. Rank 0 prints the result, so no disk need be shared."""
+"""The script that the launcher starts on each rank for one measurement.
+
+Rank 0 prints the result, so the hosts need no shared disk.
+"""
 
 import functools
 import itertools
@@ -31,11 +34,11 @@ from ringdance.utils import RunError, write_line
 WARMUP_STEPS = 3
 _MESSAGE_BYTES = (2**10, 2**16, 2**20, 2**23)
 _MESSAGE_REPEATS = 9
-_RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge.
+_LEARNING_RATE = 1e-6  # A step's time does not depend on it, and this one cannot diverge.
 
 
 def _endless(trainer: Trainer) -> Iterator[Batch]:
-    """From the run's last epoch on, where growing images have their final size."""
+    """Yield batches for ever, from the run's last epoch on, where images have their final size."""
     epochs = itertools.count(trainer.settings.epochs - 1)
     return HEARTBEAT.beating(batch for epoch in epochs for batch in trainer.batches.train(epoch, 0))
 
@@ -43,7 +46,7 @@ def _endless(trainer: Trainer) -> Iterator[Batch]:
 def _time_steps(
     trainer: Trainer, batches: Iterator[Batch], step: Callable[[Batch], object], count: int
 ) -> tuple[float, float]:
-    """The mean seconds of a step, and of its wait for data."""
+    """Return the mean seconds of a step, and of its wait for data."""
     waits: list[float] = []
 
     def timed() -> Iterator[Batch]:
@@ -65,13 +68,18 @@ def _time_steps(
 
 
 def _compute_seconds(trainer: Trainer, batch: Batch, count: int) -> float:
-    """All ranks step at once, as before, but each by itself and on one batch."""
+    """Time a step without communication or loading: each rank trains alone on one batch.
+
+    All ranks do so at once, so they compete for the host as they do in training.
+    """
     plain = {"strategy": "allreduce", "step_in_backward": False, "use_adasum": False}
     settings = trainer.settings.model_copy(update=plain)
     alone = TrainStep(trainer.step.model, settings, SoloGroup(), loss=trainer.step.loss)
     alone.steps_taken = trainer.step.steps_taken
-    step = functools.partial(alone.step, rate=_RATE)
-    return _time_steps(trainer, HEARTBEAT.beating(itertools.repeat(batch)), step, count)[0]
+    step = functools.partial(alone.step, rate=_LEARNING_RATE)
+    same_batch = HEARTBEAT.beating(itertools.repeat(batch))
+    seconds, _ = _time_steps(trainer, same_batch, step, count)
+    return seconds
 
 
 def _peak_mib(device: torch.device) -> dict[str, float]:
@@ -81,18 +89,30 @@ def _peak_mib(device: torch.device) -> dict[str, float]:
     return peaks
 
 
-def time_training(trainer: Trainer, count: int) -> dict[str, Any]:
-    strategy, group, batches = trainer.step, trainer.group, _endless(trainer)
-    # Late in the run, where PowerSGD compresses and a whitening layer's bias rests.
-    strategy.steps_taken = trainer.settings.epochs * trainer.plan.progress.steps_per_epoch
-    step, data = _time_steps(trainer, batches, functools.partial(strategy.step, rate=_RATE), count)
-    peaks = _peak_mib(strategy.device)
-    with strategy.pooled_model():  # It ends any exchange that gossip has in flight.
+def measure_training(trainer: Trainer, count: int) -> dict[str, Any]:
+    """Time `count` training steps and bare allreduces, and return the slowest rank's figures.
+
+    A step's time is split into waiting for data, computing and communicating. All ranks must
+    call it.
+    """
+    train_step, group = trainer.step, trainer.group
+    batches = _endless(trainer)
+    # Time the end of the run, where PowerSGD compresses and a whitening layer's bias is frozen.
+    train_step.steps_taken = trainer.settings.epochs * trainer.plan.progress.steps_per_epoch
+    take_step = functools.partial(train_step.step, rate=_LEARNING_RATE)
+    step_seconds, data_seconds = _time_steps(trainer, batches, take_step, count)
+    peaks = _peak_mib(train_step.device)
+    with train_step.pooled_model():  # It ends any exchange that gossip has in flight.
         pass
-    alone = _compute_seconds(trainer, next(batches), count) if group.size > 1 else step - data
-    everyone = group.allgather_object({"step": step, "data": data, "compute": alone} | peaks)
-    slowest = {name: max(own[name] for own in everyone) for name in everyone[0]}
+    if group.size > 1:
+        alone_seconds = _compute_seconds(trainer, next(batches), count)
+    else:
+        alone_seconds = step_seconds - data_seconds
+    own = {"step": step_seconds, "data": data_seconds, "compute": alone_seconds} | peaks
+    everyone = group.allgather_object(own)
+    slowest = {name: max(figures[name] for figures in everyone) for name in own}
     compute = min(slowest["compute"], slowest["step"] - slowest["data"])
+    message_sizes = _MESSAGE_BYTES if group.size > 1 else ()
     return {
         "images_per_second": trainer.settings.global_batch_size / slowest["step"],
         "step_seconds": slowest["step"],
@@ -100,16 +120,17 @@ def time_training(trainer: Trainer, count: int) -> dict[str, Any]:
         "compute_seconds": compute,
         "communication_seconds": max(0.0, slowest["step"] - slowest["data"] - compute),
         **{name: slowest[name] for name in peaks},
-        "gradient_bytes": sum(p.nbytes for p in strategy.strategy.parameters),
+        "gradient_bytes": sum(p.nbytes for p in train_step.strategy.parameters),
         "wire_seconds": wire_seconds(group, _MESSAGE_REPEATS),
         "allreduce_seconds": [
-            (size, allreduce_seconds(group, strategy.device, size, _MESSAGE_REPEATS))
-            for size in (_MESSAGE_BYTES if group.size > 1 else ())
+            (size, allreduce_seconds(group, train_step.device, size, _MESSAGE_REPEATS))
+            for size in message_sizes
         ],
     }
 
 
-def time_input(trainer: Trainer, count: int) -> dict[str, Any]:
+def measure_input(trainer: Trainer, count: int) -> dict[str, Any]:
+    """Time the loading of `count` batches, without training on them."""
     seconds, _ = _time_steps(trainer, _endless(trainer), lambda batch: None, count)
     return {
         "images_per_second": trainer.settings.global_batch_size / seconds,
@@ -118,8 +139,15 @@ def time_input(trainer: Trainer, count: int) -> dict[str, Any]:
 
 
 def measure(group: Group, what: str, count: int, flags: Overrides) -> None:
+    """Set up the run that `flags` describe, time it, and print the result on rank 0.
+
+    `what` is "training" or "input". All ranks must call it.
+    """
     with open_trainer(flags, group) as trainer, HEARTBEAT.doing("timing", patient=True):
-        result = (time_input if what == "input" else time_training)(trainer, count)
+        if what == "input":
+            result = measure_input(trainer, count)
+        else:
+            result = measure_training(trainer, count)
         device = trainer.step.device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         about = {
@@ -135,6 +163,10 @@ def measure(group: Group, what: str, count: int, flags: Overrides) -> None:
 
 
 def main() -> int:
+    """Run the measurement that the command line names, and return the exit code.
+
+    The arguments are `what`, the number of steps, and then the trainer's flags.
+    """
     what, count, *arguments = sys.argv[1:]
     try:
         flags = parse_flags(arguments)
@@ -144,7 +176,8 @@ def main() -> int:
     if launcher_size() == 1:
         join = functools.partial(join_torch, None, None, False)
     work = functools.partial(measure, what=what, count=int(count), flags=flags)
-    return supervised(join, work, Stopping(**pick(flags, Stopping)).stall_timeout)
+    stopping = Stopping(**pick(flags, Stopping))
+    return supervised(join, work, stopping.stall_timeout)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,11 @@ Row = dict[str, Any]
 
 
 def collect(training: list[Row], inputs: list[Row]) -> Row:
-    """The rows are in ascending order, and efficiency is beside the fewest ranks."""
+    """Combine the measurements into the document that is saved as JSON.
+
+    The rows must be in ascending order. Scaling efficiency is relative to the first row of
+    `training`, which has the fewest ranks.
+    """
     first = (training or inputs)[0]
     per_rank = [row["images_per_second"] / row["ranks"] for row in training]
     rated = [
@@ -31,48 +35,64 @@ def _without(row: Row, shared: Row) -> Row:
 
 
 def _projection(row: Row) -> Row | None:
-    timings = row["allreduce_seconds"], row["wire_seconds"]
-    link = fit_link(*timings, row["ranks"]) if row["ranks"] > 1 else None
+    if row["ranks"] <= 1:
+        return None
+    link = fit_link(row["allreduce_seconds"], row["wire_seconds"], row["ranks"])
     if link is None:
         return None
-    sizes = (row["gradient_bytes"], row["settings"]["bucket_mb"] * 2**20)
-    steps = project(link, row["compute_seconds"], *sizes, row["data_seconds"])
+    bucket_bytes = row["settings"]["bucket_mb"] * 2**20
+    steps = project(
+        link, row["compute_seconds"], row["gradient_bytes"], bucket_bytes, row["data_seconds"]
+    )
     return {"fitted_on_ranks": row["ranks"], **link._asdict(), "steps": steps}
 
 
 def describe(results: Row) -> str:
+    """Format the document from `collect` as tables for the console."""
     settings = results["settings"]
     lines = [
         f"{settings['arch']} at {settings['image_size']} px on {settings['dataset']} data, "
         f"{settings['precision']}, {settings['strategy']}, on {results['device']}"
     ]
-    if rows := results["training"]:
-        heads = ["ranks", "batch", "images/s", "step ms", *PARTS, "peak MiB", "efficiency"]
-        lines += ["", _line(heads), *(_line(_training_cells(row)) for row in rows)]
-    if rows := results["input"]:
-        lines += ["", "The input pipeline alone, on one rank:", _line(["workers", "images/s"])]
-        lines += [_line([row["workers"], f"{row['images_per_second']:,.0f}"]) for row in rows]
-        if not rows[0]["uses_workers"]:
-            lines.append("These images lie on the device, so workers have no part in it.")
-    if projection := results["projection"]:
-        lines += [
-            "",
-            f"Projection, not measured: allreduce at {1e6 * projection['latency_seconds']:,.0f} us "
-            f"and {projection['bytes_per_second'] / 1e9:.3g} GB/s, as between these "
-            f"{projection['fitted_on_ranks']} ranks.",
-            _line(["ranks", "step ms", "efficiency"]),
-            *(
-                _line(
-                    [row["ranks"], f"{1000 * row['step_seconds']:,.1f}", f"{row['efficiency']:.0%}"]
-                )
-                for row in projection["steps"]
-            ),
-        ]
+    if results["training"]:
+        lines += ["", *_training_table(results["training"])]
+    if results["input"]:
+        lines += ["", *_input_table(results["input"])]
+    if results["projection"]:
+        lines += ["", *_projection_table(results["projection"])]
     return "\n".join(lines)
 
 
+def _training_table(rows: list[Row]) -> list[str]:
+    headings = ["ranks", "batch", "images/s", "step ms", *PARTS, "peak MiB", "efficiency"]
+    return [_line(headings), *(_line(_training_cells(row)) for row in rows)]
+
+
+def _input_table(rows: list[Row]) -> list[str]:
+    lines = ["The input pipeline alone, on one rank:", _line(["workers", "images/s"])]
+    for row in rows:
+        lines.append(_line([row["workers"], f"{row['images_per_second']:,.0f}"]))
+    if not rows[0]["uses_workers"]:
+        lines.append("These images lie on the device, so workers have no part in it.")
+    return lines
+
+
+def _projection_table(projection: Row) -> list[str]:
+    lines = [
+        f"Projection, not measured: allreduce at {1e6 * projection['latency_seconds']:,.0f} us "
+        f"and {projection['bytes_per_second'] / 1e9:.3g} GB/s, as between these "
+        f"{projection['fitted_on_ranks']} ranks.",
+        _line(["ranks", "step ms", "efficiency"]),
+    ]
+    for row in projection["steps"]:
+        step_ms = 1000 * row["step_seconds"]
+        lines.append(_line([row["ranks"], f"{step_ms:,.1f}", f"{row['efficiency']:.0%}"]))
+    return lines
+
+
 def _training_cells(row: Row) -> list[object]:
-    times = (f"{1000 * row[f'{part}_seconds']:,.1f}" for part in ("step", *PARTS))
+    seconds = [row[f"{part}_seconds"] for part in ("step", *PARTS)]
+    times = [f"{1000 * each:,.1f}" for each in seconds]
     peak = row.get("peak_gpu_mib", row["peak_host_mib"])
     speed, efficiency = f"{row['images_per_second']:,.1f}", f"{row['efficiency']:.0%}"
     return [row["ranks"], row["global_batch_size"], speed, *times, f"{peak:,.0f}", efficiency]

@@ -1,4 +1,4 @@
-"""The `ringdance` command: the tools around a run, one file each."""
+"""The `ringdance` command. Each of its subcommands is one module of this package."""
 
 import argparse
 import sys
@@ -18,7 +18,7 @@ from ringdance.commands import (
     report,
     runs,
 )
-from ringdance.commands.subcommands import add_subcommands
+from ringdance.commands.subcommands import add_help_flag, add_subcommands
 from ringdance.runtime.known_errors import explained
 from ringdance.utils import RunError, printable, say
 
@@ -35,28 +35,36 @@ _SUBCOMMANDS = {
     "install-horovod": install_horovod,
 }
 _DESCRIPTION = """\
-Tools around a run. Train with ringdance-train or ringdance-horovod.
+Inspect and use trained runs, prepare data, and check an installation. To train, use
+ringdance-train or ringdance-horovod. `ringdance SUBCOMMAND --help` explains each tool.
 
+Examples:
   ringdance report checkpoints/folder-resnet18
   ringdance predict checkpoints/folder-resnet18 new-photos -o labels.csv
   ringdance export checkpoints/folder-resnet18 -o model.onnx"""
 
 
 class _Parser(argparse.ArgumentParser):
-    """Escapes its errors, which quote what was typed or what a shell's * has put in."""
+    """Escapes control codes in its errors, which may quote file names that a shell's * expanded."""
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
 
 def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    """Parse the command line. Flags that a subcommand passes on are in `trainer_flags`."""
     parser = _Parser(
         "ringdance",
         description=_DESCRIPTION,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+        add_help=False,
     )
-    parser.add_argument("--version", action="version", version=f"ringdance {ringdance.__version__}")
+    add_help_flag(parser)
+    version = f"ringdance {ringdance.__version__}"
+    parser.add_argument(
+        "--version", action="version", version=version, help="Show the version and exit."
+    )
     add_subcommands(parser, "subcommand", _SUBCOMMANDS)
     options, others = parser.parse_known_args(arguments)
     if others and not hasattr(options.command, "TAKES_TRAINER_FLAGS"):
@@ -66,6 +74,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return the exit code."""
     options = parse_arguments(arguments)
     try:
         return _SUBCOMMANDS[options.subcommand].run(options)
@@ -81,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _as_message(error: Exception) -> RunError | None:
-    """Give an error's cause and remedy. None stands for a bug, whose traceback is of use."""
+    """Return an error with a cause and a remedy, or None for a bug, which needs its traceback."""
     if isinstance(error, RunError):
         return error
     known = explained(error)

@@ -1,10 +1,11 @@
-"""Time training on several numbers of ranks, and the input pipeline alone."""
+"""Measure the speed of training on several numbers of ranks, or of the data loader alone."""
 
 import argparse
 import importlib.util
 import io
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,36 +26,63 @@ EXAMPLES = """\
   ringdance bench photos --strategy zero --ranks 8,16 --launcher 'srun --mpi=pmix -n {ranks}'
   ringdance bench photos --workers 0,2,4,8
 
-DATA and all other flags are the trainer's. Without DATA, the images are synthetic."""
+DATA and all other flags mean the same as in training. Without DATA, the images are synthetic."""
 _NAMES_OF_DATA = {"data", "dataset", "train_dir", "resume"}
 
 
-def _counts(lowest: int) -> Any:
+def _counts(lowest: int) -> Callable[[str], list[int]]:
+    """Make the argparse type of a list of whole numbers, each at least `lowest`."""
+
     def counts(text: str) -> list[int]:
-        return [at_least(lowest)(part) for part in text.replace(",", " ").split() or [text]]
+        whole_number = at_least(lowest)
+        # Text without any item is passed on whole, to be reported as no number.
+        items = text.replace(",", " ").split() or [text]
+        return [whole_number(item) for item in items]
 
     return counts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `ringdance bench`."""
     parser.add_argument(
-        "--ranks", type=_counts(1), metavar="N,N", help="default: 1, unless --workers is given"
+        "--ranks",
+        type=_counts(1),
+        metavar="N,N",
+        help="The numbers of ranks to time training on, separated by commas. The default is 1, "
+        "unless --workers is given.",
     )
-    parser.add_argument("--workers", type=_counts(0), metavar="N,N", help="time the input alone")
-    parser.add_argument("--steps", type=at_least(1), default=20, metavar="N", help="default: 20")
     parser.add_argument(
-        "--launcher", help="horovodrun, mpirun, torchrun, or your own command with {ranks} in it"
+        "--workers",
+        type=_counts(0),
+        metavar="N,N",
+        help="Time the data loader alone, with each of these numbers of worker processes.",
+    )
+    parser.add_argument(
+        "--steps",
+        type=at_least(1),
+        default=20,
+        metavar="N",
+        help="The number of steps to time in each measurement, after a warm-up. The default is 20.",
+    )
+    parser.add_argument(
+        "--launcher",
+        help="The program that starts the ranks: horovodrun, mpirun, torchrun, or a command of "
+        "your own with {ranks} in it. The default is horovodrun if Horovod is installed, and "
+        "otherwise torchrun.",
     )
     add_output_arguments(parser, "the results, with a plot beside them", "bench.json")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Take the measurements, print and save the results, and return the exit code."""
     from ringdance.bench.results import collect, describe
 
     files = _result_files(options.out)
     flags = _trainer_flags(options.trainer_flags, files)
     check_together(files, options.overwrite)
-    counts = sorted(set(options.ranks or ([] if options.workers else [1])))
+    counts = sorted(set(options.ranks or ()))
+    if not counts and not options.workers:
+        counts = [1]
     launches = [launch_words(options.launcher, ranks) for ranks in counts]
     training, inputs, failure = [], [], None
     try:
@@ -80,7 +108,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _result_files(out: Path) -> list[Path]:
-    """Name the results and their plot."""
+    """Return the paths of the results and of their plot."""
     check_output(out, overwrite=True, suffixes=(".json",))
     return [out, out.with_suffix(".png")]
 
@@ -113,4 +141,6 @@ def _trainer_flags(words: list[str], outputs: list[Path]) -> list[str]:
     for file in outputs:
         refuse_inputs(file, flags["config"])
         refuse_training_data(file, typed)
-    return words if typed.keys() & _NAMES_OF_DATA else [*words, "--dataset", "synthetic"]
+    if typed.keys() & _NAMES_OF_DATA:
+        return words
+    return [*words, "--dataset", "synthetic"]

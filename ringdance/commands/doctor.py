@@ -1,6 +1,6 @@
-"""Show what is installed and what the machine has, with a remedy for each problem.
+"""Check the installation and the machine, and suggest a remedy for each problem.
 
-Under a launcher it also tests the ranks' hosts, devices and allreduce.
+Under a launcher such as horovodrun, it also tests the ranks' hosts, devices and allreduce.
 """
 
 import argparse
@@ -51,7 +51,7 @@ result = {"library": MPI.Get_library_version().splitlines()[0].split(",")[0].str
 
 
 def _probe(code: str) -> dict[str, Any] | str:
-    """The code's `result`, or the last line of its failure."""
+    """Run `code` in a new process, and return its `result` or the last line of its error."""
     command = [sys.executable, "-P", "-c", f"{code}\nimport json; print(json.dumps(result))"]
     try:
         probe = subprocess.run(
@@ -60,7 +60,8 @@ def _probe(code: str) -> dict[str, Any] | str:
     except subprocess.TimeoutExpired:
         return f"no answer in {_PROBE_TIMEOUT_SECONDS} s"
     if probe.returncode:
-        return (probe.stderr.strip().splitlines() or [f"exit code {probe.returncode}"])[-1]
+        lines = probe.stderr.strip().splitlines()
+        return lines[-1] if lines else f"exit code {probe.returncode}"
     return json.loads(probe.stdout.splitlines()[-1])
 
 
@@ -75,6 +76,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def devices(torch: dict[str, Any] | str, has_driver: bool) -> Finding:
+    """Describe the GPUs. `torch` is the result of `survey_gpus`, or the error that it gave."""
     if isinstance(torch, str):
         remedy = "torch and torchvision must match. Delete .venv and run scripts/install.sh."
         return Finding("devices", f"torch or torchvision does not load: {torch}", remedy)
@@ -87,20 +89,25 @@ def devices(torch: dict[str, Any] | str, has_driver: bool) -> Finding:
         return Finding("devices", f"{', '.join(torch['gpus'])} ({versions})")
     if not has_driver:
         return Finding("devices", "CPU, no GPU")
-    remedy = (
-        f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch['cuda']} or later."
-        if torch["cuda"]
-        else "This torch has no CUDA. Name a CUDA build in RINGDANCE_TORCH for scripts/install.sh."
-    )
+    if torch["cuda"]:
+        remedy = (
+            f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch['cuda']} or later."
+        )
+    else:
+        remedy = (
+            "This torch has no CUDA. Name a CUDA build in RINGDANCE_TORCH for scripts/install.sh."
+        )
     return Finding("devices", "an NVIDIA driver is installed, but torch sees no GPU", remedy)
 
 
 def horovod(built: dict[str, Any] | str, has_gpu: bool) -> Iterator[Finding]:
+    """Describe Horovod's build. `built` says which libraries it has, or is its import error."""
     if isinstance(built, str):
         yield Finding("controllers", f"Horovod does not load: {built}", _REBUILD)
         return
     names = [name for name in ("MPI", "Gloo") if built[name]]
-    yield Finding("controllers", ", ".join(names) or "none", _REBUILD if len(names) < 2 else "")
+    remedy = "" if built["MPI"] and built["Gloo"] else _REBUILD
+    yield Finding("controllers", ", ".join(names) or "none", remedy)
     if built["NCCL"]:
         yield Finding("NCCL", "built in")
     elif has_gpu:
@@ -112,22 +119,31 @@ def horovod(built: dict[str, Any] | str, has_gpu: bool) -> Iterator[Finding]:
 
 def _mpi(horovod_loads: bool) -> Iterator[Finding]:
     code = _HOROVOD_FIRST + _MPI_PROBE if horovod_loads else _MPI_PROBE
-    found, launcher = _probe(code), shutil.which("mpirun")
+    found = _probe(code)
+    launcher = shutil.which("mpirun")
     remedy = f"{_INSTALL} On a cluster, load its MPI module first."
     if isinstance(found, str):
         yield Finding("MPI", f"does not load: {found}", remedy)
     else:
         yield Finding("MPI", found["library"])
-    yield Finding("mpirun", launcher or "not on PATH", "" if launcher else remedy)
+    if launcher:
+        yield Finding("mpirun", launcher)
+    else:
+        yield Finding("mpirun", "not on PATH", remedy)
 
 
 def cores(allowed: int, total: int, quota: float) -> Finding:
-    state = f"{allowed} of {total} usable" + (f", quota {quota:g}" if quota < math.inf else "")
+    """Describe the usable CPU cores. Being pinned to one of several is a problem."""
+    state = f"{allowed} of {total} usable"
+    if quota < math.inf:
+        state += f", quota {quota:g}"
+    is_pinned = allowed == 1 and total > 1
     remedy = "This process is pinned. Give mpirun --bind-to none, or srun --cpus-per-task."
-    return Finding("cores", state, remedy if allowed == 1 < total else "")
+    return Finding("cores", state, remedy if is_pinned else "")
 
 
 def shared_memory(free_bytes: int) -> Finding:
+    """Describe the free space in /dev/shm. Too little for MPI and NCCL is a problem."""
     remedy = "MPI and NCCL need more. In a container, start it with --shm-size=8g."
     is_small = free_bytes < cpu.SMALL_SHARED_MEMORY_BYTES
     return Finding("shared memory", f"{free_bytes // 2**20:,} MiB free", remedy if is_small else "")
@@ -141,37 +157,47 @@ def _findings() -> Iterator[Finding]:
     yield from _mpi(horovod_loads=isinstance(built, dict))
     yield devices(torch, has_driver=shutil.which("nvidia-smi") is not None)
     yield cores(len(cpu.physical_cores(cpu.allowed_cpus())), cpu.core_count(), cpu.cgroup_quota())
-    if (free_bytes := cpu.free_shared_memory()) is not None:
+    free_bytes = cpu.free_shared_memory()
+    if free_bytes is not None:
         yield shared_memory(free_bytes)
 
 
 def _show(findings: Iterable[Finding]) -> int:
+    """Print the findings, and return the exit code."""
     problems = 0
     for subject, state, remedy in findings:
-        say(f"{'PROBLEM' if remedy else 'ok':<8} {subject:<14} {state}")
+        status = "PROBLEM" if remedy else "ok"
+        say(f"{status:<8} {subject:<14} {state}")
         if remedy:
             say(f"{'':<23} {remedy}")
             problems += 1
-    say(f"{problems} problem(s)." if problems else "No problem found.")
-    return 1 if problems else 0
+    if problems:
+        say(f"{problems} problem(s).")
+        return 1
+    say("No problem found.")
+    return 0
 
 
 def _on_ranks(group: "Group", share_gpu: bool) -> int:
     from ringdance.commands.cluster import cluster_findings
 
-    of_host = list(_findings()) if group.rank == 0 else []  # Before the ranks are pinned.
-    findings = [*of_host, *cluster_findings(group, share_gpu)]
-    return group.broadcast_object(_show(findings) if group.rank == 0 else None)
+    findings: list[Finding] = []
+    if group.rank == 0:
+        findings += _findings()  # These count the usable cores, so they come before the pinning.
+    findings += cluster_findings(group, share_gpu)
+    exit_code = _show(findings) if group.rank == 0 else None
+    return group.broadcast_object(exit_code)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `ringdance doctor`."""
     parser.add_argument(
-        "--share-gpu", action="store_true", help="under a launcher, let several ranks use one GPU"
+        "--share-gpu", action="store_true", help="Under a launcher, let several ranks use one GPU."
     )
 
 
 def run(_options: argparse.Namespace) -> int:
-    """Exits 1 if there is a problem."""
+    """Print the findings, and return the exit code: 1 if there is a problem, and otherwise 0."""
     if launcher_size() == 1:
         return _show(_findings())
     # Not at the top: alone, the doctor must run even where the trainer's packages are missing.

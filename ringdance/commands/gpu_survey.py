@@ -1,4 +1,4 @@
-"""What `ringdance doctor` learns of the GPUs, in a process of its own."""
+"""Surveys the GPUs for `ringdance doctor`, which runs this in a process of its own."""
 
 import contextlib
 from typing import Any
@@ -14,7 +14,7 @@ from ringdance.runtime.nvml import MismatchedDriver, find_driver
 
 
 def survey_gpus() -> dict[str, Any]:
-    """The GPUs that work, the versions of torch's CUDA and of the driver, and the first problem."""
+    """Return the working GPUs, the versions of CUDA and of the driver, and the first problem."""
     names, problem = [], unseen_gpus_problem()
     for index in range(usable_gpu_count()):
         own_problem = broken_gpu_problem(torch.device("cuda", index))

@@ -1,4 +1,4 @@
-"""Build Horovod for the torch in this environment, and check it on two ranks."""
+"""Build Horovod for the PyTorch in this environment, and test it on two ranks."""
 
 from ringdance.install.installer import add_arguments, run
 

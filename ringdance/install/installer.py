@@ -68,14 +68,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         choices=["auto", "cpu", "gpu"],
-        help="gpu builds with NCCL; auto does so where nvidia-smi shows a GPU. "
-        "Default: as before, else auto",
+        help="The device to build Horovod for. gpu builds it with NCCL, and auto does so if "
+        "nvidia-smi shows a GPU. The default is the previous choice, or else auto.",
     )
-    parser.add_argument("--rebuild", action="store_true", help="ignore the cached wheel")
+    parser.add_argument(
+        "--rebuild", action="store_true", help="Build Horovod again, even if a wheel is cached."
+    )
     parser.add_argument(
         "--no-system-packages",
         action="store_true",
-        help="never call the system's package manager: put missing programs into the environment",
+        help="Do not use the system's package manager. Install missing programs into the Python "
+        "environment instead.",
     )
 
 
