@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ringdance.data.images import ImageData
+from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
@@ -20,7 +21,7 @@ from ringdance.utils import chunks
 
 
 class MicroBatch(NamedTuple):
-    """What one forward pass takes: `inputs` (N x 3 x S x S) and `labels` (N)."""
+    """What one forward pass takes: `inputs` (N x C x H x W) and `labels` (N)."""
 
     inputs: Tensor
     labels: Tensor
@@ -70,7 +71,7 @@ class Batches:
     augmentation: Augmentation
     preprocess: Preprocessor
     val_batch_size: int
-    loader: Loader | None = None
+    loader: Loader | DatasetLoader | None = None
     mixing: Mixing = field(default_factory=Mixing)
     repeats: int = 1
     train_sizes: SizeSchedule | None = None

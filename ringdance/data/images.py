@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringdance.data.files.class_map import renumber
 from ringdance.parallel import Group
 
 
@@ -36,6 +37,9 @@ class Split:
     def with_labels(self, labels: NDArray[np.int32]) -> "Split":
         return Split(self.images, torch.from_numpy(labels).long())
 
+    def renumbered(self, old: list[str], new: list[str]) -> "Split":
+        return self.with_labels(renumber(self.labels, old, new))
+
 
 @dataclass(frozen=True)
 class ImageData:
@@ -53,9 +57,19 @@ class ImageData:
     notes: tuple[str, ...] = ()
     digest: str = ""
 
+    tensor_shape = None
+
     @property
     def image_size(self) -> int:
         return self.train.images.shape[1]
+
+    @property
+    def decoded_size(self) -> int:
+        return self.image_size
+
+    @property
+    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.mean, self.std
 
     def to(self, device: torch.device) -> Self:
         return replace(self, train=self.train.to(device), val=self.val.to(device))
@@ -63,7 +77,11 @@ class ImageData:
 
 def broadcast_data(data: ImageData | None, group: Group) -> ImageData:
     """Give every rank rank 0's data, so that only rank 0 needs the files."""
-    outline = group.broadcast_object(data and data.to(torch.device("meta")))
+    return fill_outline(data, group.broadcast_object(data and data.to(torch.device("meta"))), group)
+
+
+def fill_outline(data: ImageData | None, outline: ImageData, group: Group) -> ImageData:
+    """As `broadcast_data`, once all ranks have the `outline`: the data on the meta device."""
     if data is None:
         train, val = (
             Split(*(torch.empty_like(t, device="cpu") for t in (split.images, split.labels)))

@@ -28,6 +28,7 @@ class Draw(IntEnum):
     PACK = 10
     CUTOUT_ROW = 11
     CUTOUT_COLUMN = 12
+    FIXED_ITEM = 13
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

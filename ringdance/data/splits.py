@@ -1,18 +1,74 @@
-"""Changing a data set's splits and labels, whether its images are in memory or on disk."""
+"""What every source of data offers, and changing its splits and classes."""
 
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import Field, replace
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ringdance.data.files.class_map import renumber, used_classes
-from ringdance.data.files.file_list import FileData
-from ringdance.data.images import ImageData
+from ringdance.data.files.class_map import used_classes
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.utils import UserError
 
-Data = ImageData | FileData
+
+class Samples(Protocol):
+    """One split of the data."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def labels(self) -> Any:
+        """The class number of each sample, as an array or a tensor."""
+
+    def select(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the samples for which `keep` is true."""
+
+    def renumbered(self, old: list[str], new: list[str]) -> Self:
+        """Return the samples with the numbers that their classes `old` have among `new`."""
+
+
+class Data(Protocol):
+    """A run's data: `ImageData` in memory, `FileData` on disk, or a user's `DatasetData`.
+
+    Each is a frozen dataclass. Either split may be empty.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    @property
+    def name(self) -> str:
+        """What the setting `dataset` stores."""
+
+    @property
+    def classes(self) -> list[str]: ...
+
+    @property
+    def train(self) -> Samples: ...
+
+    @property
+    def val(self) -> Samples: ...
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the run's opening lines tell the user."""
+
+    @property
+    def digest(self) -> str:
+        """Tells other training samples from these. It is empty for data that never changes."""
+
+    @property
+    def decoded_size(self) -> int | None:
+        """The side of all images, if they are held in memory."""
+
+    @property
+    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The mean and the standard deviation of each channel, if they are known."""
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...] | None:
+        """The shape of all samples, if they are float tensors that need no preprocessing."""
+
+
 AnyData = TypeVar("AnyData", bound=Data)
 
 
@@ -33,18 +89,18 @@ def hold_out(data: AnyData, fraction: float, seed: int) -> AnyData:
     if not chosen.any():
         raise UserError(
             "No class has two images, so none can be held out for validation.\n"
-            "Add images, or name validation images with --val-dir."
+            "Add images, or name validation images with --val-dir (in Python, val=)."
         )
     note = f"{chosen.sum():,} images are held out for validation (--val-fraction {fraction:g})"
     splits = {"train": data.train.select(~chosen), "val": data.train.select(chosen)}
-    return replace(data, **splits, notes=(*data.notes, note))  # type: ignore[arg-type]
+    return replace(data, **splits, notes=(*data.notes, note))
 
 
 def validation_only(data: AnyData) -> AnyData:
     """Without training images. If there are no others, they are the ones to validate on."""
     val = data.val if len(data.val) else data.train
     nothing = data.train.select(np.zeros(len(data.train), bool))
-    return replace(data, train=nothing, val=val)  # type: ignore[arg-type]
+    return replace(data, train=nothing, val=val)
 
 
 def classes_with_images(data: Data) -> set[str]:
@@ -56,8 +112,5 @@ def with_classes(data: AnyData, classes: list[str]) -> AnyData:
     """Numbered by another map, which holds all of `classes_with_images`."""
     if classes == data.classes:
         return data
-    train, val = (
-        split.with_labels(renumber(split.labels, data.classes, classes))
-        for split in (data.train, data.val)
-    )
-    return replace(data, classes=classes, train=train, val=val)  # type: ignore[arg-type]
+    train, val = (split.renumbered(data.classes, classes) for split in (data.train, data.val))
+    return replace(data, classes=classes, train=train, val=val)

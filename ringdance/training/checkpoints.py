@@ -10,7 +10,6 @@ from torch import nn
 
 from ringdance import models
 from ringdance.data.batches import Batches
-from ringdance.data.images import ImageData
 from ringdance.parallel import Group, ShardedLogits
 from ringdance.runs.checkpoint_file import Checkpoint, portable
 from ringdance.runs.earlier_norms import count_converted_norms
@@ -156,7 +155,7 @@ class Checkpointer:
             data_digest=data.digest,
             run_id=self._plan.run_id,
             converted_norms=count_converted_norms(model),
-            decoded_size=data.image_size if isinstance(data, ImageData) else None,
+            decoded_size=data.decoded_size,
         )
 
     @torch.no_grad()

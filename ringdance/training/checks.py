@@ -4,12 +4,13 @@ import torch
 
 from ringdance import models
 from ringdance.config.settings import Invocation, Settings, flag
-from ringdance.data.images import ImageData
+from ringdance.data.readers.source import is_own_dataset
 from ringdance.data.splits import Data
 from ringdance.parallel import Group
 from ringdance.runs.initial_weights import model_errors
 from ringdance.training.combinations import check_combination
 from ringdance.training.memory_needs import refuse_oversized_synthetic_data
+from ringdance.training.own_data import check_dataset_settings
 from ringdance.training.run_data import source_of
 from ringdance.training.sharded_head import refuse_oversized_head
 from ringdance.utils import UserError
@@ -21,6 +22,9 @@ def check_settings(
     with model_errors():
         models.architecture(settings.arch)
     _check_input_settings(settings, call)
+    _check_augmentation(settings, call)
+    if is_own_dataset(settings.dataset):
+        check_dataset_settings(settings, call)
     # Before synthetic data makes a name for each of the classes.
     with model_errors():
         refuse_oversized_head(settings, group, device, will_train=not call.evaluate)
@@ -52,12 +56,14 @@ def _check_input_settings(settings: Settings, call: Invocation) -> None:
             f"--val-resize {settings.val_resize} leaves less than the {settings.image_size} pixels "
             "of --image-size to cut out.\nRaise the one, or lower the other."
         )
-    if (settings.start_size or 0) > (final := settings.train_size or settings.image_size):
+    final = settings.train_size or settings.image_size
+    smallest = settings.start_size or final
+    if smallest > final:
         raise UserError(
             f"--start-size {settings.start_size} is above the {final} pixels that images grow to.\n"
             "Lower it, or raise --train-size."
         )
-    if settings.cutout >= (smallest := settings.start_size or final):
+    if settings.cutout >= smallest:
         raise UserError(
             f"--cutout {settings.cutout} would erase whole images of {smallest} pixels.\nLower it."
         )
@@ -66,10 +72,6 @@ def _check_input_settings(settings: Settings, call: Invocation) -> None:
         raise UserError(
             f"--val-fraction and {other} each give validation images.\nKeep one of the two."
         )
-    if call.loader == "dali" and settings.trivial_augment and not call.evaluate:
-        raise UserError(
-            "--loader dali has no TrivialAugment.\nGive --no-trivial-augment or --loader standard."
-        )
     if call.preload and not source_of(settings, call).pack:
         raise UserError(
             "--preload copies a pack, and the data is none.\n"
@@ -77,14 +79,39 @@ def _check_input_settings(settings: Settings, call: Invocation) -> None:
         )
 
 
+def _check_augmentation(settings: Settings, call: Invocation) -> None:
+    if call.evaluate:
+        return
+    if call.loader == "dali" and settings.trivial_augment:
+        raise UserError(
+            "--loader dali has no TrivialAugment.\nGive --no-trivial-augment or --loader standard."
+        )
+    if call.loader == "dali" and settings.augment:
+        raise UserError(
+            "--loader dali cannot call your own augmentation.\n"
+            "Leave out --augment, or give --loader standard."
+        )
+    if settings.dataset == "synthetic" and settings.augment:
+        raise UserError(
+            "--dataset synthetic is noise that no loader touches, so --augment would have no "
+            "effect.\nLeave it out, or try it on --dataset demo."
+        )
+
+
 def check_fit(settings: Settings, data: Data) -> None:
+    """Raise `UserError` unless the settings can train on this data."""
+    if len(data.classes) < 2:
+        raise UserError(
+            "The data has a single class, so there is nothing to learn.\n"
+            "Check its labels, or the attribute `classes` of your Dataset."
+        )
     if settings.global_batch_size > len(data.train):
         raise UserError(
             f"The global batch of {settings.global_batch_size} is more than the {len(data.train)} "
             "training images, so an epoch would have no step.\n"
             f"Lower -b, or give --global-batch-size {len(data.train)} or less."
         )
-    size = data.image_size if isinstance(data, ImageData) else settings.image_size
+    size = data.decoded_size or settings.image_size
     if settings.crop_padding >= size:
         raise UserError(
             f"{flag('crop_padding')} {settings.crop_padding} can shift the whole image out of view."

@@ -1,22 +1,29 @@
 """From rank 0's data to each rank's batches: sharing it, and choosing how it is loaded."""
 
+import contextlib
+import math
 import os
 import socket
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data.batches import Batches
 from ringdance.data.files.file_list import FileData
-from ringdance.data.images import ImageData, broadcast_data
+from ringdance.data.images import ImageData, fill_outline
+from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Engine, Loader
 from ringdance.data.loaders.shared_batches import SharedBatches
 from ringdance.data.order import BatchPlan
+from ringdance.data.own.augmentation import OwnAugmentation
+from ringdance.data.own.dataset_data import DatasetData
 from ringdance.data.packs.manifest import read_manifest
 from ringdance.data.packs.preload import copy_folder, preload
 from ringdance.data.pixels.views import Rendering
+from ringdance.data.seeding import keeping_random_state
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
@@ -28,6 +35,7 @@ from ringdance.runtime.activities import PREPARING_DATA, during
 from ringdance.runtime.failures import fail_together, from_first_rank
 from ringdance.runtime.precision import weight_type
 from ringdance.training.memory_needs import refuse_oversized_batches
+from ringdance.training.own_data import share_datasets
 from ringdance.training.plan import RunPlan
 from ringdance.training.run_data import source_of
 from ringdance.utils import UserError, printable
@@ -40,18 +48,33 @@ _FILES_COMPARED = 8
 
 @during(PREPARING_DATA)
 def share_data(data: Data | None, settings: Settings, call: Invocation, group: Group) -> Data:
-    """Images in memory reach every rank. Of files, each rank gets the list and reads for itself."""
+    """Give every rank the data that rank 0 has. All ranks call it.
+
+    Images in memory travel whole. Of files, each rank gets the list and reads for itself. Of a
+    user's `Dataset`, each rank has its own.
+    """
     copy = _preload(settings, call, group) if call.preload and not call.dry_run else None
-    if not group.broadcast_object(isinstance(data, FileData)):
-        assert not isinstance(data, FileData)
-        return broadcast_data(data, group)
-    assert not isinstance(data, ImageData)
-    files: FileData = group.broadcast_object(data)
+    outline = group.broadcast_object(_outline(data))
+    if isinstance(outline, ImageData):
+        return fill_outline(cast(ImageData | None, data), outline, group)
+    if isinstance(outline, DatasetData):
+        source = source_of(settings, call)
+        return share_datasets(cast(DatasetData | None, data), outline, source, group)
+    files: FileData = outline
     if copy:
         train, val = (replace(split, root=str(copy)) for split in (files.train, files.val))
         files = replace(files, train=train, val=val)
     _compare_files(files, group)
     return files
+
+
+def _outline(data: Data | None) -> Data | None:
+    """The part of the data that is small enough to be pickled, and sure to allow it."""
+    if isinstance(data, ImageData):
+        return data.to(torch.device("meta"))
+    if isinstance(data, DatasetData):
+        return data.with_datasets_of(None)
+    return data
 
 
 def _preload(settings: Settings, call: Invocation, group: Group) -> Path:
@@ -81,6 +104,7 @@ def _compare_files(files: FileData, group: Group) -> None:
 
 
 def train_sizes(settings: Settings) -> SizeSchedule:
+    """Return the side of the training images over the run."""
     final = settings.train_size or settings.image_size
     growth = settings.growth_epochs or (0, 0.75 * settings.epochs)
     return SizeSchedule(settings.start_size or final, final, *growth)
@@ -90,34 +114,29 @@ def train_sizes(settings: Settings) -> SizeSchedule:
 def make_batches(
     start: RunPlan, data: Data, call: Invocation, group: Group, device: torch.device
 ) -> Batches:
-    settings, steps = start.resolved.settings, start.preprocessing
+    """Make this rank's batches, and start its loader's workers. All ranks call it."""
+    settings, steps = start.settings, start.preprocessing
     plan = BatchPlan(settings.global_batch_size, settings.batch_size, group.size)
-    sizes, loader = train_sizes(settings), None
     with fail_together(group):
         if not call.dry_run:  # That makes no batch, and may be a rehearsal on a smaller machine.
-            refuse_oversized_batches(settings, call, len(data.val), group, device)
-    uploader = Uploader(device)
-    rendering = Rendering(
-        steps.resize or steps.image_size,
-        steps.image_size,
-        steps.interpolation,
-        settings.min_crop_area,
-        settings.trivial_augment,
-        source_of(settings, call).decoding,
-    )
-    if isinstance(data, ImageData) and (data.name == "synthetic" or rendering.is_plain):
+            refuse_oversized_batches(
+                settings, call, len(data.val), group, device, data.tensor_shape
+            )
+        rendering = _rendering(start, call)
+    uploader, loader = Uploader(device), None
+    # --evaluate calls no augmentation, but must resize in the same way as the run's validation.
+    is_plain = rendering.is_plain and not settings.augment
+    if isinstance(data, ImageData) and (data.name == "synthetic" or is_plain):
         data = data.to(device)
     else:
-        share = 0 if call.evaluate else -(-plan.global_size // group.size)
-        shapes = [
-            (share, sizes.final),
-            (min(settings.val_batch_size, len(data.val)), rendering.crop),
-        ]
         workers = _worker_count(call.workers, group, device)
-        uses_dali = call.loader == "dali" and isinstance(data, FileData)
-        with fail_together(group):
-            engine = _engine(uses_dali, rendering, workers, shapes, device, uploader)
-        loader = Loader(data, rendering, engine, device, uploader)
+        # If another rank fails, this rank's workers must end too.
+        with contextlib.ExitStack() as on_failure:
+            with fail_together(group):
+                loader = _loader(data, rendering, workers, settings, call, group, device, uploader)
+                on_failure.callback(loader.close)
+                _try_augmentation(rendering, loader)
+            on_failure.pop_all()
     return Batches(
         data=data,
         plan=plan,
@@ -131,26 +150,60 @@ def make_batches(
             settings.erase_prob, settings.mixup_alpha, settings.cutmix_alpha, settings.cutout
         ),
         repeats=settings.repeats,
-        train_sizes=sizes,
+        train_sizes=train_sizes(settings),
         uploader=uploader,
     )
 
 
-def _engine(
-    uses_dali: bool,
+def _rendering(start: RunPlan, call: Invocation) -> Rendering:
+    settings, steps = start.settings, start.preprocessing
+    augment = None
+    if settings.augment and not call.evaluate:
+        augment = OwnAugmentation.named(settings.augment)
+    return Rendering(
+        resize=steps.resize or steps.image_size,
+        crop=steps.image_size,
+        interpolation=steps.interpolation,
+        min_crop_area=settings.min_crop_area,
+        trivial_augment=settings.trivial_augment,
+        decoding=source_of(settings, call).decoding,
+        augment=augment,
+    )
+
+
+def _loader(
+    data: Data,
     rendering: Rendering,
     workers: int,
-    shapes: list[tuple[int, int]],
+    settings: Settings,
+    call: Invocation,
+    group: Group,
     device: torch.device,
     uploader: Uploader,
-) -> Engine:
-    """`shapes` are the count and the side of the largest batches."""
-    if uses_dali:
+) -> Loader | DatasetLoader:
+    train_count = 0 if call.evaluate else math.ceil(settings.global_batch_size / group.size)
+    val_count = min(settings.val_batch_size, len(data.val))
+    largest_batches = [(train_count, train_sizes(settings).final), (val_count, rendering.crop)]
+    if isinstance(data, DatasetData):
+        dtype = weight_type(settings.precision)
+        return DatasetLoader(data, rendering, workers, largest_batches, dtype, device, uploader)
+    assert isinstance(data, ImageData | FileData)
+    engine: Engine
+    if call.loader == "dali" and isinstance(data, FileData):
         from ringdance.data.loaders.dali import DaliBatches
 
-        return DaliBatches(rendering, max(1, workers), max(count for count, _ in shapes), device)
-    batch_bytes = max(count * side * side * 3 for count, side in shapes)
-    return SharedBatches(rendering, workers, batch_bytes, device, uploader)
+        engine = DaliBatches(rendering, max(1, workers), max(train_count, val_count), device)
+    else:
+        batch_bytes = max(count * side * side * 3 for count, side in largest_batches)
+        engine = SharedBatches(rendering, workers, batch_bytes, device, uploader)
+    return Loader(data, rendering, engine, device, uploader)
+
+
+def _try_augmentation(rendering: Rendering, loader: Loader | DatasetLoader) -> None:
+    """Call a user's augmentation once, so that a faulty one fails before anything is written."""
+    if rendering.augment:
+        with keeping_random_state():
+            rendering.augment(loader.first_images(1)[0].cpu().numpy(), 0)
 
 
 def _worker_count(typed: int | None, group: Group, device: torch.device) -> int:

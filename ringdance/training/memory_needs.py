@@ -28,14 +28,20 @@ def refuse_oversized_synthetic_data(settings: Settings, call: Invocation, group:
 
 
 def refuse_oversized_batches(
-    settings: Settings, call: Invocation, val_count: int, group: Group, device: torch.device
+    settings: Settings,
+    call: Invocation,
+    val_count: int,
+    group: Group,
+    device: torch.device,
+    tensor_shape: tuple[int, ...] | None = None,
 ) -> None:
     """Raise `UserError` if the images of one batch do not fit, before any layer has seen them."""
     # Images are bytes on the host, and numbers on the device.
     value_bytes = weight_type(settings.precision).itemsize if device.type == "cpu" else 1
+    tensor_values = math.prod(tensor_shape) if tensor_shape else None
     count, side = min(settings.val_batch_size, val_count), settings.image_size
     require_memory(
-        count * 3 * side * side * value_bytes,
+        count * (tensor_values or 3 * side * side) * value_bytes,
         f"A validation batch of {count:,} images of {side} pixels",
         "Lower --val-batch-size or --image-size.",
     )
@@ -44,7 +50,7 @@ def refuse_oversized_batches(
     count = math.ceil(settings.global_batch_size * group.local_size / group.size)
     side = settings.train_size or settings.image_size
     require_memory(
-        count * 3 * side * side * value_bytes,
+        count * (tensor_values or 3 * side * side) * value_bytes,
         f"This host's {count:,} images of {side} pixels in each step",
         "Lower --global-batch-size, which is loaded at once, or --image-size and --train-size.",
     )

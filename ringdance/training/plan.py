@@ -14,13 +14,14 @@ from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings, pick
 from ringdance.data.files.file_list import FileList
-from ringdance.data.images import ImageData
+from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.readers.source import Source
 from ringdance.data.readers.sources import Found, find_data, load_data
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.disk.paths import real_path
 from ringdance.parallel import Group
+from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.console import wants_bar
 from ringdance.runs.head_files import StoredHead
@@ -29,6 +30,7 @@ from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import fastest_precision
+from ringdance.training import own_data
 from ringdance.training.checks import check_fit, check_settings
 from ringdance.training.head_state import take_out_head
 from ringdance.training.run_data import (
@@ -36,6 +38,7 @@ from ringdance.training.run_data import (
     as_stored,
     resumed_source,
     source_of,
+    with_replaced_dataset,
     with_validation,
     without_replaced_paths,
 )
@@ -134,6 +137,9 @@ def _begin(
     only_typed = Settings(**pick(typed, Settings))
     found = find_data(source_of(only_typed, call))
     hints = _hints(only_typed, found)
+    tensor_shape = found.datasets.tensor_shape if found.datasets else None
+    if tensor_shape:
+        typed = own_data.with_tensor_size(typed, tensor_shape)
     initial = read_initial_weights(resolve_new(typed, ranks, hints).settings, typed)
     if initial:
         hints = replace(hints, published=initial.published)
@@ -144,9 +150,17 @@ def _begin(
         )
     resolved = resolve_new(typed, ranks, hints)
     settings, source = resolved.settings, source_of(resolved.settings, call)
+    if tensor_shape:
+        settings = own_data.without_image_changes(settings, typed)
     check_settings(settings, call, group, device)  # Before what may be a long download.
-    data = _load(source, call, found)
+    default_classes = None
+    if found.datasets and "num_classes" in typed:
+        default_classes = numbered_classes(typed["num_classes"])
+    elif initial and call.evaluate:
+        default_classes = initial.weights.classes
+    data = _load(source, call, default_classes, found)
     data, fraction = with_validation(data, settings.val_fraction, settings.seed, call.evaluate)
+    data = own_data.checked(data, settings, fraction, call)
     notes: tuple[str, ...] = ()
     if initial:
         initial, data, note = match_classes(initial, data, call.evaluate)
@@ -168,26 +182,45 @@ def _resume(
 ) -> tuple[RunPlan, Data]:
     call, checkpoint = placement.call, placement.checkpoint or {}
     stored = _stored(checkpoint, placement.source)
-    stored = replace(stored, settings=without_replaced_paths(stored.settings, typed, call.evaluate))
+    steps = Preprocessing.from_description(checkpoint["preprocessing"])
+    stored = replace(stored, settings=_with_typed_data(stored.settings, steps, typed, call))
     if typed.get("precision") == "auto":
         typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
     resolved = resolve_resumed(stored, typed, ranks)
     settings = resolved.settings
     check_settings(settings, call, group, device)
-    data = _load(resumed_source(settings, call), call)
+    data = _load(resumed_source(settings, call), call, checkpoint["classes"])
     is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
+    is_other_data |= call.evaluate and isinstance(data, DatasetData) and not len(data.train)
     fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
-    data, _ = with_validation(data, fraction, settings.seed, call.evaluate)
+    data, fraction = with_validation(data, fraction, settings.seed, call.evaluate)
+    if steps.tensor_shape:
+        steps = own_data.tensor_preprocessing(settings, steps.tensor_shape)
+    own_data.check_same_inputs(data, steps, call.evaluate)
+    data = own_data.checked(data, settings, fraction, call)
     data = as_stored(data, checkpoint, call.evaluate)
     checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
     progress = Progress.from_state_dict(checkpoint["progress"])
     if not call.evaluate:
         progress = replace(progress, best_top1=placement.best_top1)
-    steps = Preprocessing.from_description(checkpoint["preprocessing"])
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
+
+
+def _with_typed_data(
+    stored: Settings, steps: Preprocessing, typed: Overrides, call: Invocation
+) -> Settings:
+    """Apply the changes to a run's data that `resolve_resumed` would refuse or leave half done."""
+    if call.evaluate:
+        stored = with_replaced_dataset(stored, typed)
+    if is_object_name(typed.get("dataset", "")):  # It may stand for a function of DATA.
+        stored = stored.model_copy(update={"data": None})
+    if steps.tensor_shape:  # These have no effect on training, so they may be given late.
+        described = {name: typed[name] for name in own_data.DESCRIBING_TRANSFORM if name in typed}
+        stored = stored.model_copy(update=described)
+    return without_replaced_paths(stored, typed, call.evaluate)
 
 
 def _lost_state_notes(
@@ -200,20 +233,24 @@ def _lost_state_notes(
     return (f"every rank starts from the mean of the {len(ranks)} saved ranks' weights",)
 
 
-def _load(source: Source, call: Invocation, found: Found | None = None) -> Data:
+def _load(
+    source: Source, call: Invocation, default_classes: list[str] | None, found: Found | None = None
+) -> Data:
     cores = cpu.usable_cpus() if call.workers is None else call.workers
-    return load_data(source, wants_bar(call.progress), found, cores)
+    return load_data(source, wants_bar(call.progress), found, cores, default_classes)
 
 
 def _hints(typed: Settings, found: Found) -> Hints:
     if found.small_size:
         return Hints("cifar", {"image_size": found.small_size})
     is_large_noise = typed.dataset == "synthetic" and models.stem_for(typed.image_size) == "large"
-    return Hints("imagenet" if found.files or is_large_noise else "cifar")
+    is_large = found.files or found.datasets or is_large_noise
+    return Hints("imagenet" if is_large else "cifar")
 
 
 def _stored(checkpoint: Checkpoint, source: Path | None) -> Resolved:
-    if unknown := checkpoint["settings"].keys() - Settings.model_fields.keys():
+    unknown = checkpoint["settings"].keys() - Settings.model_fields.keys()
+    if unknown:
         raise UserError(
             f"{source} has the setting {min(unknown)}, which this ringdance does not know.\n"
             "Update ringdance."
@@ -235,9 +272,9 @@ def _with_facts(
 
 
 def _preprocessing(settings: Settings, data: Data) -> Preprocessing:
-    mean, std = (
-        (data.mean, data.std) if isinstance(data, ImageData) else (IMAGENET_MEAN, IMAGENET_STD)
-    )
+    if data.tensor_shape:
+        return own_data.tensor_preprocessing(settings, data.tensor_shape)
+    mean, std = data.statistics or (IMAGENET_MEAN, IMAGENET_STD)
     return Preprocessing(
         settings.image_size,
         settings.mean or mean,

@@ -4,20 +4,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from ringdance.config.settings import Invocation, Overrides, Settings
+from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.pixels.decoding import Decoding
-from ringdance.data.readers.source import CIFAR, GENERATED, Source
+from ringdance.data.readers.source import CIFAR, GENERATED, Source, is_own_dataset
 from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
+from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
-from ringdance.utils import UserError, printable, some_of
+from ringdance.utils import UserError, printable, some_of, warn
 
 DEFAULT_VAL_FRACTION = 0.1
 PATHS = ("data", "train_dir", "val_dir", "val_labels")
 
 
 def source_of(settings: Settings, call: Invocation) -> Source:
-    path, train_dir, val_dir, val_labels = (
-        Path(text) if (text := getattr(settings, name)) else None for name in PATHS
-    )
+    """Describe where the settings say that the data is."""
+    texts = [getattr(settings, name) for name in PATHS]
+    path, train_dir, val_dir, val_labels = (Path(text) if text else None for text in texts)
     return Source(
         path=path,
         dataset=settings.dataset,
@@ -33,13 +35,31 @@ def source_of(settings: Settings, call: Invocation) -> Source:
         decoding=Decoding(settings.exif_rotation, settings.max_pixels),
         max_broken=settings.max_broken,
         may_download=not call.dry_run,
+        seed=settings.seed,
     )
 
 
 def resumed_source(settings: Settings, call: Invocation) -> Source:
     """Folders and CIFAR's own files can stand in for each other, since classes match by name."""
     source = source_of(settings, call)
-    return source if source.dataset in (*CIFAR, *GENERATED) else replace(source, dataset=None)
+    if source.dataset in (*CIFAR, *GENERATED) or is_own_dataset(source.dataset):
+        return source
+    return replace(source, dataset=None)
+
+
+def with_replaced_dataset(stored: Settings, typed: Overrides) -> Settings:
+    """To validate, a user's `Dataset` and any other data may take each other's place."""
+    wanted = typed.get("dataset", stored.dataset)
+    names_files = "val_dir" in typed or ("data" in typed and stored.data is None)
+    if "dataset" not in typed and is_own_dataset(stored.dataset) and names_files:
+        wanted = None
+    if wanted == stored.dataset or not any(map(is_own_dataset, (wanted, stored.dataset))):
+        return stored
+    changes: Overrides = dict.fromkeys(PATHS) | {"dataset": wanted}
+    # An object may come again as module:name. Then the digest tells whether the data is the same.
+    if not any(is_object_name(name or "") for name in (wanted, stored.dataset)):
+        changes["val_fraction"] = None
+    return stored.model_copy(update=changes)
 
 
 def without_replaced_paths(stored: Settings, typed: Overrides, evaluate: bool) -> Settings:
@@ -60,7 +80,8 @@ def with_validation(
     if not len(data.train) and (fraction or not evaluate):
         raise UserError(
             "The data has validation images alone.\n"
-            "Name the training images with --train-dir, or only validate, with --evaluate."
+            "Name the training images with --train-dir (in Python, as data), or only validate, "
+            "with --evaluate."
         )
     if fraction is None and not len(data.val):
         if evaluate:
@@ -70,15 +91,30 @@ def with_validation(
 
 
 def _unmatched(data: Data, classes: list[str], evaluate: bool) -> list[str]:
-    known = set(classes)
-    return sorted(classes_with_images(data) - known if evaluate else set(data.classes) ^ known)
+    if data.classes == classes:
+        return []
+    if evaluate:
+        return sorted(classes_with_images(data) - set(classes))
+    return sorted(set(data.classes) ^ set(classes))
+
+
+def _own_classes(data: Data, stored_digest: str | None) -> list[str]:
+    """A `Dataset` without names has taken the run's classes, but new labels may show others."""
+    if not isinstance(data, DatasetData) or data.has_names or data.digest == stored_digest:
+        return data.classes
+    class_count = max(int(survey.reader.labels().max()) for survey in data.surveys.present) + 1
+    return data.classes if class_count == len(data.classes) else numbered_classes(class_count)
 
 
 def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
     """`data` under the run's class map. To validate, a part of the run's classes is enough."""
     classes, train_count = checkpoint["classes"], checkpoint["progress"]["train_count"]
+    stored_digest = checkpoint.get("data_digest")
+    if not evaluate:
+        data = replace(data, classes=_own_classes(data, stored_digest))
     remedy = "Name the data that the run began with, or start a new run, with --weights RUN."
-    if data.classes != classes and (odd := _unmatched(data, classes, evaluate)):
+    odd = _unmatched(data, classes, evaluate)
+    if odd:
         cause = (
             f"The data's {len(data.classes)} classes ({some_of(data.classes, 12)}) are not the "
             f"run's {len(classes)} ({some_of(classes, 12)}): they differ in {some_of(odd)}."
@@ -89,8 +125,13 @@ def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
             f"The data has {len(data.train)} training images, and the run had {train_count}.\n"
             f"{remedy}"
         )
-    stored_digest = checkpoint.get("data_digest")
-    if not evaluate and stored_digest and data.digest != stored_digest:
+    is_changed = not evaluate and stored_digest and data.digest != stored_digest
+    if is_changed and isinstance(data, DatasetData):
+        warn(
+            "the training Dataset's labels or Subset indices are not those that the run began "
+            "with. If random_split draws them, seed it: otherwise validation images get trained on."
+        )
+    elif is_changed:
         note = "the training files' names or labels have changed, and with them the run's course"
         data = replace(data, notes=(*data.notes, note))
     return with_classes(data, classes)

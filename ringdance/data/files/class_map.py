@@ -42,9 +42,14 @@ def used_classes(labels: ArrayLike, classes: Sequence[str]) -> list[str]:
     return [classes[label] for label in np.flatnonzero(counts).tolist()]
 
 
+def numbers_under(old: Sequence[str], new: Sequence[str]) -> NDArray[np.int32]:
+    """The number that each of the classes `old` has among `new`, or -1 if it has none."""
+    numbers = {name: number for number, name in enumerate(new)}
+    return np.array([numbers.get(name, -1) for name in old], np.int32)
+
+
 def renumber(labels: ArrayLike, old: Sequence[str], new: Sequence[str]) -> NDArray[np.int32]:
     """`labels` under the map `new`, which must hold every class that they use."""
-    numbers = {name: number for number, name in enumerate(new)}
-    renumbered = np.array([numbers.get(name, -1) for name in old], np.int32)[np.asarray(labels)]
+    renumbered = numbers_under(old, new)[np.asarray(labels)]
     assert not (renumbered < 0).any()
     return renumbered

@@ -9,6 +9,7 @@ from typing import IO, BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ringdance.data.files.class_map import renumber
 from ringdance.data.pixels.decoding import BrokenImage, check_first_bytes
 from ringdance.disk import limits
 from ringdance.disk.reading import open_file, read_file, within_memory
@@ -101,6 +102,9 @@ class FileList:
     def with_labels(self, labels: ArrayLike) -> Self:
         return replace(self, labels=np.asarray(labels, np.int32))
 
+    def renumbered(self, old: list[str], new: list[str]) -> Self:
+        return self.with_labels(renumber(self.labels, old, new))
+
     def digest(self) -> str:
         """Of the names and labels, so it is the same for folders, a copy of them and their pack."""
         digest = hashlib.sha256(self.names.data)
@@ -118,6 +122,10 @@ class FileData:
     val: FileList
     notes: tuple[str, ...] = ()
     digest: str = ""
+
+    decoded_size = None
+    statistics = None
+    tensor_shape = None
 
 
 def _check_if_large(file: IO[bytes], size: int) -> None:

@@ -9,13 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringdance.data.files.file_list import FileList, Location
+from ringdance.data.files.file_list import FileData, FileList, Location
 from ringdance.data.images import ImageData, Split
-from ringdance.data.loaders.shared_batches import Request
+from ringdance.data.loaders.slots import Request
 from ringdance.data.order import Draw, Share, hashes_at, sample_integers
-from ringdance.data.pixels.decoding import BrokenImage, Pixels
+from ringdance.data.pixels.decoding import Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
-from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation
 from ringdance.data.uploads import Uploader
 from ringdance.utils import UserError, printable
@@ -41,7 +40,7 @@ class Loader:
 
     def __init__(
         self,
-        data: Data,
+        data: ImageData | FileData,
         rendering: Rendering,
         engine: Engine,
         device: torch.device,
@@ -110,18 +109,16 @@ class Loader:
         picks = sample_integers(broken.key or 0, 0, Draw.STAND_IN, _MOST_STAND_INS, len(split))
         for sample in picks.tolist():
             view = broken._replace(source=_sources(split)(sample))
-            try:
-                self._renderer.render(view, pixels)
-            except BrokenImage as error:
-                cause = self.broken[TRAINING][str(view.source)] = str(error)
-            else:
+            failures = self._renderer.render_all([view], pixels[None])
+            if not failures:
                 image.copy_(self._upload(pixels))
                 return sample
-        raise _nothing_readable(view, cause)
+            self.broken[TRAINING][str(view.source)] = failures[0]
+        raise _nothing_readable(view, failures[0])
 
     def _shifts(self, draws: NDArray[np.int64], size: int) -> Tensor:
         """In the pixels of images in memory, as without a loader. The mirror is already done."""
-        scale = size / self._data.image_size if isinstance(self._data, ImageData) else 1
+        scale = size / (self._data.decoded_size or size)
         shifts = np.rint(draws * [scale, scale, 0]).astype(np.int64).clip(1 - size, size - 1)
         return self._upload(shifts)
 

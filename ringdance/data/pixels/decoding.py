@@ -110,7 +110,7 @@ class Picture:
                 stored_width = image.width
                 drafted = image.draft(None, (image.width // factor, image.height // factor))
                 factor = round(stored_width / drafted[1][2]) if drafted else 1
-            image = _to_rgb(image)
+            image = to_rgb(image)
             return np.asarray(image if self._turn is None else image.transpose(self._turn)), factor
 
     def verify(self) -> None:
@@ -145,7 +145,8 @@ def _height_field(jpeg: bytes) -> int | None:
     return None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Convert an image of any mode. Deep values are scaled, and transparent pixels are white."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))
         brightest = values.max()

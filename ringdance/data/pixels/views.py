@@ -1,10 +1,11 @@
 """Rendering views of images into a batch of bytes. This is the work of a loader's workers."""
 
+import contextlib
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ringdance.data.pixels.crops import Box, centre_box, random_box
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture, Pixels
 from ringdance.data.pixels.resizing import Interpolation, decode_box, resize_box
 from ringdance.data.pixels.trivial_augment import trivial_augment
+from ringdance.data.seeding import keeping_random_state
 
 Failures = dict[int, str]
 """The cause, for each row whose image is broken."""
@@ -28,7 +30,10 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Rendering:
-    """Validation's box is the centre `crop` of the shorter side's `resize`."""
+    """Validation's box is the centre `crop` of the shorter side's `resize`.
+
+    `augment` is a user's function of a training view's pixels and key.
+    """
 
     resize: int
     crop: int
@@ -36,11 +41,12 @@ class Rendering:
     min_crop_area: float = 1.0
     trivial_augment: bool = False
     decoding: Decoding = field(default_factory=Decoding)
+    augment: Callable[[Pixels, int], Pixels] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether a square image is only resized, which a device does for a whole batch."""
-        is_augmented = self.min_crop_area < 1 or self.trivial_augment
+        is_augmented = self.min_crop_area < 1 or self.trivial_augment or self.augment
         return not is_augmented and (self.resize, self.interpolation) == (self.crop, "bilinear")
 
     def box(self, width: int, height: int, random: Random | None) -> Box:
@@ -68,17 +74,19 @@ class Renderer:
     def render_all(self, views: Sequence[View], images: Pixels) -> Failures:
         """Fill `images` (N x S x S x 3) with the views."""
         failures = {}
-        for row, view in enumerate(views):
-            try:
-                self.render(view, images[row])
-            except BrokenImage as cause:
-                failures[row] = str(cause)
+        with keeping_random_state() if self.rendering.augment else contextlib.nullcontext():
+            for row, view in enumerate(views):
+                try:
+                    self.render(view, images[row])
+                except BrokenImage as cause:
+                    failures[row] = str(cause)
         return failures
 
     def open(self, location: Location) -> Picture:
         return Picture(self._reader.read(location), self.rendering.decoding)
 
     def render(self, view: View, image: Pixels) -> None:
+        """Fill `image` with one view. A user's augmentation reseeds the global generators."""
         rendering, size = self.rendering, (len(image), len(image))
         random = None if view.key is None else Random(view.key)
         if isinstance(view.source, Location):
@@ -90,6 +98,11 @@ class Renderer:
             pixels = resize_box(view.source, box, size, rendering.interpolation)
         if random and rendering.trivial_augment:
             pixels = trivial_augment(pixels, random)
+        if view.key is not None and rendering.augment:
+            pixels = rendering.augment(pixels, view.key)
+            if pixels.shape[:2] != size:
+                box = centre_box(pixels.shape[1], pixels.shape[0], len(image), len(image))
+                pixels = resize_box(pixels, box, size, rendering.interpolation)
         if view.mirrored:
             for channel in range(3):  # Several times faster than reversing triples of bytes.
                 image[..., channel] = pixels[:, ::-1, channel]
@@ -100,7 +113,7 @@ class Renderer:
 class Chunk(NamedTuple):
     """Some rows of a batch, which begin at byte `offset` of the shared memory."""
 
-    views: list[View]
+    views: list[Any]
     size: int
     offset: int
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -24,13 +25,24 @@ _IMAGES_WORTH_A_WORKER = 5000
 
 def small_size(data: FileData, decoding: Decoding) -> int | None:
     """The side at which small images lose nothing, judged by a sample. None if they are large."""
-    renderer, shorter = Renderer(Rendering(1, 1, decoding=decoding)), []
-    for location in (data.train if len(data.train) else data.val).spread(_PROBES):
+    return size_if_small(_sampled_sides(data.train if len(data.train) else data.val, decoding))
+
+
+def _sampled_sides(files: FileList, decoding: Decoding) -> Iterator[tuple[int, int]]:
+    renderer = Renderer(Rendering(1, 1, decoding=decoding))
+    for location in files.spread(_PROBES):
         with contextlib.suppress(BrokenImage):
             picture = renderer.open(location)
-            if max(picture.width, picture.height) > LARGEST_SIDE:
-                return None
-            shorter.append(min(picture.width, picture.height))
+            yield picture.width, picture.height
+
+
+def size_if_small(images: Iterable[Sequence[int]]) -> int | None:
+    """As `small_size`, from the two sides of each of some images."""
+    shorter = []
+    for sides in images:
+        if max(sides) > LARGEST_SIDE:
+            return None
+        shorter.append(min(sides))
     return max(_SMALLEST_SIDE, *shorter) if shorter else None
 
 

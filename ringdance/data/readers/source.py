@@ -18,13 +18,19 @@ from ringdance.utils import UserError
 DEFAULT_FOLDER = Path("data")
 GENERATED = ("demo", "synthetic")
 CIFAR = ("cifar10", "cifar100")
+BUILT_IN = (*CIFAR, "imagenet", "folder", *GENERATED)
+
+
+def is_own_dataset(name: str | None) -> bool:
+    """Whether the setting `dataset` names a user's own `Dataset`."""
+    return name is not None and name not in BUILT_IN
 
 
 @dataclass(frozen=True)
 class Source:
     """`class_count`, `image_size` and `synthetic_count` shape synthetic data only.
 
-    With `val_only`, the training images may be left unread.
+    With `val_only`, the training images may be left unread. `seed` is for a user's `Dataset`.
     """
 
     path: Path | None = None
@@ -41,19 +47,25 @@ class Source:
     decoding: Decoding = field(default_factory=Decoding)
     max_broken: int | None = None
     may_download: bool = True
+    seed: int = 0
 
     @property
     def location(self) -> Path | None:
         """Where the files are looked for. None if there are none, or only the splits are named."""
         if self.dataset in GENERATED:
             return None
-        return self.path or (None if self.train_dir or self.val_dir else DEFAULT_FOLDER)
+        if self.path or self.train_dir or self.val_dir or is_own_dataset(self.dataset):
+            return self.path
+        return DEFAULT_FOLDER
 
     @property
     def pack(self) -> Path | None:
         path = self.location
-        path = path.parent if path and path.name == MANIFEST else path
-        return path if path and is_pack(path) else None
+        if path is None or is_own_dataset(self.dataset):
+            return None
+        if path.name == MANIFEST:
+            path = path.parent
+        return path if is_pack(path) else None
 
 
 @contextlib.contextmanager

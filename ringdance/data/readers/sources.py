@@ -1,17 +1,31 @@
-"""From what a user names (a path, a data set, or nothing) to data in memory or a file list."""
+"""From what a user names (a path, a data set, or nothing) to a run's data."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from ringdance.data.files.file_list import FileData
 from ringdance.data.images import ImageData
+from ringdance.data.own.dataset_data import dataset_data
+from ringdance.data.own.survey import Surveys, survey_datasets
 from ringdance.data.packs.parquet import find_parquet
 from ringdance.data.readers.cifar import read_cifar
 from ringdance.data.readers.cifar_layouts import find_copy
 from ringdance.data.readers.download import download, is_damaged_download
 from ringdance.data.readers.generated import demo_data, synthetic_data
-from ringdance.data.readers.small_images import fits_in_memory, into_memory, small_size
-from ringdance.data.readers.source import CIFAR, DEFAULT_FOLDER, Source, find_files, reading
+from ringdance.data.readers.small_images import (
+    fits_in_memory,
+    into_memory,
+    size_if_small,
+    small_size,
+)
+from ringdance.data.readers.source import (
+    CIFAR,
+    DEFAULT_FOLDER,
+    Source,
+    find_files,
+    is_own_dataset,
+    reading,
+)
 from ringdance.data.splits import Data
 from ringdance.utils import UserError
 
@@ -25,22 +39,38 @@ _ARCHIVES = {
 
 
 class Found(NamedTuple):
-    """What is known of the data before any is loaded. `small_size` is that of small `files`."""
+    """What is known of the data before it is loaded. `small_size` is that of small images."""
 
     files: FileData | None
     small_size: int | None = None
+    datasets: Surveys | None = None
 
 
 def find_data(source: Source) -> Found:
+    """List the image files, or find a user's `Dataset`s, and look at a few images."""
+    if is_own_dataset(source.dataset):
+        surveys = survey_datasets(source)
+        if surveys.tensor_shape:
+            return Found(None, size_if_small([surveys.tensor_shape[1:]]), surveys)
+        return Found(None, size_if_small(surveys.present[0].sides), surveys)
     files = find_files(source)
     return Found(files, small_size(files, source.decoding) if files else None)
 
 
 def load_data(
-    source: Source, show_bar: bool = False, found: Found | None = None, cores: int = 1
+    source: Source,
+    show_bar: bool = False,
+    found: Found | None = None,
+    cores: int = 1,
+    default_classes: list[str] | None = None,
 ) -> Data:
-    """Large images stay on disk. Small ones are decoded into memory, on `cores`."""
-    files, size = found or find_data(source)
+    """Make the data ready. Large images stay on disk, and small ones are decoded on `cores`.
+
+    `default_classes` are for a user's `Dataset` that names none.
+    """
+    files, size, datasets = found or find_data(source)
+    if datasets:
+        return dataset_data(datasets, default_classes)
     if files and size and fits_in_memory(files, size):
         return into_memory(files, size, source.decoding, source.max_broken, cores)
     if files:

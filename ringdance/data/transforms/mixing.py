@@ -63,15 +63,18 @@ class Mixing:
             share = random.betavariate(self.mixup_alpha, self.mixup_alpha)
             inputs.lerp_(inputs.roll(1, 0), 1 - share)
             return share
-        size = inputs.shape[-1]
-        half = int(
-            size * math.sqrt(1 - random.betavariate(self.cutmix_alpha, self.cutmix_alpha)) / 2
-        )
-        centres = (int(random.random() * size) for _ in range(2))
-        rows, columns = (slice(max(0, centre - half), centre + half) for centre in centres)
+        height, width = inputs.shape[-2:]
+        side_share = math.sqrt(1 - random.betavariate(self.cutmix_alpha, self.cutmix_alpha))
+        rows = _around_random_centre(height, side_share, random)
+        columns = _around_random_centre(width, side_share, random)
         patch = inputs[:, :, rows, columns]
         patch.copy_(patch.roll(1, 0))
-        return 1 - patch.shape[2] * patch.shape[3] / size**2
+        return 1 - patch.shape[2] * patch.shape[3] / (height * width)
+
+
+def _around_random_centre(size: int, share: float, random: Random) -> slice:
+    half, centre = int(size * share / 2), int(random.random() * size)
+    return slice(max(0, centre - half), centre + half)
 
 
 def erased_box(size: int, random: Random) -> tuple[slice, slice]:
