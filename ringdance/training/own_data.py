@@ -60,10 +60,9 @@ def with_tensor_size(typed: Overrides, tensor_shape: tuple[int, ...]) -> Overrid
 
 def without_image_changes(settings: Settings, typed: Overrides) -> Settings:
     """Drop what a recipe or published weights would do to images, for a run on float tensors."""
-    names = [
-        name for name in (*_CHANGING_IMAGES, *DESCRIBING_TRANSFORM, "tta") if name not in typed
-    ]
-    return settings.model_copy(update={n: Settings.model_fields[n].default for n in names})
+    untyped = {*_CHANGING_IMAGES, *DESCRIBING_TRANSFORM, "tta"} - typed.keys()
+    defaults = {name: Settings.model_fields[name].default for name in untyped}
+    return settings.model_copy(update=defaults)
 
 
 def checked(data: Data, settings: Settings, fraction: float | None, call: Invocation) -> Data:

@@ -12,6 +12,7 @@ import torch
 import ringdance
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches
+from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
 from ringdance.parallel import Group, ShardedLinear
@@ -85,8 +86,13 @@ def _head_line(head: ShardedLinear) -> str:
     )
 
 
-def _input_line(start: RunPlan, loader: Loader) -> str:
+def _input_line(start: RunPlan, loader: Loader | DatasetLoader) -> str:
     steps = start.preprocessing
+    if loader.tensor_shape:
+        return (
+            f"{loader.engine.description}; tensors of {' x '.join(map(str, loader.tensor_shape))} "
+            "go to the network as they are, with no resizing, flipping or normalisation"
+        )
     return (
         f"{loader.engine.description}; validation resizes to {steps.resize or steps.image_size} "
         f"({steps.interpolation}) and cuts out {steps.image_size}"

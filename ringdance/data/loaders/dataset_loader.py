@@ -37,6 +37,7 @@ class DatasetLoader:
         uploader: Uploader,
     ) -> None:
         self.broken: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
+        self.tensor_shape = data.tensor_shape
         self._data, self._val_size = data, rendering.crop
         self._device, self._uploader = device, uploader
         tensor_type = torch.empty(0, dtype=dtype).numpy().dtype

@@ -38,6 +38,8 @@ class Loader:
     split, the cause by file name.
     """
 
+    tensor_shape = None
+
     def __init__(
         self,
         data: ImageData | FileData,

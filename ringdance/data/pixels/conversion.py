@@ -32,12 +32,14 @@ def as_pixels(image: object) -> Pixels | None:
 
 
 def _of_bytes(values: Pixels, usually_channels_first: bool) -> Pixels | None:
+    if values.ndim not in (2, 3) or not values.size:
+        return None
     if values.ndim == 2:
-        values = values[:, :, None]
-    elif values.ndim == 3 and values.shape[0] in _CHANNEL_COUNTS:
-        if usually_channels_first or values.shape[2] not in _CHANNEL_COUNTS:
-            values = values.transpose(1, 2, 0)
-    if values.ndim != 3 or values.shape[2] not in _CHANNEL_COUNTS or not values.size:
+        return values[:, :, None].repeat(3, axis=2)
+    fits_first, fits_last = (values.shape[axis] in _CHANNEL_COUNTS for axis in (0, 2))
+    if fits_first and (usually_channels_first or not fits_last):
+        values = values.transpose(1, 2, 0)
+    elif not fits_last:
         return None
     if values.shape[2] == 1:
         return values.repeat(3, axis=2)
