@@ -66,7 +66,6 @@ def input_batches(
     trained: Trained, pictures: Pictures, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Inputs]:
     steps, small = trained.preprocessing, trained.decoded_size
-    steps.require_for_images()
     decoding = Decoding(steps.exif_rotation, trained.settings.max_pixels)
     final = Rendering(
         steps.resize or steps.image_size, steps.image_size, steps.interpolation, decoding=decoding

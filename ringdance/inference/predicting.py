@@ -68,6 +68,7 @@ def label(
     """By default in the run's validation batch and precision, so that it rounds as that did."""
     if top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
+    trained.preprocessing.require_for_images()
     trained.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
     batch_size = batch_size or fitting
