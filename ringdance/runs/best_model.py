@@ -1,8 +1,8 @@
-"""Which model a resumed run keeps as best.pt. Only rank 0 uses it.
+"""Decides which model a resumed run keeps as best.pt. Only rank 0 uses it.
 
-Mostly it is the best.pt that the run has. But that file may be missing or damaged, and for a run
-that branches from an earlier checkpoint it may come from steps that the branch never takes. Then
-the best validated model among the checkpoints stands in for it.
+Usually that is the run's own best.pt. But the file may be missing or damaged, and if the run
+branches from an earlier checkpoint, it may come from steps that the branch never takes. Then the
+best validated model among the checkpoints replaces it.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from ringdance.runs.checkpoint_file import Checkpoint, best_part, write_checkpoi
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import HeadFiles
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
-from ringdance.utils import UserError, warn
+from ringdance.utils import UserError, first_line, warn
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class _Candidate:
 
 
 class BestModel:
-    """The best model of a run that goes on from `resumed`, a checkpoint of the run `origin`.
+    """Finds the best model of a run that continues from `resumed`, a checkpoint of `origin`.
 
-    Making it only reads, and warns of what is lost. `top1` is its score, or None if there is no
-    such model. `write` puts it into the run's folder.
+    Making one only reads files, and warns if the best model is lost. `top1` is the accuracy of the
+    model that was found, or None if there is none. `write` puts it into the run's folder.
     """
 
     def __init__(self, resumed: OpenCheckpoint, origin: RunFolder | None, in_place: bool) -> None:
@@ -43,32 +43,34 @@ class BestModel:
         chosen = stored = self._stored_best(resumed, origin)
         recorded_top1 = resumed.content["progress"].get("best_top1")
         if recorded_top1 is not None and (stored is None or stored.top1 < recorded_top1):
-            candidates = [each for each in (stored, *self._stand_ins(resumed, origin)) if each]
+            found = [stored, *self._stand_ins(resumed, origin)]
+            candidates = [candidate for candidate in found if candidate is not None]
             chosen = max(candidates, key=lambda candidate: candidate.top1, default=None)
         self.top1 = chosen.top1 if chosen else None
         self._warn(chosen, recorded_top1)
-        is_there = in_place and chosen is stored
-        self._to_write = None if is_there else chosen
+        is_already_there = in_place and chosen is stored
+        self._to_write = None if is_already_there else chosen
 
     def write(self, folder: RunFolder) -> None:
-        """Make the model `folder`'s best.pt. An unfit file of that name is kept under another."""
+        """Save the model as `folder`'s best.pt. An unusable file of that name is renamed first."""
         with folder.writing():
             if self._set_aside_as:
                 set_aside(folder.best, self._set_aside_as)
-            if best := self._to_write:
+            best = self._to_write
+            if best:
                 if not self._in_place:
                     best.head_files.copy(best.content.get("head_files", ()), folder.path)
                 write_checkpoint(folder.best, best.content)
         self.close()
 
     def close(self) -> None:
-        """Let go of the weights and their files."""
+        """Release the weights, and close their files."""
         self._to_write, self._set_aside_as = None, ""
         for files in self._open_files:
             files.close()
 
     def _stored_best(self, resumed: OpenCheckpoint, origin: RunFolder | None) -> _Candidate | None:
-        """The origin's best.pt, if it is sound and belongs to this run. Else notes the problem."""
+        """Return the origin's best.pt if it is intact and of this run, or else note the problem."""
         if origin is None:
             self._problem = f"{resumed.path} comes without its run's best.pt"
             return None
@@ -89,7 +91,7 @@ class BestModel:
         except UserError as error:
             if is_fault_of_system(error):
                 raise
-            self._reject(str(error).partition("\n")[0].removesuffix("."), "damaged")
+            self._reject(first_line(error), "damaged")
             return None
         if stored is None:
             self._reject(f"{origin.best} holds no validated model", "other")
@@ -106,7 +108,7 @@ class BestModel:
     def _stand_ins(
         self, resumed: OpenCheckpoint, origin: RunFolder | None
     ) -> list[_Candidate | None]:
-        """The earliest first, since of equal scores the first is the best."""
+        """Return the checkpoints that could replace best.pt, the earliest first to win a tie."""
         found = []
         if origin and origin.previous != resumed.path:
             with contextlib.suppress(UserError):
@@ -137,7 +139,7 @@ class BestModel:
 
 
 def _candidate(opened: OpenCheckpoint) -> _Candidate | None:
-    """None within an epoch, where the weights are later than their score."""
+    """Return a checkpoint's model, or None within an epoch, where its score is out of date."""
     progress = opened.content["progress"]
     if progress["samples_in_epoch"] or not progress.get("val"):
         return None
@@ -147,6 +149,6 @@ def _candidate(opened: OpenCheckpoint) -> _Candidate | None:
 
 
 def _are_of_different_runs(first: OpenCheckpoint, second: OpenCheckpoint) -> bool:
-    """The earliest checkpoints have no id."""
+    """Return whether both checkpoints have a run ID and the IDs differ. Old ones have none."""
     ids = {opened.content.get("run_id") for opened in (first, second)}
     return len(ids - {None}) > 1

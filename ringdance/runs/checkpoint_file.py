@@ -1,4 +1,4 @@
-"""Reading and writing one checkpoint file. docs/checkpoint-format.md describes the format."""
+"""Reads and writes one checkpoint file. docs/checkpoint-format.md describes the format."""
 
 import pickle
 import zipfile
@@ -52,15 +52,17 @@ _TRAINING_KEYS = (
 
 
 class DamagedCheckpoint(UserError):
-    """The file is not as it was written. An earlier one may serve instead."""
+    """Says that a checkpoint is truncated or corrupt, so an earlier one may be used instead."""
 
 
 def portable(value: Any, copy: bool = False) -> Any:
-    """`value` with each tensor on the host and in plain layout, so that any machine loads it."""
+    """Return `value` with each tensor on the CPU and contiguous, so that any machine can load it.
+
+    Tuples become lists. With `copy`, no tensor shares its memory with the original.
+    """
     if isinstance(value, torch.Tensor):
-        return (
-            value.detach().to("cpu", memory_format=torch.contiguous_format, copy=copy).contiguous()
-        )
+        on_host = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=copy)
+        return on_host.contiguous()
     if isinstance(value, dict):
         return {key: portable(entry, copy) for key, entry in value.items()}
     if isinstance(value, list | tuple):
@@ -69,8 +71,12 @@ def portable(value: Any, copy: bool = False) -> Any:
 
 
 def best_part(content: Checkpoint) -> Checkpoint:
-    """What best.pt holds of a checkpoint. It shares the tensors, but not the dicts around them."""
-    best = cast(Checkpoint, {k: v for k, v in content.items() if k not in _TRAINING_KEYS})
+    """Return the part of a checkpoint that best.pt holds.
+
+    The result shares the tensors with `content`, but has its own dict of the model's weights.
+    """
+    sections = {name: section for name, section in content.items() if name not in _TRAINING_KEYS}
+    best = cast(Checkpoint, sections)
     best["model"] = dict(content["model"])
     model_files = [entry for entry in best.pop("head_files", ()) if entry["key"][0] == "model"]
     if model_files:
@@ -79,7 +85,10 @@ def best_part(content: Checkpoint) -> Checkpoint:
 
 
 def write_checkpoint(path: Path, content: Checkpoint, keep_old_as: Path | None = None) -> None:
-    """Raises OSError if the file cannot be written, and then leaves the old one in place."""
+    """Write a checkpoint atomically. The file that it replaces is kept as `keep_old_as`, if given.
+
+    If the write fails, it raises `OSError` and leaves the old file in place.
+    """
     with atomic_write(path, keep_old_as) as file:
         _save({"format_version": FORMAT_VERSION, **content}, file)
 
@@ -95,7 +104,10 @@ def _save(content: Checkpoint, file: BinaryIO) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """The file's content. It runs no code, and there is no retry that would."""
+    """Read a checkpoint and check its layout, without running any code from the file.
+
+    It raises `DamagedCheckpoint` for a corrupt file, and `UserError` for any other problem.
+    """
     try:
         with open_file(path) as file, within_memory(path):
             content = _load(file, path)
@@ -114,11 +126,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _load(file: BinaryIO, path: Path) -> Any:
-    """None if the file holds objects that only code could make."""
+    """Load the file, or return None if it holds objects that only code could make."""
     try:
         # torch.load itself does not notice changed bytes inside a tensor.
-        if member := open_zip(file, path).testzip():
-            raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        damaged_member = open_zip(file, path).testzip()
+        if damaged_member:
+            raise zipfile.BadZipFile(f"wrong checksum in {damaged_member}")
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

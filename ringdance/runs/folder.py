@@ -1,4 +1,4 @@
-"""A run's folder: finding it, owning it, and its newest sound checkpoint. Only rank 0 uses it."""
+"""Finds and locks a run's folder, and reads its newest intact checkpoint. Only rank 0 uses it."""
 
 import contextlib
 import itertools
@@ -19,24 +19,31 @@ RUNS_HOME = Path("checkpoints")
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
-    """One JSON document and a newline. NaN and infinity, which JSON lacks, become null."""
+    """Encode `value` as JSON and a newline. NaN and infinity, which JSON lacks, become null."""
 
     def finite(entry: Any) -> Any:
         if isinstance(entry, dict):
             return {key: finite(inner) for key, inner in entry.items()}
-        return None if isinstance(entry, float) and not math.isfinite(entry) else entry
+        if isinstance(entry, float) and not math.isfinite(entry):
+            return None
+        return entry
 
     return f"{json.dumps(finite(value), indent=indent)}\n".encode()
 
 
 class RunFolder:
+    """Names the files of the run in `path`, and locks, reads and writes that folder.
+
+    Making one touches nothing on disk, and the folder need not exist yet.
+    """
+
     is_staged = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.last, self.previous, self.best = (
-            path / f"{n}.pt" for n in ("last", "previous", "best")
-        )
+        self.last = path / "last.pt"
+        self.previous = path / "previous.pt"
+        self.best = path / "best.pt"
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
@@ -47,16 +54,19 @@ class RunFolder:
 
     @classmethod
     def newest(cls) -> "RunFolder | None":
-        runs = [run for run in map(cls, RUNS_HOME.glob("*")) if run.resumable_files]
+        """Return the run in checkpoints/ that was saved last, or None if there is none."""
+        folders = [cls(path) for path in RUNS_HOME.glob("*")]
+        runs = [run for run in folders if run.resumable_files]
         return max(runs, key=lambda run: run.resumable_files[0].stat().st_mtime_ns, default=None)
 
     @classmethod
     def make_new(cls, name: str) -> "RunFolder":
-        """Makes checkpoints/<name>[-N]. Jobs that start at once get different folders."""
+        """Create checkpoints/<name>[-N]. Jobs that start at the same time get different folders."""
         with cls(RUNS_HOME).writing(UserError):
             RUNS_HOME.mkdir(exist_ok=True)
             for number in itertools.count(1):
-                path = RUNS_HOME / (name if number == 1 else f"{name}-{number}")
+                suffix = f"-{number}" if number > 1 else ""
+                path = RUNS_HOME / f"{name}{suffix}"
                 with contextlib.suppress(FileExistsError):
                     path.mkdir()
                     break
@@ -64,11 +74,12 @@ class RunFolder:
 
     @property
     def resumable_files(self) -> list[Path]:
+        """Those of last.pt and previous.pt that exist, the newer one first."""
         return [file for file in (self.last, self.previous) if file.is_file()]
 
     @property
     def run_files(self) -> list[Path]:
-        """The files here that a new run would destroy."""
+        """The existing files here that a new run would replace."""
         files = [self.config, self.metrics, self.best, self.previous, self.last]
         if not self._summary_is_of_an_evaluation():
             files.append(self.summary)
@@ -76,11 +87,14 @@ class RunFolder:
 
     def _summary_is_of_an_evaluation(self) -> bool:
         """`--evaluate --out` leaves such a summary, and may be repeated in the same folder."""
-        summary = RunRecords.read(self.path).summary if self.summary.is_file() else {}
+        if not self.summary.is_file():
+            return False
+        summary = RunRecords.read(self.path).summary
         return summary.get("status") == "evaluated" and "format_version" in summary
 
     @contextlib.contextmanager
     def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
+        """Turn an `OSError` from the block into a `failure` that names this folder and a remedy."""
         try:
             yield
         except OSError as error:
@@ -91,7 +105,10 @@ class RunFolder:
             ) from error
 
     def lock(self) -> None:
-        """Make the folder if need be, and keep other jobs out until this process ends."""
+        """Create the folder if necessary, and keep other jobs out of it.
+
+        The lock lasts until `unlock`, or until this process ends.
+        """
         if self._lock:
             return
         with self.writing(UserError):
@@ -106,24 +123,26 @@ class RunFolder:
         self._lock = lock
 
     def unlock(self) -> None:
+        """Let other jobs use the folder again."""
         if self._lock:
             self._lock.close()
             self._lock = None
 
     def read_newest(self) -> Checkpoint:
-        """last.pt, or with a warning previous.pt."""
+        """Read last.pt, or warn and read previous.pt if last.pt is missing or damaged."""
         opened = self.open_newest()
         opened.head_files.close()
         return opened.content
 
     def open_newest(self) -> OpenCheckpoint:
-        """As `read_newest`, with the classifier's files open."""
+        """Read the same checkpoint as `read_newest`, and keep its classifier's files open."""
         problem = f"{self.last} is missing"
         try:
             if self.last.exists():
                 return open_checkpoint(self.last)
         except DamagedCheckpoint as damage:
-            problem, self._last_is_damaged = str(damage), True
+            problem = str(damage)
+            self._last_is_damaged = True
         try:
             if not self.previous.exists():
                 raise DamagedCheckpoint("there is no earlier checkpoint")
@@ -140,23 +159,27 @@ class RunFolder:
         return opened
 
     def set_damaged_aside(self) -> None:
-        """Otherwise the next save would keep the damaged file in place of the sound one."""
+        """Rename last.pt if reading it has shown that it is damaged.
+
+        Otherwise the next save would keep it as previous.pt, in place of the intact checkpoint.
+        """
         if self._last_is_damaged:
             set_aside(self.last, "damaged")
             self._last_is_damaged = False
 
     def best_top1(self) -> float | None:
+        """Return the validation top-1 accuracy in best.pt, or None if that cannot be read."""
         with contextlib.suppress(UserError):
             return read_checkpoint(self.best)["progress"]["val"]["top1"]
         return None
 
     def event_files(self) -> list[Path]:
-        """With any that a kill has left half written, which TensorBoard would read too."""
+        """Return the run's TensorBoard files, with any that a killed job has left half written."""
         patterns = ("events.out.tfevents.*.ringdance", ".events.out.tfevents.*.ringdance.partial")
         return [file for pattern in patterns for file in self.tensorboard.glob(pattern)]
 
     def own_files(self) -> list[Path]:
-        """All that a run has written here, apart from a large classifier's folders."""
+        """Return all files that a run has written here, apart from a large classifier's folders."""
         files = {self.summary, *self.event_files(), *self.run_files}
         return sorted(file for file in files if file.exists())
 
@@ -167,12 +190,13 @@ class RunFolder:
         remove_unused_folders(self.path)
 
     def write(self, file: Path, content: bytes) -> None:
+        """Replace `file` by `content` atomically."""
         with self.writing(), atomic_write(file) as output:
             output.write(content)
 
 
 class StagedRun(RunFolder):
-    """The hidden folder in `home` where a new run's first files wait until they are all whole."""
+    """Holds a new run's first files in a hidden folder of `home`, until all are complete."""
 
     is_staged = True
 
@@ -182,5 +206,6 @@ class StagedRun(RunFolder):
 
     @contextlib.contextmanager
     def writing(self, failure: type[RunError] = RunError) -> Iterator[None]:
+        """Report an `OSError` from the block as the `home` folder does."""
         with self._home.writing(failure):  # Errors name the folder that the user knows.
             yield

@@ -1,7 +1,8 @@
-"""A large classifier's tensors in files beside a checkpoint, by ranges of rows. For rank 0 alone.
+"""Stores a large classifier's tensors in files beside a checkpoint, by ranges of rows.
 
-Each save writes new folders before the checkpoint that names them, and deletes those that no
-checkpoint names after it. So replacing the checkpoint replaces the whole set at once.
+Each save writes new folders before the checkpoint that names them, and afterwards deletes those
+that no checkpoint names. So replacing the checkpoint replaces the whole set at once. Only rank 0
+uses this module.
 """
 
 import contextlib
@@ -27,20 +28,24 @@ from ringdance.utils import UserError, atomic_write
 Key = tuple[str, ...]
 """The path of a tensor in a checkpoint, such as ("optimizer", "fc.weight", "momentum_buffer")."""
 Entry = dict[str, Any]
+"""Describes one file by its tensor's `key`, its `rows`, its name `file`, `bytes` and `crc32`."""
 
 _FOLDER = re.compile(HEAD_FOLDER)
 
 
 class HeadWriter:
-    """`entries` go into the checkpoint as `head_files`."""
+    """Writes the classifier's files of a save. `entries` become the checkpoint's `head_files`."""
 
     def __init__(self, run: Path, step: int) -> None:
         self.entries: list[Entry] = []
         self._run, self._prefix = run, f"head-{step}-{secrets.token_hex(4)}"
 
     def write(self, key: Key, rows: range, values: Tensor) -> None:
-        # best.pt keeps the model's folder alone.
-        folder, name = f"{self._prefix}-{'model' if key[0] == 'model' else 'state'}", ".".join(key)
+        """Write these `rows` of the tensor `key` to a new file, and add it to `entries`."""
+        # The weights have a folder of their own, because best.pt keeps them and not the rest.
+        kind = "model" if key[0] == "model" else "state"
+        folder = f"{self._prefix}-{kind}"
+        name = ".".join(key)
         file = f"{folder}/{name}.{rows.start:09d}-{rows.stop:09d}.safetensors"
         content = safetensors.torch.save({name: values})
         (self._run / folder).mkdir(exist_ok=True)
@@ -51,9 +56,10 @@ class HeadWriter:
 
 
 class HeadFiles:
-    """The classifier's files below `run`. Those in `folders` are held open until `close`.
+    """Reads the classifier's files below `run`. Those in `folders` are held open until `close`.
 
-    A live run deletes a checkpoint's files two saves later, and an open file outlasts its name.
+    A run that is still training deletes a checkpoint's files two saves later, but an open file
+    stays readable.
     """
 
     def __init__(self, run: Path, folders: Iterable[Path] = ()) -> None:
@@ -67,10 +73,11 @@ class HeadFiles:
                         self._open[f"{folder.name}/{file.name}"] = file.open("rb")
 
     def holds(self, entries: Iterable[Entry]) -> bool:
-        """Whether all these files can be read."""
+        """Return whether all of these files are open or exist."""
         return all(self._size(entry) is not None for entry in entries)
 
     def check_sizes(self, entries: Iterable[Entry]) -> None:
+        """Raise a `UserError` if one of these files is missing or has the wrong size."""
         for entry in entries:
             size = self._size(entry)
             if size is None:
@@ -79,10 +86,11 @@ class HeadFiles:
                 raise self._damaged(entry, "is not of the size that was saved")
 
     def read(self, entry: Entry) -> bytes:
-        """The file's content, which has passed its checksum."""
+        """Return a file's content, after checking its size and its checksum."""
         self.check_sizes([entry])
         try:
-            if file := self._open.get(entry["file"]):
+            file = self._open.get(entry["file"])
+            if file:
                 file.seek(0)
                 content = file.read()
             else:
@@ -94,10 +102,12 @@ class HeadFiles:
         return content
 
     def verify(self, entries: Iterable[Entry]) -> None:
+        """Raise a `UserError` if one of these files is missing or damaged."""
         for entry in entries:
             self.read(entry)
 
     def copy(self, entries: Iterable[Entry], other_run: Path) -> None:
+        """Copy these files into the folder of another run."""
         for entry in entries:
             target = other_run / entry["file"]
             target.parent.mkdir(exist_ok=True)
@@ -105,12 +115,14 @@ class HeadFiles:
                 output.write(self.read(entry))
 
     def close(self) -> None:
+        """Close the files that are held open."""
         for file in self._open.values():
             file.close()
         self._open.clear()
 
     def _size(self, entry: Entry) -> int | None:
-        path, file = self._run / entry["file"], self._open.get(entry["file"])
+        path = self._run / entry["file"]
+        file = self._open.get(entry["file"])
         with contextlib.suppress(OSError):
             if file:
                 return os.fstat(file.fileno()).st_size
@@ -132,11 +144,12 @@ def _most_open_files() -> int:
     import resource
 
     # A resume holds the files of up to three checkpoints.
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft_limit // 4
 
 
 class StoredHead:
-    """A checkpoint's classifier: some tensors held whole, and others in files below `run`.
+    """Reads a checkpoint's classifier, whose tensors are `whole` or in files below `run`.
 
     `files` are those files, if they were opened with the checkpoint.
     """
@@ -148,18 +161,25 @@ class StoredHead:
         run: Path,
         files: HeadFiles | None = None,
     ) -> None:
-        self.whole, self._entries, self._files = whole, entries, files or HeadFiles(run)
-        self.keys = list(dict.fromkeys([*whole, *(tuple(entry["key"]) for entry in entries)]))
+        self.whole = whole
+        self._entries = entries
+        self._files = files or HeadFiles(run)
+        keys_in_files = [tuple(entry["key"]) for entry in entries]
+        # A tensor may have several files, and is listed once.
+        self.keys = list(dict.fromkeys([*whole, *keys_in_files]))
         self._files.check_sizes(entries)
 
     def rows(self, key: Key, rows: range) -> Tensor:
+        """Return these rows of the tensor `key`. Only the files that hold them are read."""
         if key in self.whole:
             return self.whole[key][rows.start : rows.stop]
         parts = []
         for entry in self._entries:
             start, stop = entry["rows"]
-            if tuple(entry["key"]) == key and start < rows.stop and rows.start < stop:
-                parts.append(self._read(entry)[max(0, rows.start - start) : rows.stop - start])
+            overlaps = start < rows.stop and rows.start < stop
+            if tuple(entry["key"]) == key and overlaps:
+                rows_in_file = slice(max(0, rows.start - start), rows.stop - start)
+                parts.append(self._read(entry)[rows_in_file])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _read(self, entry: Entry) -> Tensor:
@@ -168,11 +188,16 @@ class StoredHead:
 
 
 def head_folders(run: Path) -> list[Path]:
+    """Return all folders of classifier files in a run's folder."""
     return [folder for folder in run.glob("head-*") if _FOLDER.fullmatch(folder.name)]
 
 
 def folders_named_by(checkpoint: Path) -> list[Path]:
-    """By a search of its pickle, since unpickling millions of class names takes long."""
+    """Return the folders of classifier files that a checkpoint refers to.
+
+    It searches the pickle's bytes for their names, since unpickling millions of class names is
+    slow.
+    """
     folders = head_folders(checkpoint.parent)
     if not (folders and checkpoint.is_file()):
         return []
@@ -183,11 +208,16 @@ def folders_named_by(checkpoint: Path) -> list[Path]:
             pickles = list(map(archive.read, names))
     except DamagedArchive:
         return []
-    return [f for f in folders if any(f.name.encode() in content for content in pickles)]
+    return [
+        folder for folder in folders if any(folder.name.encode() in content for content in pickles)
+    ]
 
 
 def remove_unused_folders(run: Path) -> None:
-    """A user's own copies of a checkpoint in the run's folder keep their files too."""
+    """Delete the folders of classifier files that no checkpoint in the run's folder refers to.
+
+    A user's own copies of a checkpoint in that folder count too.
+    """
     checkpoints = [*run.glob("*.pt"), *run.glob("best.pt.other*"), *run.glob("best.pt.damaged*")]
     used = {folder for checkpoint in checkpoints for folder in folders_named_by(checkpoint)}
     for folder in set(head_folders(run)) - used:

@@ -1,4 +1,4 @@
-"""What --out and the resume flags mean together: what is read, and where the run is written."""
+"""Works out from --out and the resume flags what is read, and where the run is written."""
 
 import contextlib
 import os
@@ -21,28 +21,38 @@ from ringdance.utils import UserError
 
 
 def data_behind_resume(typed: Overrides) -> Overrides:
-    """In `--resume data`, the flag has swallowed DATA."""
-    path = Path(typed.get("resume") or "")
-    is_free = typed.get("resume") and "data" not in typed and os.path.exists(path)
-    if is_free and looks_like_data(path) and not _holds_a_run(RunFolder(path)):
+    """Read `--resume PATH` as `PATH --resume` if PATH holds data and no run.
+
+    The parser takes any word after --resume for its path, even where the user meant DATA.
+    """
+    if not typed.get("resume") or "data" in typed:
+        return typed
+    path = Path(typed["resume"])
+    if os.path.exists(path) and looks_like_data(path) and not _holds_a_run(RunFolder(path)):
         return typed | {"data": typed["resume"], "resume": ""}
     return typed
 
 
 def _holds_a_run(folder: RunFolder) -> bool:
-    """A summary.json alone may well be a data set's."""
+    """Return whether a run's files are here. A summary.json alone may belong to a data set."""
     return any(file != folder.summary for file in folder.run_files)
 
 
 class Placement:
-    """Where a call reads its checkpoint and writes its run. Only rank 0 has one.
+    """Decides which checkpoint a command resumes and where it writes its run. Rank 0 alone has one.
 
-    `look` reads and checks. `claim` locks the folder, and gives a new run a `staged` one for its
-    first files. `publish` is the first to change what the folder held. `release` ends it all.
+    Call its methods in this order. `look` reads and checks. `claim` locks the folder, and gives a
+    new run a staging folder for its first files. `publish` is the first to change what the folder
+    held. `release` unlocks it. `inputs` are other files that the command reads, and must not
+    replace.
 
-    `checkpoint` came from `source`, which belongs to the run `origin` unless it is a lone file.
-    `folder` is where this call writes; if none was named, `claim` makes one. `inputs` are other
-    files that the call reads, which it must not replace.
+    Attributes:
+        folder: Where the command writes. If the user named none, `claim` creates one.
+        source: The file or folder that is resumed or evaluated, if any.
+        origin: The run that `source` belongs to. It is None for a checkpoint outside any run.
+        checkpoint: The content of `source`.
+        head_files: The open files of its classifier, if that is too large for the checkpoint.
+        staged: The staging folder, between `claim` and `publish`.
     """
 
     def __init__(self, call: Invocation, inputs: Sequence[Path] = ()) -> None:
@@ -59,14 +69,16 @@ class Placement:
 
     @property
     def in_place(self) -> bool:
+        """Whether the command uses the folder of the run that it resumes."""
         return self.folder is not None and self.folder is self.origin
 
     @property
     def best_top1(self) -> float | None:
-        """The score of the best.pt that a resumed run goes on with."""
+        """The top-1 accuracy of the best.pt that a resumed run continues with, or None."""
         return self._best.top1 if self._best else None
 
     def look(self) -> None:
+        """Check the flags against what is on disk, and read the checkpoint to resume, if any."""
         try:
             self._look()
         except OSError as error:
@@ -80,7 +92,7 @@ class Placement:
         self.source = self._find_source()
         if self.source:
             self._find_origin(self.source)
-        # Before reading, since a live job would go on past what was read.
+        # Lock before reading, since a job that is still running would save newer checkpoints.
         if self.folder and self.folder.lock_file.exists() and not self.call.evaluate:
             self.folder.lock()
         self._refuse_replacing_inputs()
@@ -94,33 +106,37 @@ class Placement:
                 self._best = BestModel(opened, self.origin, self.in_place)
 
     def refuse_inside(self, data_folders: Iterable[Path]) -> None:
-        """Refuse an --out among the images. A run that already lies there may go on."""
+        """Raise a `UserError` if --out lies among the images, unless its run is being resumed."""
         if self.folder and not self.in_place:
             refuse_overlap(self.folder.path, data_folders, "Choose an --out outside the data.")
 
     def claim(self, default_name: str) -> RunFolder:
-        folder = self.folder = self.folder or RunFolder.make_new(default_name)
+        """Lock and return the output folder. Without --out, create one from `default_name`."""
+        if self.folder is None:
+            self.folder = RunFolder.make_new(default_name)
+        folder = self.folder
         folder.lock()
         with folder.writing(UserError):
             staging = Staging(folder.path)
-            staging.discard()  # What a killed job has left.
+            staging.discard()  # A killed job may have left one.
             self._refuse_occupied()  # Again: another job may have come and gone since.
             if not (self.in_place or self.call.evaluate):
                 self.staged = StagedRun(staging.begin(), folder)
         return folder
 
     def carry_over(self) -> None:
-        """Give a run that goes on in another folder its records and its best weights."""
+        """Copy the records and the best model of a run that is resumed in another folder."""
         if not (self.staged and self._best and self._position):
             return
         self._best.write(self.staged)
         if self.origin:
+            # An epoch's last step is logged with its validation, which the new run will repeat.
             is_logged = not self._position.epoch_is_trained
             records = records_until(self.origin, self._position.step, is_logged)
             self.staged.write(self.staged.metrics, b"".join(map(to_json, records)))
 
     def publish(self) -> None:
-        """Make the folder this call's: a staged run replaces the old, and a resumed one reopens."""
+        """Take over the folder: a staged run replaces the old one, or a resumed run is reopened."""
         folder = self.folder
         if folder is None:
             return
@@ -137,6 +153,7 @@ class Placement:
         self._close_files()
 
     def release(self) -> None:
+        """Close all files, discard a staged run that was not published, and unlock the folder."""
         self._close_files()
         if self.folder is None:
             return
@@ -209,7 +226,8 @@ class Placement:
             return Path(call.resume)
         if call.resume is None or call.auto_resume:
             return None
-        if run := out or RunFolder.newest():
+        run = out or RunFolder.newest()  # --resume was given without a path.
+        if run:
             return run.path
         raise UserError(
             f"There is nothing to resume: {RUNS_HOME.resolve()} holds no run.\n"
@@ -219,9 +237,9 @@ class Placement:
     def _find_origin(self, source: Path) -> None:
         origin = RunFolder(source.parent if source.is_file() else source)
         if source == origin.path and not origin.resumable_files:
-            hint = (
-                f" Validate its weights with -e -r {origin.best}." if origin.best.exists() else ""
-            )
+            hint = ""
+            if origin.best.exists():
+                hint = f" Validate its weights with -e -r {origin.best}."
             raise UserError(
                 f"There is nothing to resume: {source} holds no last.pt.\n"
                 f"Name another run, or start one without a resume flag.{hint}"
@@ -242,22 +260,22 @@ class Placement:
         return any(is_same(source, file) for file in (out.last, out.previous, out.best))
 
     def _find_origin_of_link(self, link: Path) -> None:
-        """A run's checkpoint under another name, such as latest.pt, still belongs to that run."""
+        """Find the run whose checkpoint `link` is under another name, such as latest.pt."""
         for run in (self.folder, RunFolder(real_path(link).parent), RunFolder(link.parent)):
-            for file in (run.last, run.previous, run.best) if run else ():
+            if run is None:
+                continue
+            for file in (run.last, run.previous, run.best):
                 if is_same(link, file):
                     self.origin, self.source = run, file
                     return
 
     def _read(self, source: Path) -> OpenCheckpoint:
         if self.origin and source in (self.origin.path, self.origin.last):
-            opened = self.origin.open_newest()
-        else:
-            try:
-                opened = open_checkpoint(source)
-            except DamagedCheckpoint as damage:
-                raise UserError(f"{damage}.\nName a run's folder or a whole file.") from damage
-        return opened
+            return self.origin.open_newest()
+        try:
+            return open_checkpoint(source)
+        except DamagedCheckpoint as damage:
+            raise UserError(f"{damage}.\nName a run's folder or a whole file.") from damage
 
     def _refuse_unresumable(self, opened: OpenCheckpoint) -> None:
         if "optimizer" not in opened.content:
