@@ -70,7 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "your own with {ranks} in it. The default is horovodrun if Horovod is installed, and "
         "otherwise torchrun.",
     )
-    add_output_arguments(parser, "the results, with a plot beside them", "bench.json")
+    add_output_arguments(
+        parser, "Write the results to this file, and a plot beside it.", "bench.json"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

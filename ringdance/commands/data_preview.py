@@ -17,7 +17,7 @@ _KINDS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_output_arguments(parser, "the picture", "preview.png")
+    add_output_arguments(parser, "Write the picture to this file.", "preview.png")
     parser.add_argument(
         "--count", type=at_least(1, 1024), default=36, metavar="N", help="default: 36"
     )

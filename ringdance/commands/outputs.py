@@ -30,11 +30,11 @@ _ADDED_BYTES = len("..partial")
 def add_output_arguments(
     parser: argparse.ArgumentParser, about: str, default: str | None = None, required: bool = False
 ) -> None:
-    about += f"; default: {default}" if default else ""
+    about += f" The default is {default}." if default else ""
     parser.add_argument(
         "-o", "--out", type=path, default=default, required=required, metavar="FILE", help=about
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    parser.add_argument("--overwrite", action="store_true", help="Replace that file if it exists.")
 
 
 def check_output(file: Path, overwrite: bool, suffixes: tuple[str, ...] = ()) -> None:

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="A run's folder or checkpoint. Runs that differ only in their seed are averaged.",
     )
-    add_output_arguments(parser, "the page", "report.html")
+    add_output_arguments(parser, "Write the page to this file.", "report.html")
     parser.add_argument(
         "--curves-only",
         action="store_true",
