@@ -60,7 +60,7 @@ def share_data(data: Data | None, settings: Settings, call: Invocation, group: G
     if isinstance(outline, DatasetData):
         source = source_of(settings, call)
         return share_datasets(cast(DatasetData | None, data), outline, source, group)
-    files: FileData = outline
+    files = cast(FileData, outline)
     if copy:
         train, val = (replace(split, root=str(copy)) for split in (files.train, files.val))
         files = replace(files, train=train, val=val)
