@@ -101,7 +101,8 @@ def architecture(name: str) -> Architecture:
 
 
 def _unknown(name: str, known: list[str], command: str) -> ModelError:
-    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=_CLOSE_ENOUGH)
+    untagged = name.lower().partition(".")[0]  # timm's names may end in a tag of weights.
+    nearest = difflib.get_close_matches(untagged, known, n=1, cutoff=_CLOSE_ENOUGH)
     suggestion = f" Did you mean {nearest[0]}?" if nearest else ""
     shown = repr(name)[1:-1]  # With escapes for line ends.
     return ModelError(f"There is no network {shown}.{suggestion}\n`{command}` lists the names.")

@@ -67,7 +67,7 @@ IMAGE_TAR_MEMBERS = Limit(
 )
 
 # Labels
-LABEL_TABLE = Limit("a table of labels", 4 * GIB, "bytes", "Name the table with --val-labels.")
+LABEL_TABLE = Limit("a table of labels", 4 * GIB, "bytes", _WRONG_FILE)
 DEVKIT_FILE = Limit("meta.bin or a file of ImageNet's devkit", 64 * MIB, "bytes", _WRONG_FILE)
 
 # CIFAR, packs and archives

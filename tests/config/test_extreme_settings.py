@@ -262,7 +262,7 @@ def test_a_refusal_names_the_flag_the_value_and_the_range(call, flags, phrases):
 @pytest.mark.parametrize("key", ["epochs", "peak_lr", "time_limit", "arch"])
 def test_a_huge_number_in_a_file_is_refused(call, key, value):
     Path("huge.toml").write_text(f"{key} = {value}")
-    assert len(call("--config huge.toml").refused(f"{key} in huge.toml").err) < 500
+    assert len(call("--config huge.toml").refused("huge.toml", "100 digits").err) < 500
 
 
 @pytest.mark.slow

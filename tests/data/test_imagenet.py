@@ -126,6 +126,23 @@ def test_a_row_number_is_never_taken_for_a_numbered_class(call):
     call("own --val-labels labels.csv").refused("0.jpg is both 0 and 1", "other columns")
 
 
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("", "no row for that image"),
+        ("a.jpg,\n", "nothing but the name"),
+        ("a.jpg,CAT\n", "has CAT, and no training class has such a name. Did you mean cat?"),
+        ("a.jpg,dogs\n", "Did you mean dog?"),
+    ],
+)
+def test_an_image_without_a_class_is_named_with_the_cause(call, table, cause):
+    write_classes("own/train", 2, ["cat", "dog"])
+    Path("own/val").mkdir()
+    picture(0).save("own/val/a.jpg")
+    Path("labels.csv").write_text(table)
+    call("own --val-labels labels.csv").refused("a.jpg", cause)
+
+
 def test_missing_and_damaged_labels(call, flat):
     def refused(*phrases):
         call(flat, TINY).refused(*phrases)

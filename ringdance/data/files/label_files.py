@@ -13,7 +13,7 @@ from ringdance.disk import limits
 from ringdance.disk.archives import DamagedArchive, open_zip, read_members
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import open_file, read_file, within_memory
-from ringdance.utils import UserError, decode_text, printable
+from ringdance.utils import UserError, decode_text, did_you_mean, printable, some_of
 
 _DEVKIT = "ILSVRC2012_devkit_t12"
 # Within one folder, the first that exists is taken.
@@ -28,6 +28,7 @@ _GROUND_TRUTH = "validation_ground_truth.txt"
 _SYNSET_FILES = ("meta.mat", "meta_clsloc.mat")
 # What spreadsheets on Windows write. Latin-1 also takes the five bytes that cp1252 lacks.
 _CODE_PAGES = ("cp1252", "latin_1")
+_LONGEST_CELL_SHOWN = 80
 
 Lookup = Callable[[str], str | None]
 """From an image's `_key` to its class."""
@@ -49,21 +50,39 @@ def read_labels(path: Path, names: Sequence[str], classes: Collection[str]) -> l
     """The class of each of the files `names`. A table may use `classes`, or wnids."""
     keys = list(map(_key, names))
     lookup: Lookup
+    rows_without_class: dict[str, list[str]] = {}
     if path.is_dir() or path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         lookup = _by_number(_devkit_wnids(path))
     elif path.suffix.lower() == ".bin":
         lookup = _by_number(_meta_bin_wnids(path))
     else:
         with within_memory(path):
-            lookup = _table(path, set(keys), set(classes)).get
+            table, rows_without_class = _table(path, set(keys), set(classes))
+        lookup = table.get
     labels = list(map(lookup, keys))
-    if missing := [name for name, label in zip(names, labels, strict=True) if label is None]:
+    missing = [name for name, label in zip(names, labels, strict=True) if label is None]
+    if missing:
+        cause = _why_unlabelled(rows_without_class.get(_key(missing[0])), classes)
         raise UserError(
             f"{path} gives no known class for {len(missing):,} of the {len(names):,} validation "
-            f"images, such as {printable(missing[0])}.\n"
-            "Restore that file, name another with --val-labels, or move those images elsewhere."
+            f"images, such as {printable(missing[0])}: {cause}\n"
+            "Correct the labels, name others with --val-labels, or move those images elsewhere."
         )
     return [label for label in labels if label is not None]
+
+
+def _why_unlabelled(other_cells: list[str] | None, classes: Collection[str]) -> str:
+    """`other_cells` are those beside the image's name in its row, or None if it has no row."""
+    if other_cells is None:
+        return "it has no row for that image."
+    if not other_cells:
+        return "its row has nothing but the name."
+    cells = [printable(cell[:_LONGEST_CELL_SHOWN]) for cell in other_cells]
+    by_lower_case = {name.lower(): name for name in classes}
+    suggestion = did_you_mean(cells[0], classes)
+    if cells[0].lower() in by_lower_case:
+        suggestion = f" Did you mean {by_lower_case[cells[0].lower()]}?"
+    return f"its row has {some_of(cells)}, and no training class has such a name.{suggestion}"
 
 
 def _key(name: str) -> str:
@@ -105,9 +124,15 @@ def _rows(path: Path, content: bytes) -> Iterator[list[str]]:
         raise _damaged(path, "it is not a table of text") from error
 
 
-def _table(path: Path, keys: Collection[str], classes: Collection[str]) -> dict[str, str]:
-    """Rows are recognised by their content, so headers and the order of columns do not matter."""
+def _table(
+    path: Path, keys: Collection[str], classes: Collection[str]
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Each image's class, and the other cells of the rows that have none.
+
+    Rows are recognised by their content, so headers and the order of columns do not matter.
+    """
     labels: dict[str, str] = {}
+    rows_without_class: dict[str, list[str]] = {}
     for cells in _rows(path, read_file(path, limits.LABEL_TABLE, allow_pipe=True)):
         # Where files and classes are both numbers, only an extension tells them apart.
         names = list(filter(is_image_name, cells)) or cells
@@ -115,13 +140,15 @@ def _table(path: Path, keys: Collection[str], classes: Collection[str]) -> dict[
             continue
         cells.remove(name)
         found = [label for cell in cells if (label := _label(cell, classes))]
+        if not found:
+            rows_without_class[_key(name)] = cells
         for label in found or (cells if len(cells) == 1 and not classes else ()):
             if labels.setdefault(_key(name), label) != label:
                 raise UserError(
                     f"In {path}, {name} is both {labels[_key(name)]} and {label}.\n"
                     "Give each image one row, and remove other columns that could be a class."
                 )
-    return labels
+    return labels, rows_without_class
 
 
 def _label(cell: str, classes: Collection[str]) -> str | None:
