@@ -89,9 +89,21 @@ class Gossip:
         return all(group.sums_by_nccl(device) for group in groups)
 
     @torch.no_grad()
-    def step(self, *optimizers: torch.optim.Optimizer) -> None:
-        """With no optimizer it only mixes: the peers need this rank even if it skips its step."""
-        if self._mixes_first:
+    def step(self, *optimizers: torch.optim.Optimizer, by_bucket: bool = True) -> None:
+        """Mix the weights with the peers', and take the optimizers' step.
+
+        With no optimizer it only mixes: the peers need this rank even if it skips its step.
+        Without `by_bucket`, each optimizer is called only once, as one that counts its calls needs.
+        """
+        if self._mixes_first and not by_bucket:
+            self.start()
+            for exchange in self._exchanges:
+                self._mix(exchange)
+            for optimizer in optimizers:
+                optimizer.step()
+            for exchange in self._exchanges:
+                self._send(exchange, self.steps_taken + 1)
+        elif self._mixes_first:
             self.start()
             # Bucket by bucket, so that the link is busy during the optimizers' work too.
             for exchange in self._exchanges:

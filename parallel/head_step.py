@@ -49,11 +49,13 @@ def _blocks(shard: Shard, passes: Sequence[HeadPass], scale: float) -> Iterator[
 
 @torch.no_grad()
 def gradient_norm(shard: Shard, passes: Sequence[HeadPass], exact: bool) -> float:
+    """Return the norm of the classifier's gradient, or if not `exact`, a cheap bound on it."""
     layout, gram = shard.layout, None
     square = shard.weight.new_zeros(1, dtype=torch.float64)
     if not exact:
         square += sum(one.bound() for one in passes)
-    for _, left, right, of_bias in _blocks(shard, passes, 1.0) if exact and passes else ():
+    blocks = _blocks(shard, passes, 1.0) if exact and passes else ()
+    for _, left, right, of_bias in blocks:
         if right is not None and len(right) < right.shape[1]:
             gram = right @ right.T if gram is None else gram
             square += (left.T @ left).double().mul_(gram).sum().clamp(min=0)
@@ -72,7 +74,7 @@ def step(
     optimizer: torch.optim.Optimizer,
     scale: float,
 ) -> None:
-    """`parameters` are the weight and, if there is one, the bias."""
+    """Take the optimizer's step on `parameters`, the weight and, if there is one, the bias."""
     if not passes:
         return
     weight, *bias = (_Updater(optimizer, parameter) for parameter in parameters)
@@ -91,6 +93,12 @@ def step(
             updater.update(shard.rows(rows), of_bias)
 
 
+def can_step(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Whether `step` can update a sharded classifier that is in this group of the optimizer."""
+    is_known = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
+    return is_known and not any(group.get(key) for key in ("dampening", "amsgrad", "maximize"))
+
+
 class _Updater:
     """One step of torch's own fused SGD or Adam on a parameter, taken some rows at a time."""
 
@@ -100,13 +108,16 @@ class _Updater:
         self._is_adam = isinstance(optimizer, torch.optim.Adam)
         if not self._group:
             raise ValueError("the optimizer lacks the sharded layer's parameters")
-        is_known = self._is_adam or isinstance(optimizer, torch.optim.SGD)
-        if not is_known or any(map(self._group.get, ("dampening", "amsgrad", "maximize"))):
+        if not can_step(optimizer, self._group):
             raise TypeError("a sharded layer takes SGD without dampening, Adam or AdamW")
         state = optimizer.state[parameter]
-        names = ["exp_avg", "exp_avg_sq"] if self._is_adam else ["momentum_buffer"]
+        names = []
+        if self._is_adam:
+            names = ["exp_avg", "exp_avg_sq"]
+        elif self._group["momentum"]:
+            names = ["momentum_buffer"]
         self._tensors = [parameter.detach()]
-        for name in names if self._is_adam or self._group["momentum"] else []:
+        for name in names:
             if state.get(name) is None:
                 state[name] = torch.zeros_like(parameter)
             self._tensors.append(state[name])

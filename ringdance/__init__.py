@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ringdance.registry import register_model as register_model
     from ringdance.registry import register_optimizer as register_optimizer
     from ringdance.registry import register_strategy as register_strategy
+    from ringdance.registry.optimizer_spec import OptimizerSpec as OptimizerSpec
+    from ringdance.strategies.base import Strategy as Strategy
     from ringdance.training.callbacks import Callback as Callback
     from ringdance.training.callbacks import RunState as RunState
     from ringdance.training.metrics import Metric as Metric
@@ -38,6 +40,8 @@ _HOMES = {
     "Callback": "ringdance.training.callbacks",
     "RunState": "ringdance.training.callbacks",
     "Metric": "ringdance.training.metrics",
+    "OptimizerSpec": "ringdance.registry.optimizer_spec",
+    "Strategy": "ringdance.strategies.base",
     "register_augmentation": "ringdance.registry",
     "register_callback": "ringdance.registry",
     "register_dataset": "ringdance.registry",

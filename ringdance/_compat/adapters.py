@@ -21,6 +21,7 @@ from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
 from ringdance.runtime.stop import StopController
 from ringdance.strategies import Setup, Strategy, choose_strategy
+from ringdance.strategies.outline import Array, state_outline
 from ringdance.training import job as jobs
 from ringdance.training.checkpoints import Checkpointer
 from ringdance.training.device_guard import DeviceGuard, Snapshot
@@ -151,6 +152,15 @@ def loss_and_sums(
     output: Tensor | ShardedLogits, one_pass: MicroBatch, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     return TrainingLoss(label_smoothing=smoothing)(output, one_pass)
+
+
+def outline_of_all(
+    state: dict[str, dict[str, Tensor]], group: Group
+) -> dict[str, dict[str, Tensor | None]]:
+    return {
+        name: {key: None if isinstance(entry, Array) else entry for key, entry in entries.items()}
+        for name, entries in state_outline(state, group).items()
+    }
 
 
 def make_exchange(setup: Setup, call: Invocation) -> Strategy:

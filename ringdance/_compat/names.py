@@ -89,6 +89,7 @@ RENAMED = {
         "check_layer": "ringdance.config.checking:check_layer",
     },
     "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
+    "ringdance.optim.optimizers": {"laid_out_as": "ringdance.optim.state:laid_out_as"},
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},
     "ringdance.runtime.failures": {"together": "fail_together"},
     "ringdance.runtime.heartbeat": {"Pulse": "Heartbeat", "PULSE": "HEARTBEAT"},
@@ -99,7 +100,10 @@ RENAMED = {
     },
     "ringdance.runtime.stop": {"Alarms": "StopController"},
     "ringdance.strategies": {"make_exchange": f"{_ADAPTERS}:make_exchange"},
-    "ringdance.strategies.base": {"Exchange": "Strategy"},
+    "ringdance.strategies.base": {
+        "Exchange": "Strategy",
+        "outline_of_all": f"{_ADAPTERS}:outline_of_all",
+    },
     "ringdance.strategies.gossip": {"GossipExchange": "GossipStrategy"},
     "ringdance.strategies.powersgd": {"PowerSgdExchange": "PowerSgdStrategy"},
     "ringdance.strategies.wrapped": {
@@ -136,6 +140,13 @@ RENAMED = {
 
 # A module's path today, with the class, the old name and the new name of renamed attributes.
 RENAMED_ATTRIBUTES = {
+    "ringdance.strategies.base": [
+        ("Strategy", "_bucket_bytes", "bucket_bytes"),
+        ("Strategy", "_group", "group"),
+        ("Strategy", "_model", "model"),
+        ("Strategy", "_named", "named_parameters"),
+        ("Strategy", "_settings", "settings"),
+    ],
     "ringdance.training.step": [
         ("TrainStep", "exchange", "strategy"),
         ("TrainStep", "loss_scale", "skips.loss_scale"),

@@ -2,35 +2,36 @@
 
 from dataclasses import dataclass, field
 
+from ringdance.config.checking import check_layer
 from ringdance.config.files import read_recipe
 from ringdance.config.settings import OptimizerSettings, Overrides
+from ringdance.registry import find_optimizer
+from ringdance.utils import UserError
 
+RATES = {"peak_lr", "base_lr", "reference_lr"}
+"""The settings that each give the learning rate, in different ways."""
 RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling", "warmup_from_reference"}
 _SIZES = ("val_resize", "train_size", "start_size")
 _SMALLEST_SIZE = 8
-# A recipe's rate and decay suit its own optimizer alone. Another one starts from these.
-_OPTIMIZER_DEFAULTS: dict[str, Overrides] = {
-    "sgd": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
-    "sutskever": {"reference_lr": 0.1, "lr_scaling": "linear", "weight_decay": 5e-4},
-    "adam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
-    "adamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
-    "accumadam": {"reference_lr": 1e-3, "lr_scaling": "sqrt"},
-    "accumadamw": {"reference_lr": 1e-3, "lr_scaling": "sqrt", "weight_decay": 0.05},
-    "muon": {"reference_lr": 0.05, "lr_scaling": "sqrt", "nesterov": True},
-}
+_OF_OPTIMIZER = {*OptimizerSettings.model_fields, *RATE_RULE} - {"optimizer"}
 
 
 @dataclass(frozen=True)
 class Hints:
-    """`of_data` serve where the recipe is silent, and `published` replace what it says."""
+    """What is known of a run beside the typed settings.
+
+    `of_data` serve where the recipe is silent, and `published` replace what it says.
+    `of_optimizer` are the values that a user's optimizer is made with.
+    """
 
     default_recipe: str = "cifar"
     of_data: Overrides = field(default_factory=dict)
     published: Overrides = field(default_factory=dict)
+    of_optimizer: Overrides = field(default_factory=dict)
 
 
 def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]:
-    """The settings below the typed ones, and what to tell the user."""
+    """Return the settings below the typed ones, and what to tell the user."""
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
     recipe = _resized(_resized(recipe, hints.published) | hints.published, typed)
@@ -44,12 +45,34 @@ def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]
         recipe.pop("ghost_batch_size", None)
     _stretch(recipe, typed.get("epochs", recipe["epochs"]) / recipe["epochs"])
     optimizer = (recipe | typed)["optimizer"]
-    if optimizer == recipe["optimizer"]:
+    if optimizer == recipe["optimizer"] and find_optimizer(optimizer).built_in:
         return recipe, []
+    # A recipe's learning rate and decay suit its own optimizer alone.
     note = f"the recipe is for {recipe['optimizer']}, so {optimizer} has its own defaults"
-    for setting in (*OptimizerSettings.model_fields, *RATE_RULE):
-        recipe.pop(setting, None)
-    return recipe | _OPTIMIZER_DEFAULTS[optimizer], [note]
+    recipe = {name: value for name, value in recipe.items() if name not in _OF_OPTIMIZER}
+    defaults = _optimizer_defaults(optimizer, hints.of_optimizer)
+    own_lr = defaults.pop("peak_lr", None)
+    if "reference_lr" in defaults or typed.keys() & RATES:
+        return recipe | defaults, [note]
+    if not own_lr:
+        raise UserError(
+            f"The optimizer {optimizer} has no learning rate of its own, and the recipe's would "
+            "not suit it.\nGive one with --lr."
+        )
+    defaults = {"reference_lr": own_lr, "lr_scaling": "none"} | defaults
+    return recipe | defaults, [f"{note}, among them its learning rate of {own_lr:g}"]
+
+
+def _optimizer_defaults(name: str, own_values: Overrides) -> Overrides:
+    """Those of its `OptimizerSpec`, over the values that it is made with."""
+    declared = find_optimizer(name).defaults
+    unknown = declared.keys() - _OF_OPTIMIZER
+    if unknown:
+        raise UserError(
+            f"The OptimizerSpec of {name} cannot have a default for {min(unknown)}.\n"
+            f"Use these keys: {', '.join(sorted(_OF_OPTIMIZER))}."
+        )
+    return own_values | check_layer(declared, f"the OptimizerSpec of {name}")
 
 
 def _resized(recipe: Overrides, above: Overrides) -> Overrides:
@@ -62,6 +85,7 @@ def _resized(recipe: Overrides, above: Overrides) -> Overrides:
 
 
 def _stretch(recipe: Overrides, factor: float) -> None:
+    """Scale all that the recipe gives in epochs, for a run that is `factor` times as long."""
     if factor == 1:
         return
     recipe["warmup_epochs"] = round(recipe.get("warmup_epochs", 0) * factor, 6)

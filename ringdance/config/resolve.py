@@ -7,25 +7,16 @@ from pathlib import Path
 
 from ringdance.config.checking import check_derived
 from ringdance.config.files import read_config
-from ringdance.config.recipe_fit import RATE_RULE, Hints, fitted_recipe
+from ringdance.config.recipe_fit import RATE_RULE, RATES, Hints, fitted_recipe
 from ringdance.config.settings import Derivation, Options, Overrides, Settings, flag, pick, traits
 from ringdance.data.order import BatchPlan
-from ringdance.registry import plugins
+from ringdance.registry import STRATEGIES, find_strategy, plugins
 from ringdance.registry.table import is_object_name, is_users_name
 from ringdance.utils import UserError
 
-_RATES = {"peak_lr", "base_lr", "reference_lr"}
 _NAMES_OF_PARTS = ("arch", "dataset", "augment", "loss", "optimizer", "strategy")
 _STARTS = {"weights", "pretrained"}
 _OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
-_OF_GOSSIP = ("topology", "gossip_order", "gossip_average_every")
-# Settings that serve one choice, with the setting and the value that make it.
-_SERVES: dict[str, tuple[str, object]] = {
-    **dict.fromkeys(_OF_SHARDS, ("enable_model_parallel", True)),
-    **dict.fromkeys(_OF_GOSSIP, ("strategy", "gossip")),
-    **dict.fromkeys(("powersgd_rank", "powersgd_start_epoch"), ("strategy", "powersgd")),
-}
-_MOST_MUON_GOSSIP_BOOST = 1.5
 _PASSES = {"batch_size", "batches_per_allreduce"}
 
 
@@ -43,7 +34,10 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Resolved:
-    """`derivation` keeps the typed rules, so that a resume can tell a repeat from a change."""
+    """A run's settings, with the rule that gave its learning rate and notes for the user.
+
+    `derivation` keeps the typed rules, so that a resume can tell a repeat from a change.
+    """
 
     settings: Settings
     rate_rule: str
@@ -52,14 +46,16 @@ class Resolved:
 
 
 def combine_typed(flags: Overrides) -> Overrides:
-    """The --config files in their order, then the flags."""
+    """Merge the --config files in their order, and then the flags."""
     flags = {name: value for name, value in flags.items() if name != "launch"}
     typed: Overrides = {}
     for layer in [*(read_config(Path(file)) for file in flags.pop("config", [])), flags]:
         if layer.get("compile") is False:
             layer = {"compile_on_gpu": False} | layer
         # Where several settings say one thing in different ways, the later source replaces all.
-        synonyms = [_RATES, _STARTS, *([_PASSES] if "global_batch_size" in typed | layer else [])]
+        synonyms = [RATES, _STARTS]
+        if "global_batch_size" in typed | layer:
+            synonyms.append(_PASSES)
         replaced = {name for names in synonyms if layer.keys() & names for name in names}
         typed = {name: value for name, value in typed.items() if name not in replaced} | layer
     return typed
@@ -73,9 +69,11 @@ def users_code(typed: Overrides) -> contextlib.AbstractContextManager[None]:
 
 
 def resolve_new(typed: Overrides, ranks: Ranks, hints: Hints | None = None) -> Resolved:
+    """Return a new run's settings: the typed ones over the recipe's, scaled for the ranks."""
     recipe, notes = fitted_recipe(typed, hints or Hints())
     merged = recipe | typed
     options = check_derived(Options, merged)
+    find_strategy(options.strategy)  # It raises the error for an unknown name.
     global_size, largest_pass = _resolve_batch(recipe, typed, ranks.count)
     plan = BatchPlan(global_size, largest_pass, ranks.count)
     peak_lr, rule = _resolve_rate(options, typed, plan, ranks)
@@ -121,19 +119,20 @@ def _resolve_rate(
         return options.base_lr * averaged * plan.passes, rule
     batch = plan.global_size * averaged / ranks.count
     power = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[options.lr_scaling]
-    rule = f"{options.reference_lr:g} at batch {options.reference_batch_size}, " + (
-        f"{options.lr_scaling} scaling to {batch:g}{adasum}" if power else "not scaled"
-    )
+    scaling = f"{options.lr_scaling} scaling to {batch:g}{adasum}" if power else "not scaled"
+    rule = f"{options.reference_lr:g} at batch {options.reference_batch_size}, {scaling}"
     rate = options.reference_lr * (batch / options.reference_batch_size) ** power
-    if (options.strategy, options.optimizer) == ("gossip", "muon") and ranks.count > 1:
-        # Each rank's step has a fixed length, and the mean of noisy ones is shorter.
-        boost = min(_MOST_MUON_GOSSIP_BOOST, ranks.count**0.5)
-        return rate * boost, f"{rule}, x {boost:.3g} for Muon under gossip"
+    boost = find_strategy(options.strategy).lr_boost(options, ranks.count)
+    if boost:
+        factor, occasion = boost
+        return rate * factor, f"{rule}, x {factor:.3g} for {occasion}"
     return rate, rule
 
 
 def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolved:
-    """The stored settings, with each one that was typed differently applied or refused."""
+    """Return the stored settings, with each one that was typed differently applied or refused."""
+    if "strategy" in typed:
+        find_strategy(typed["strategy"])  # It raises the error for an unknown name.
     before = stored.settings.model_dump()
     wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto"}
     new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
@@ -184,23 +183,45 @@ def _may_be_one_part(stored: str | None, typed: str | None) -> bool:
     return both_are_users and is_object_name(stored) != is_object_name(typed)
 
 
+def _idle_settings(wanted: Overrides) -> dict[str, str]:
+    """The settings of the strategies and the sharding that are not chosen, each with its flag."""
+    idle: dict[str, str] = {}
+    if not wanted["enable_model_parallel"]:
+        idle |= dict.fromkeys(_OF_SHARDS, flag("enable_model_parallel"))
+    if wanted["strategy"] not in STRATEGIES:  # A run may be validated without its strategy's code.
+        return idle
+    in_use = find_strategy(wanted["strategy"]).own_settings
+    for strategy in STRATEGIES.names():
+        for name in find_strategy(strategy).own_settings:
+            if name not in Settings.model_fields:
+                raise UserError(
+                    f"The strategy {strategy} has {name} in own_settings, which is no setting.\n"
+                    "Name only ringdance's settings there, and keep others as class attributes."
+                )
+            if name not in in_use:
+                idle.setdefault(name, f"--strategy {strategy}")
+    return idle
+
+
 def _left_behind(wanted: Overrides, typed: Overrides) -> Overrides:
     """The defaults of what a recipe or a stored run has set for a choice that is now another."""
-    idle = (name for name, (choice, value) in _SERVES.items() if wanted[choice] != value)
+    idle = _idle_settings(wanted)
     return {name: Settings.model_fields[name].default for name in idle if name not in typed}
 
 
 def _refuse_idle_settings(settings: Settings, typed: Overrides) -> None:
     """A setting that would silently do nothing is more likely a mistake."""
+    idle = {}
     for name, needed, value in (
         ("lr_milestones", "schedule", "step"),
         ("lr_knots", "schedule", "linear"),
         ("synthetic_samples", "dataset", "synthetic"),
-        *((name, *choice) for name, choice in _SERVES.items()),
     ):
-        is_set = name in typed and typed[name] != Settings.model_fields[name].default
-        if is_set and getattr(settings, needed) != value:
-            lacking = flag(needed) if value is True else f"{flag(needed)} {value}"
+        if getattr(settings, needed) != value:
+            idle[name] = f"{flag(needed)} {value}"
+    idle |= _idle_settings(dict(settings))
+    for name, lacking in idle.items():
+        if name in typed and typed[name] != Settings.model_fields[name].default:
             raise UserError(
                 f"{flag(name)} has no effect without {lacking}.\nAdd that, or leave it out."
             )

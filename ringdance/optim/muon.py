@@ -1,10 +1,13 @@
 """Muon for convolutions: momentum whose direction is made nearly orthogonal."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ringdance.optim.sgd import SGD, MomentumOptimizer
 
 # The quintic of Jordan et al., tuned to lift small singular values in few rounds.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -24,6 +27,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def descend(weight: Tensor, direction: Tensor, rate: float) -> None:
+    """Rescale the filters `weight`, and move them against the orthogonalised `direction`."""
     # The order of the columns does not matter, and this one copies nothing.
     filters = direction.movedim(1, -1)
     update = orthogonalise(filters.flatten(1)).reshape(filters.shape).movedim(-1, 1)
@@ -31,7 +35,7 @@ def descend(weight: Tensor, direction: Tensor, rate: float) -> None:
     weight.sub_(update, alpha=rate)
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(MomentumOptimizer):
     """Holds each filter bank at the norm sqrt(filters), which takes the place of weight decay.
 
     torch.optim.Muon takes only matrices, and always iterates in bfloat16, whose rounding would
@@ -45,15 +49,19 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if (direction := self.direction(weight, group["momentum"])) is not None:
+                direction = self.direction(weight, group["momentum"])
+                if direction is not None:
                     descend(weight, direction, group["lr"])
 
     def direction(self, weight: Tensor, momentum: float) -> Tensor | None:
-        """Advances the momentum. It treats each number by itself, so `weight` may be a slice."""
+        """Advance the momentum. It treats each number by itself, so `weight` may be a slice."""
         if weight.grad is None:
             return None
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        velocity = state["momentum_buffer"].mul_(momentum).add_(weight.grad)
+        velocity = self.velocity(weight).mul_(momentum).add_(weight.grad)
         return weight.grad.add(velocity, alpha=momentum)
+
+
+# SGD steps all but the filters, so Muon combines with what SGD combines with.
+MUON = replace(
+    SGD, defaults={"reference_lr": 0.05, "lr_scaling": "sqrt", "nesterov": True}, uses_muon=True
+)

@@ -4,9 +4,12 @@ Each kind of part has one `Registry`. To add a part to ringdance, write its file
 here as `"module:name"`, which is imported only when a run uses it.
 """
 
+import inspect
 from typing import Any
 
+from ringdance.registry.optimizer_spec import OptimizerSpec
 from ringdance.registry.table import Registry
+from ringdance.utils import UserError
 
 NETWORKS: Registry[Any] = Registry("network", "-a", "model")
 """A user's networks. ringdance's own are in `models.ZOO`."""
@@ -26,8 +29,21 @@ METRICS.register("balanced_accuracy", "ringdance.objectives.balanced_accuracy:Ba
 CALLBACKS: Registry[Any] = Registry("callback", "--callbacks", "callbacks")
 
 OPTIMIZERS: Registry[Any] = Registry("optimizer", "--optimizer", "optimizer")
+OPTIMIZERS.register("sgd", "ringdance.optim.sgd:SGD")
+OPTIMIZERS.register("adam", "ringdance.optim.adam:ADAM")
+OPTIMIZERS.register("adamw", "ringdance.optim.adam:ADAMW")
+OPTIMIZERS.register("lamb", "ringdance.optim.lamb:LAMB")
+OPTIMIZERS.register("lars", "ringdance.optim.lars:LARS")
+OPTIMIZERS.register("sutskever", "ringdance.optim.sutskever:SUTSKEVER")
+OPTIMIZERS.register("accumadam", "ringdance.optim.adam:ACCUM_ADAM")
+OPTIMIZERS.register("accumadamw", "ringdance.optim.adam:ACCUM_ADAMW")
+OPTIMIZERS.register("muon", "ringdance.optim.muon:MUON")
 
 STRATEGIES: Registry[Any] = Registry("strategy", "--strategy", "strategy")
+STRATEGIES.register("allreduce", "ringdance.strategies.allreduce:Allreduce")
+STRATEGIES.register("gossip", "ringdance.strategies.gossip:GossipStrategy")
+STRATEGIES.register("powersgd", "ringdance.strategies.powersgd:PowerSgdStrategy")
+STRATEGIES.register("zero", "ringdance.strategies.zero:ZeroStrategy")
 
 register_model = NETWORKS.register
 register_dataset = DATASETS.register
@@ -37,3 +53,35 @@ register_metric = METRICS.register
 register_callback = CALLBACKS.register
 register_optimizer = OPTIMIZERS.register
 register_strategy = STRATEGIES.register
+
+
+def find_optimizer(name: str) -> OptimizerSpec:
+    """Return the description of an optimizer, also of one that is only a class or a function."""
+    part = OPTIMIZERS.get(name)
+    spec = part if isinstance(part, OptimizerSpec) else OptimizerSpec(part)
+    if hasattr(spec.build, "param_groups") and not inspect.isclass(spec.build):
+        kind = type(spec.build).__name__
+        raise UserError(
+            f"The optimizer {name} is an instance, and so is bound to other parameters than the "
+            f"run's.\nGive the class, as in optimizer={kind}, or add its arguments with "
+            f"functools.partial({kind}, lr=0.001)."
+        )
+    if not (callable(spec.build) or isinstance(spec.build, str)):
+        raise UserError(
+            f"The optimizer {name} is of the type {type(spec.build).__name__}.\n"
+            "Give a torch.optim.Optimizer class, a function that takes parameter groups, or an "
+            "OptimizerSpec."
+        )
+    return spec
+
+
+def find_strategy(name: str) -> Any:
+    """Return the subclass of `Strategy` that has this name."""
+    part = STRATEGIES.get(name)
+    # This package lies below the strategies, so it cannot name their base class.
+    if not (inspect.isclass(part) and hasattr(part, "own_settings")):
+        raise UserError(
+            f"The strategy {name} is no subclass of ringdance.Strategy.\n"
+            "Derive a class from that one, and give the class itself."
+        )
+    return part

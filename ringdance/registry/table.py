@@ -1,6 +1,7 @@
 """A table of one kind of part, by name."""
 
 import contextlib
+import functools
 import inspect
 import pkgutil
 import re
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from ringdance.registry import plugins
+from ringdance.registry.optimizer_spec import OptimizerSpec
 from ringdance.utils import UserError, did_you_mean, printable
 
 Part = TypeVar("Part")
@@ -15,6 +17,10 @@ Part = TypeVar("Part")
 
 def object_name(part: object) -> str:
     """The name under which a run stores a part that was given as an object, such as `<Net>`."""
+    if isinstance(part, OptimizerSpec):
+        part = part.build
+    if isinstance(part, functools.partial):
+        part = part.func
     named: Any = part if inspect.isclass(part) or inspect.isroutine(part) else type(part)
     return f"<{named.__name__.strip('<>')}>"
 

@@ -34,7 +34,8 @@ class Checkpoint(TypedDict, total=False):
     head_files: list[dict[str, Any]]
 
     live_model: dict[str, torch.Tensor]
-    optimizer: dict[str, dict[str, torch.Tensor]]
+    optimizer: dict[str, dict[str, Any]]
+    strategy: Any
     powersgd: dict[str, Any]
     loss_scale: dict[str, float] | None
     skipped_steps: int
@@ -47,7 +48,7 @@ class Checkpoint(TypedDict, total=False):
 # What resuming needs beyond the model. best.pt is a checkpoint without these.
 _TRAINING_KEYS = (
     *("optimizer", "live_model", "loss_scale", "skipped_steps", "skips_in_a_row"),
-    *("report", "callbacks", "powersgd", "ranks"),
+    *("report", "callbacks", "powersgd", "strategy", "ranks"),
 )
 
 

@@ -90,7 +90,7 @@ class _Resumable(_Part):
 
     rate_rule: str
     derivation: dict[str, Any]
-    optimizer: dict[str, dict[str, Tensor]]
+    optimizer: dict[str, dict[str, Any]]  # A user's optimizer may keep more than tensors.
     loss_scale: dict[str, float] | None = None
     skipped_steps: _Count
     skips_in_a_row: _Count

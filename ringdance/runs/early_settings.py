@@ -11,6 +11,7 @@ from pathlib import Path
 from ringdance.config.files import read_config, read_recipe
 from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Overrides
+from ringdance.registry import STRATEGIES, find_strategy
 from ringdance.runs.folder import RunFolder
 from ringdance.utils import UserError
 
@@ -55,6 +56,12 @@ def _resumed_folder(typed: Overrides) -> RunFolder | None:
     if typed.get("resume") == "":  # --resume was given without a path.
         return out or RunFolder.newest()
     return None
+
+
+def sums_gradients(settings: Overrides) -> bool:
+    """Whether the strategy sums gradients. A user's is not imported yet, and is taken to do so."""
+    name = settings.get("strategy")
+    return name not in STRATEGIES.names() or find_strategy(settings["strategy"]).sums_gradients
 
 
 def may_split_ranks(settings: Overrides | None) -> bool:

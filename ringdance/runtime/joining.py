@@ -38,14 +38,14 @@ def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
     _announce(launcher_rank(), launcher_size())
     # These load torch, which takes seconds that --help and a mistyped flag should not wait for.
     from ringdance.parallel import HorovodUnavailable, UnsuitableMpi, start_horovod
-    from ringdance.runs.early_settings import guess_settings, may_split_ranks
+    from ringdance.runs.early_settings import guess_settings, may_split_ranks, sums_gradients
 
     guess = guess_settings(flags)
     known = guess or flags
     try:
         with watchdog.connecting():
             group = start_horovod(
-                sums_gradients=known.get("strategy") != "gossip",
+                sums_gradients=sums_gradients(known),
                 sums_in_layers=bool(known.get("sync_bn")),
                 may_split=may_split_ranks(guess),
             )

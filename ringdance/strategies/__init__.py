@@ -1,21 +1,12 @@
 """What `--strategy` chooses: how the ranks' gradients become the next weights."""
 
 from ringdance.config.settings import Invocation, Settings
+from ringdance.registry import find_strategy
 from ringdance.strategies.allreduce import Allreduce, StepInBackward
 from ringdance.strategies.base import Setup, Strategy
-from ringdance.strategies.gossip import GossipStrategy
-from ringdance.strategies.powersgd import PowerSgdStrategy
 from ringdance.strategies.wrapped import DataParallelStrategy, DdpStrategy
-from ringdance.strategies.zero import ZeroStrategy
 
-__all__ = ["Setup", "Strategy", "choose_strategy"]
-
-_BY_STRATEGY: dict[str, type[Strategy]] = {
-    "allreduce": Allreduce,
-    "gossip": GossipStrategy,
-    "powersgd": PowerSgdStrategy,
-    "zero": ZeroStrategy,
-}
+__all__ = ["Allreduce", "Setup", "Strategy", "choose_strategy"]
 
 
 def choose_strategy(settings: Settings, options: Invocation, rank_count: int) -> type[Strategy]:
@@ -29,4 +20,4 @@ def choose_strategy(settings: Settings, options: Invocation, rank_count: int) ->
         return DdpStrategy
     if settings.step_in_backward and rank_count > 1:
         return StepInBackward
-    return _BY_STRATEGY[settings.strategy]
+    return find_strategy(settings.strategy)

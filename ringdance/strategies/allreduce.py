@@ -1,9 +1,9 @@
 """Every rank takes the same step on the sum of all gradients."""
 
 import math
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import ClassVar, TypeVar
 
-from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import AdasumReducer, Bucket, GradientReducer, step_parameters
 from ringdance.strategies.base import Setup, Strategy
 
@@ -11,29 +11,35 @@ Reducer = TypeVar("Reducer", bound=GradientReducer)
 
 
 class Allreduce(Strategy):
+    """Sums the gradients in buckets, each of which leaves as soon as backward has filled it."""
+
+    conflicts: ClassVar[Mapping[str, str]] = {}
     steps_plainly = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._reducer = self._make_reducer()
-        self.optimizer = self._make_optimizer()
+
+    def describe(self) -> str | None:
+        if self.settings.step_in_backward:
+            return "allreduce, and each bucket steps when its sum arrives"
+        if self.settings.strategy == "allreduce":  # The default needs no line.
+            return None
+        return super().describe()
 
     def _make_reducer(self) -> GradientReducer:
-        if self._settings.use_adasum:
-            return AdasumReducer(self.parameters, self._group, self._settings.fp16_allreduce)
+        if self.settings.use_adasum:
+            return AdasumReducer(self.parameters, self.group, self.settings.fp16_allreduce)
         return self._summing(GradientReducer)
 
     def _summing(self, kind: type[Reducer]) -> Reducer:
         return kind(
             self.parameters,
-            self._group,
-            self._bucket_bytes,
-            compress=self._settings.fp16_allreduce,
-            predivide_factor=self._settings.gradient_predivide_factor,
+            self.group,
+            self.bucket_bytes,
+            compress=self.settings.fp16_allreduce,
+            predivide_factor=self.settings.gradient_predivide_factor,
         )
-
-    def _make_optimizer(self) -> Optimizer:
-        return Optimizer(self._model, self._settings)
 
     def begin_step(self, steps_taken: int) -> None:
         self._reducer.begin_step()
@@ -46,7 +52,7 @@ class Allreduce(Strategy):
 
 
 class StepInBackward(Allreduce):
-    """Each bucket steps when its sum arrives, so each is also judged, and skipped, by itself."""
+    """Steps each bucket when its sum arrives, so each is also judged, and skipped, by itself."""
 
     steps_plainly = False
 

@@ -3,28 +3,38 @@
 from ringdance.config.settings import Settings
 from ringdance.parallel import PowerSgd
 from ringdance.strategies.allreduce import Allreduce
-from ringdance.strategies.base import Setup, State
+from ringdance.strategies.base import ALLREDUCE_FLAGS, Setup, State
 
 _UNCOMPRESSED_SHARE = 0.1
 
 
 def start_epoch(settings: Settings) -> float:
+    """Return the epoch from which the gradients are compressed."""
     if settings.powersgd_start_epoch is not None:
         return settings.powersgd_start_epoch
     return max(settings.warmup_epochs, _UNCOMPRESSED_SHARE * settings.epochs)
 
 
 class PowerSgdStrategy(Allreduce):
+    """Sends two thin factors in place of each gradient, and keeps the rest for later steps."""
+
+    own_settings = ("powersgd_rank", "powersgd_start_epoch")
+    conflicts = dict.fromkeys(ALLREDUCE_FLAGS, "PowerSGD sums small factors")
+    waits_for_small_sums = True
     steps_plainly = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         rank, seed = setup.settings.powersgd_rank, setup.settings.seed
-        self._powersgd = PowerSgd(self._named.items(), self._group, rank, seed)
+        self._powersgd = PowerSgd(self.named_parameters.items(), self.group, rank, seed)
         self._first_step = round(start_epoch(setup.settings) * setup.steps_per_epoch)
         self._compresses = self._has_state = False
         self._scale = 1.0
         self._estimate_norm = 0.0
+
+    def describe(self) -> str:
+        rank, epoch = self.settings.powersgd_rank, start_epoch(self.settings)
+        return f"powersgd of rank {rank}, from epoch {epoch:g} on"
 
     def begin_step(self, steps_taken: int) -> None:
         if not self._compresses and steps_taken >= self._first_step:
@@ -38,7 +48,7 @@ class PowerSgdStrategy(Allreduce):
             return
         # The residual outlives any one loss scale, so it is kept without.
         self._scale = scale
-        self._estimate_norm = self._powersgd.reduce(scale / self._group.size) * scale
+        self._estimate_norm = self._powersgd.reduce(scale / self.group.size) * scale
 
     def gradient_norm(self) -> float:
         if self._compresses:
@@ -51,15 +61,17 @@ class PowerSgdStrategy(Allreduce):
         super().update(factor * self._scale)
 
     def state_dict(self) -> State:
-        own = {"powersgd": self._powersgd.state_dict(pooled=True)} if self._has_state else {}
-        return super().state_dict() | own
+        state = super().state_dict()
+        if self._has_state:
+            state["powersgd"] = self._powersgd.state_dict(pooled=True)
+        return state
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.load_own_state(state)
 
     def own_state(self) -> State:
-        is_own = self._has_state and self._group.size > 1
+        is_own = self._has_state and self.group.size > 1
         return {"powersgd": self._powersgd.state_dict()} if is_own else {}
 
     def load_own_state(self, own: State) -> None:

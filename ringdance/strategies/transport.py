@@ -12,7 +12,8 @@ from ringdance.parallel import (
     TorchGroup,
     passes_gpu_memory,
 )
-from ringdance.strategies import GossipStrategy, Strategy
+from ringdance.strategies.base import Strategy
+from ringdance.strategies.gossip import GossipStrategy
 from ringdance.utils import warn
 
 _BY_NCCL = "by NCCL"
@@ -39,23 +40,23 @@ def _clique_sizes(topology: Topology) -> set[int]:
 
 
 def transport_line(
-    settings: Settings, exchange: Strategy, group: Group, device: torch.device
+    settings: Settings, strategy: Strategy, group: Group, device: torch.device
 ) -> str:
-    """For the opening lines of a run on several ranks."""
-    if isinstance(exchange, GossipStrategy):
-        sizes = _clique_sizes(exchange.gossip.topology)
+    """Say how the ranks' numbers travel, for the opening lines of a run on several ranks."""
+    if isinstance(strategy, GossipStrategy):
+        sizes = _clique_sizes(strategy.gossip.topology)
         if settings.gossip_average_every:
             sizes.add(group.size)
         ways = []
         if 2 in sizes:
             ways.append(f"in pairs {_way_of_swaps(group, device)}")
         if max(sizes) > 2:
-            way = _BY_NCCL if exchange.gossip.sums_by_nccl(device) else _through_host(group)
+            way = _BY_NCCL if strategy.gossip.sums_by_nccl(device) else _through_host(group)
             ways.append(f"in larger groups {way}")
         return f"weights travel {', and '.join(ways)}"
     line = f"gradients travel {_way_of_sums(group, device)}"
     waits_for_sums = (
-        settings.sync_bn or settings.enable_model_parallel or settings.strategy == "powersgd"
+        settings.sync_bn or settings.enable_model_parallel or strategy.waits_for_small_sums
     )
     if waits_for_sums and isinstance(group, MpiGroup) and group.sums_by_nccl(device):
         size = f"{MOST_BYTES_BESIDE_NCCL // 2**10} KiB"
@@ -64,16 +65,16 @@ def transport_line(
 
 
 def warn_of_slow_transport(
-    settings: Settings, exchange: Strategy, group: Group, device: torch.device
+    settings: Settings, strategy: Strategy, group: Group, device: torch.device
 ) -> None:
-    """All ranks call it, and rank 0 prints."""
+    """Warn of each slow way that this run takes. All ranks call it, and rank 0 prints."""
     if group.size == 1:
         return
     warnings = [_sync_bn_warning(settings, group)]
     if device.type == "cuda":
         warnings.append(_nccl_warning(group, device))
-        if isinstance(exchange, GossipStrategy):
-            topology = exchange.gossip.topology
+        if isinstance(strategy, GossipStrategy):
+            topology = strategy.gossip.topology
             warnings.append(_gossip_warning(settings.topology, topology, group, device))
     for warning in warnings:
         if warning and group.rank == 0:

@@ -1,6 +1,5 @@
 """torch's own wrappers in place of ringdance's buckets: --engine ddp, and --data-parallel."""
 
-import contextlib
 import inspect
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import TorchGroup
 from ringdance.runtime.precision import autocast
 from ringdance.strategies.allreduce import Allreduce
@@ -16,6 +14,8 @@ from ringdance.strategies.base import Setup, Strategy
 
 
 class DdpStrategy(Strategy):
+    """Leaves the allreduce to torch's DistributedDataParallel."""
+
     steps_plainly = True
 
     def __init__(self, setup: Setup) -> None:
@@ -28,7 +28,7 @@ class DdpStrategy(Strategy):
             "forward_sync_buffers" if is_renamed else "broadcast_buffers": False
         }
         self._wrapped = wrap(
-            self._model,
+            self.model,
             process_group=setup.group.for_buckets,
             bucket_cap_mb=setup.settings.bucket_mb,  # type: ignore[arg-type]
             gradient_as_bucket_view=True,
@@ -37,19 +37,23 @@ class DdpStrategy(Strategy):
         )
         if setup.settings.fp16_allreduce:
             self._wrapped.register_comm_hook(setup.group.for_buckets, fp16_compress_hook)
-        self.optimizer = Optimizer(self._model, setup.settings)
         self.loss_factor = setup.group.size  # DDP averages.
         self._is_last_pass = False
 
+    def describe(self) -> None:
+        """It is plain allreduce, which needs no line."""
+
     def begin_step(self, steps_taken: int) -> None:
-        self._model.zero_grad()
+        self.model.zero_grad()
         self._is_last_pass = False
 
     def expect_last_pass(self) -> None:
         self._is_last_pass = True
 
     def forward(self, inputs: Tensor) -> Any:
-        with contextlib.nullcontext() if self._is_last_pass else self._wrapped.no_sync():
+        if self._is_last_pass:
+            return self._wrapped(inputs)
+        with self._wrapped.no_sync():
             return self._wrapped(inputs)
 
 
@@ -70,7 +74,7 @@ class _WithAutocast(nn.Module):
 
 
 class DataParallelStrategy(Allreduce):
-    """One process that cuts each pass across all the GPUs it sees."""
+    """Cuts each micro-batch across all the GPUs that this one process sees."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -79,7 +83,7 @@ class DataParallelStrategy(Allreduce):
         # It would move a model that is meant for the CPU.
         stays = device.type == "cpu" and others
         order = [device.index or 0, *others]
-        model = _WithAutocast(self._model, setup.settings.precision)
+        model = _WithAutocast(self.model, setup.settings.precision)
         self._wrapped = model if stays else nn.DataParallel(model, order)
 
     def forward(self, inputs: Tensor) -> Any:

@@ -10,6 +10,7 @@ from ringdance.parallel import Group
 from ringdance.runs.initial_weights import model_errors
 from ringdance.training.combinations import check_combination
 from ringdance.training.memory_needs import refuse_oversized_synthetic_data
+from ringdance.training.optimizer_check import check_optimizer
 from ringdance.training.own_data import check_dataset_settings
 from ringdance.training.run_data import source_of
 from ringdance.training.sharded_head import refuse_oversized_head
@@ -46,6 +47,7 @@ def check_settings(
             "--lookahead has no average to go on from.\nAdd --ema-decay, or give --no-lookahead."
         )
     check_combination(settings, call, group)
+    check_optimizer(settings, group.size, device)
     if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
 

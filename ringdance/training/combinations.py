@@ -1,46 +1,36 @@
-"""Which settings cannot work together. docs/strategies.md has the same table."""
+"""Which settings cannot work together. docs/strategies.md has the same table.
 
-from collections.abc import Callable, Iterator
+A strategy names its own conflicts. Those of an optimizer follow from its `OptimizerSpec`.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ringdance.config.files import SETTING_OF_KEY
 from ringdance.config.settings import Invocation, Options, Settings
 from ringdance.parallel import Group, TorchGroup
+from ringdance.registry import find_strategy
+from ringdance.strategies import Allreduce
 from ringdance.utils import UserError
 
-_GOSSIP, _POWERSGD, _ZERO = "--strategy gossip", "--strategy powersgd", "--strategy zero"
 _EARLY_STEP, _SHARDS, _ADASUM = "--step-in-backward", "--enable-model-parallel", "--use-adasum"
-_HALF, _PREDIVIDE = "--fp16-allreduce", "--gradient-predivide-factor"
-_DDP, _DATA_PARALLEL = "--engine ddp", "--data-parallel"
-_SUTSKEVER, _GHOSTS = "--optimizer sutskever", "--ghost-batch-size"
-_ACCUM_ADAM = "--optimizer accumadam or accumadamw"
-
-_IS_CHOSEN: dict[str, Callable[[Options], object]] = {
-    _GOSSIP: lambda s: s.strategy == "gossip",
-    _POWERSGD: lambda s: s.strategy == "powersgd",
-    _ZERO: lambda s: s.strategy == "zero",
-    _EARLY_STEP: lambda s: s.step_in_backward,
-    _SHARDS: lambda s: s.enable_model_parallel,
-    _ADASUM: lambda s: s.use_adasum,
-    _HALF: lambda s: s.fp16_allreduce,
-    _PREDIVIDE: lambda s: s.gradient_predivide_factor != 1,
-    _ACCUM_ADAM: lambda s: s.optimizer.startswith("accum"),
-    _SUTSKEVER: lambda s: s.optimizer == "sutskever",
-    _GHOSTS: lambda s: s.ghost_batch_size,
-    _DDP: lambda s: s.engine == "ddp",
-    _DATA_PARALLEL: lambda s: s.data_parallel,
-    "--lookahead": lambda s: s.lookahead,
-    "--compile": lambda s: s.compile,
-    "--cpu-kernels on": lambda s: s.cpu_kernels == "on",
-    "--sync-bn": lambda s: s.sync_bn,
-    "--clip-grad-norm": lambda s: s.clip_grad_norm,
-    "--precision fp16": lambda s: s.precision == "fp16",
-}
+_DDP, _DATA_PARALLEL, _PREDIVIDE = "--engine ddp", "--data-parallel", "--gradient-predivide-factor"
+_DDP_REASON = "DistributedDataParallel averages all gradients in its own way"
+_DATA_PARALLEL_REASON = "that works between ranks, and nn.DataParallel's GPUs are none"
 
 
 class Conflict(NamedTuple):
+    """Two choices that exclude each other. Each is a flag, alone or with one value."""
+
     one: str
     other: str
     reason: str
+
+    def error(self) -> UserError:
+        """Return the error for a run that makes both choices."""
+        return UserError(
+            f"{self.one} does not combine with {self.other}: {self.reason}.\nKeep one of the two."
+        )
 
 
 def _each(one: str, others: tuple[str, ...], reason: str) -> Iterator[Conflict]:
@@ -48,46 +38,58 @@ def _each(one: str, others: tuple[str, ...], reason: str) -> Iterator[Conflict]:
 
 
 _CONFLICTS = (
-    *_each(_GOSSIP, (_SHARDS, "--sync-bn"), "every forward pass would wait for the other ranks"),
-    *_each(_GOSSIP, (_EARLY_STEP, _ADASUM, _HALF, _PREDIVIDE), "gossip sends no gradients"),
-    Conflict(_GOSSIP, "--lookahead", "the weights would change while they travel"),
-    *_each(_POWERSGD, (_EARLY_STEP, _ADASUM, _HALF, _PREDIVIDE), "PowerSGD sums small factors"),
-    Conflict(_ZERO, _EARLY_STEP, "a step ends by sharing weights, which backward may still need"),
-    Conflict(_ZERO, _ADASUM, "Adasum needs whole layers, and zero sums slices"),
     *_each(
         _EARLY_STEP,
         ("--clip-grad-norm", "--precision fp16"),
         "the whole gradient must be judged before any bucket steps",
     ),
-    *_each(
-        _DDP,
-        (_GOSSIP, _POWERSGD, _ZERO, _EARLY_STEP, _SHARDS, _ADASUM, _PREDIVIDE, _DATA_PARALLEL),
-        "DistributedDataParallel averages all gradients in its own way",
-    ),
-    *_each(
-        _DATA_PARALLEL,
-        (_GOSSIP, _POWERSGD, _ZERO, _EARLY_STEP, _SHARDS, _ADASUM, "--sync-bn"),
-        "that works between ranks, and nn.DataParallel's GPUs are none",
-    ),
+    *_each(_DDP, (_EARLY_STEP, _SHARDS, _ADASUM, _PREDIVIDE, _DATA_PARALLEL), _DDP_REASON),
+    *_each(_DATA_PARALLEL, (_EARLY_STEP, _SHARDS, _ADASUM, "--sync-bn"), _DATA_PARALLEL_REASON),
     Conflict(_ADASUM, _SHARDS, "a sharded classifier never forms each rank's own gradient"),
     Conflict(_ADASUM, _PREDIVIDE, "the factor splits an average, and Adasum takes none"),
-    *_each(
-        _SHARDS, (_ACCUM_ADAM, _SUTSKEVER), "a sharded classifier steps by SGD, Adam or AdamW alone"
-    ),
     *_each(
         "--compile",
         ("--sync-bn", _DATA_PARALLEL, "--cpu-kernels on"),
         "the compiler cannot follow the passes into it",
     ),
-    Conflict(_GHOSTS, "--sync-bn", "one narrows BatchNorm's statistics, and the other widens them"),
+    Conflict(
+        "--ghost-batch-size",
+        "--sync-bn",
+        "one narrows BatchNorm's statistics, and the other widens them",
+    ),
 )
 
 
+def _conflicts_of_strategy(name: str) -> Iterator[Conflict]:
+    strategy, choice = find_strategy(name), f"--strategy {name}"
+    for other, reason in strategy.conflicts.items():
+        yield Conflict(choice, other, reason)
+    if strategy is not Allreduce:  # These three are forms of allreduce, and take its place.
+        yield Conflict(choice, _EARLY_STEP, "only plain allreduce steps its buckets early")
+        yield Conflict(_DDP, choice, _DDP_REASON)
+        yield Conflict(_DATA_PARALLEL, choice, _DATA_PARALLEL_REASON)
+
+
+def _is_chosen(choice: str, options: Options) -> bool:
+    """A flag without a value counts as chosen if its setting is not at the default."""
+    spelling, _, value = choice.partition(" ")
+    name = SETTING_OF_KEY.get(spelling.removeprefix("--").replace("-", "_"))
+    if name is None:
+        raise UserError(
+            f"The strategy {options.strategy} has a conflict with {spelling}, which is no flag.\n"
+            'Write the keys of its conflicts as on the command line, such as "--sync-bn".'
+        )
+    if value:
+        return str(getattr(options, name)) == value
+    return getattr(options, name) != Options.model_fields[name].default
+
+
 def check_combination(settings: Settings, call: Invocation, group: Group) -> None:
-    chosen = Options.model_construct(**dict(settings), **dict(call))
-    for one, other, reason in _CONFLICTS:
-        if _IS_CHOSEN[one](chosen) and _IS_CHOSEN[other](chosen):
-            raise UserError(f"{one} does not combine with {other}: {reason}.\nKeep one of the two.")
+    """Raise `UserError` if two settings exclude each other, or one cannot work on these ranks."""
+    options = Options.model_construct(**dict(settings), **dict(call))
+    for conflict in (*_conflicts_of_strategy(settings.strategy), *_CONFLICTS):
+        if _is_chosen(conflict.one, options) and _is_chosen(conflict.other, options):
+            raise conflict.error()
     if call.data_parallel and group.size > 1:
         raise UserError(
             f"{_DATA_PARALLEL} is one process on all GPUs, and there are {group.size} ranks.\n"
@@ -98,8 +100,4 @@ def check_combination(settings: Settings, call: Invocation, group: Group) -> Non
             f"{_DDP} needs torch.distributed, and these ranks use {group.description}.\n"
             "Leave it out, or start main.py under torchrun."
         )
-    if settings.strategy == "gossip" and (obstacle := group.swap_obstacle()):
-        raise UserError(
-            f"{_GOSSIP} cannot run here: {obstacle}.\n"
-            "Launch with mpirun, torchrun or horovodrun without --gloo, or change --strategy."
-        )
+    find_strategy(settings.strategy).check_ranks(group)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ringdance.config.settings import Invocation, Settings
 from ringdance.models import PatchWhitening
 from ringdance.parallel import Group
+from ringdance.registry import find_strategy
 from ringdance.runtime.failures import fail_together
 from ringdance.training.compile_check import compiled_difference
 from ringdance.utils import UserError, warn
@@ -39,7 +40,7 @@ def compile_training(
     torch._dynamo.config.suppress_errors = True
     backend: str | Callable[..., Any] = BACKEND
     # Gossip sends no gradients, and DistributedDataParallel has the graph split by itself.
-    if group.size > 1 and settings.strategy != "gossip" and call.engine != "ddp":
+    if group.size > 1 and find_strategy(settings.strategy).sums_gradients and call.engine != "ddp":
         backend = _splitting_backend(int(settings.bucket_mb * 2**20))
     model.forward = _CheckedForward(model, backend, group.rank)
     return True

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ringdance.optim.muon import Muon
 from ringdance.optim.optimizers import Optimizer
-from ringdance.optim.sutskever import SutskeverSGD
+from ringdance.optim.sgd import MomentumOptimizer
 from ringdance.parallel import in_memory_order
 from ringdance.runtime.late_read import LateRead
 from ringdance.strategies.base import gradients_of
@@ -19,12 +18,6 @@ DEVICES = {"cuda"}
 CHECKED_STEPS = 2
 """So many are compared with the plain way. A new run's first has no optimizer state yet."""
 
-_STATE_NAMES: dict[type, str] = {
-    torch.optim.SGD: "momentum_buffer",
-    Muon: "momentum_buffer",
-    SutskeverSGD: "velocity",
-}
-
 
 class Snapshot:
     """Copies of tensors, with a few kernels for any number of them."""
@@ -35,6 +28,7 @@ class Snapshot:
         self._before = [torch.cat(views) for views in self._live]
 
     def restore_if(self, condition: Tensor) -> None:
+        """Put the copies back if `condition` is true, without the host reading it."""
         for views, before in zip(self._live, self._before, strict=True):
             chosen = torch.where(condition, before, torch.cat(views))
             torch._foreach_copy_(views, chosen.split([len(view) for view in views]))
@@ -59,10 +53,12 @@ class DeviceGuard:
     @staticmethod
     def serves(optimizer: Optimizer, device: torch.device) -> bool:
         """Whether `device` gains by this guard, and a step of `optimizer` can be undone there."""
-        known = (
-            part.defaults.get("fused") or type(part) in _STATE_NAMES for part in optimizer.parts
+        if device.type not in DEVICES or not optimizer.spec.built_in:
+            return False
+        return all(
+            part.defaults.get("fused") or isinstance(part, MomentumOptimizer)
+            for part in optimizer.parts
         )
-        return device.type in DEVICES and all(known)
 
     def begin_step(self) -> None:
         self._buffers_before = Snapshot(self._buffers)
@@ -93,12 +89,7 @@ class DeviceGuard:
 
 def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:
     weights = [p for group in part.param_groups for p in group["params"] if p.grad is not None]
-    # A first step that is skipped must leave zeros, where fused SGD would leave raw memory.
-    name = _STATE_NAMES.get(type(part))
-    if name and (part.defaults["momentum"] or not part.defaults.get("fused")):
-        for weight in weights:
-            if part.state[weight].get(name) is None:
-                part.state[weight][name] = torch.zeros_like(weight)
+    _create_momentum(part, weights)
     if part.defaults.get("fused"):
         vars(part)["found_inf"] = skipped.float()  # As torch's own GradScaler tells them.
         try:
@@ -109,3 +100,14 @@ def _step_unless(skipped: Tensor, part: torch.optim.Optimizer) -> None:
         before = Snapshot([*weights, *(t for w in weights for t in part.state[w].values())])
         part.step()
         before.restore_if(skipped)
+
+
+def _create_momentum(part: torch.optim.Optimizer, weights: Sequence[Tensor]) -> None:
+    """A first step that is skipped must leave zeros, where fused SGD would leave raw memory."""
+    if isinstance(part, MomentumOptimizer):
+        for weight in weights:
+            part.velocity(weight)
+    elif isinstance(part, torch.optim.SGD) and part.defaults["momentum"]:
+        for weight in weights:
+            if part.state[weight].get("momentum_buffer") is None:
+                part.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

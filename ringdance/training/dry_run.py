@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ringdance.data.batches import Batches
-from ringdance.optim.optimizers import optimizer_copies
 from ringdance.parallel import Group
 from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
+from ringdance.training.weight_memory import training_memory
 
 _PROBE_IMAGES = (2, 3)
 _MIB = 2**20
@@ -36,13 +36,11 @@ def estimate_needs(plan: RunPlan, batches: Batches, step: TrainStep, group: Grou
     shape = plan.preprocessing.tensor_shape or (3, side, side)
     fewer, more = (_saved_bytes(step, image.new_zeros(n, *shape)) for n in _PROBE_IMAGES)
     activations = (more - fewer) * batches.plan.pass_sizes[-1] / _MIB
-    weights, shared = (
-        sum(parameter.nbytes for parameter in parameters) / _MIB
-        for parameters in (step.model.parameters(), step.strategy.parameters)
+    whole = sum(parameter.nbytes for parameter in step.model.parameters()) / _MIB
+    shared = sum(parameter.nbytes for parameter in step.strategy.parameters) / _MIB
+    weights, gradients, state = training_memory(
+        settings, group.size, step.device, shared, others=whole - shared
     )
-    sliced = shared * (1 - 1 / group.size) if settings.strategy == "zero" else 0
-    state = optimizer_copies(settings) * (weights - sliced) + weights * bool(step.average)
-    gradients = shared * (1 + (group.size > 1))
     steps = settings.epochs * progress.steps_per_epoch
     return (
         f"steps     {steps:,} in all, {max(0, steps - progress.step):,} to go\n"

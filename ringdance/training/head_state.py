@@ -36,8 +36,15 @@ def _keys(checkpoint: Mapping[str, Any], classifier: str) -> Iterator[Key]:
             if name in checkpoint.get(section, ()):
                 yield section, name
         for kind, value in checkpoint.get("optimizer", {}).get(name, {}).items():
-            if value.ndim:
+            if _is_like(value, checkpoint["model"].get(name)):
                 yield "optimizer", name, kind
+
+
+def _is_like(value: Any, weights: Tensor | None) -> bool:
+    """An optimizer may also keep counts, and tensors of other shapes, which are stored whole."""
+    if not isinstance(value, Tensor) or weights is None:
+        return False
+    return (value.shape, value.dtype) == (weights.shape, weights.dtype)
 
 
 def _pop(checkpoint: Any, key: Key) -> Tensor:

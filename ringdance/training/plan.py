@@ -33,6 +33,7 @@ from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
 from ringdance.training.checks import check_fit, check_settings
 from ringdance.training.head_state import take_out_head
+from ringdance.training.optimizer_check import optimizer_values
 from ringdance.training.run_data import (
     PATHS,
     as_stored,
@@ -44,7 +45,7 @@ from ringdance.training.run_data import (
 )
 from ringdance.utils import UserError
 
-BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd"}
+BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd", "strategy"}
 """The parts of a checkpoint that are as large as the network."""
 
 
@@ -136,7 +137,7 @@ def _begin(
     call = placement.call
     only_typed = Settings(**pick(typed, Settings))
     found = find_data(source_of(only_typed, call))
-    hints = _hints(only_typed, found)
+    hints = replace(_hints(only_typed, found), of_optimizer=optimizer_values(only_typed, device))
     tensor_shape = found.datasets.tensor_shape if found.datasets else None
     if tensor_shape:
         typed = own_data.with_tensor_size(typed, tensor_shape)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.models import BLOCK_ROWS, create_meta_model, draw_block
-from ringdance.optim.optimizers import optimizer_copies
 from ringdance.parallel import Group, ShardedLinear, layout_obstacle
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import weight_type
+from ringdance.training.weight_memory import training_memory
 from ringdance.utils import UserError
 
 _CLASSES_WORTH_A_CHECK = 20_000
@@ -84,7 +84,10 @@ def refuse_oversized_head(
     weights = settings.num_classes * row * weight_type(settings.precision).itemsize
     is_sharded = settings.enable_model_parallel
     shards = shard_count(settings, group) if is_sharded else 1
-    needed = weights / shards * (_copies(settings, group) if will_train else 1)
+    needed = weights / shards
+    if will_train:
+        shared, sharded = (0.0, needed) if is_sharded else (needed, 0.0)
+        needed = sum(training_memory(settings, group.size, device, shared, sharded))
     if device.type == "cuda":
         free = float(torch.cuda.mem_get_info(device)[0])
     else:
@@ -102,12 +105,3 @@ def refuse_oversized_head(
         f"each rank, and {free / _GIB:,.1f} GiB are free.\n"
         f"{remedy}. --optimizer sgd needs less than Adam, and with --momentum 0 less again."
     )
-
-
-def _copies(settings: Settings, group: Group) -> float:
-    """Of the weights, in training."""
-    state: float = optimizer_copies(settings)
-    if settings.strategy == "zero" and not settings.enable_model_parallel:
-        state /= group.size
-    gradient = 0 if settings.enable_model_parallel else 1 + (group.size > 1)  # And its bucket.
-    return 1 + state + gradient + bool(settings.ema_decay or settings.ema_span)

@@ -15,10 +15,10 @@ from ringdance.data.batches import Batches
 from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
+from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import Group, ShardedLinear
 from ringdance.runs.progress import Progress
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
-from ringdance.strategies.powersgd import start_epoch
 from ringdance.strategies.transport import transport_line
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
@@ -41,40 +41,51 @@ def opening_lines(
     source: Path | None,
     evaluate: bool = False,
 ) -> str:
+    """Describe a run that is about to begin. `source` is the checkpoint that it resumes from."""
     settings, data = start.resolved.settings, batches.data
-    parameter_count = sum(parameter.numel() for parameter in strategy.model.parameters())
-    if head := strategy.head:
-        parameter_count += head.out_features * (head.in_features + (head.bias is not None))
-        parameter_count -= sum(parameter.numel() for parameter in head.parameters())
-    rows = [("run", str(folder))] if folder else []
+    rows = []
+    if folder:
+        rows.append(("run", str(folder)))
     if start.checkpoint:
         ranks = len(start.checkpoint.get("ranks", ())) or group.size
         moved = f", saved on {_count(ranks, 'rank')}" if ranks != group.size else ""
         rows.append(("resumed", f"{source} at step {start.progress.step}{moved}"))
-    place = settings.data or settings.train_dir or settings.val_dir
-    counts = f"{len(data.train):,} training and " if len(data.train) else ""
-    counts += f"{len(data.val):,} validation images, {len(data.classes):,} classes"
-    threads = f"{_count(torch.get_num_threads(), 'thread')} each"
-    rows += [
-        ("data", f"{data.name}{f' in {place}' if place else ''}: {counts}"),
-        *([("input", _input_line(start, batches.loader))] if batches.loader else []),
-        (
-            "model",
-            f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
-            f"{settings.precision}{', compiled' if strategy.is_compiled else ''}",
-        ),
-        *([("head", _head_line(head))] if head else []),
-        ("ranks", f"{group.size} ({group.description}) on {strategy.device.type}, {threads}"),
-    ]
+    rows.append(("data", _data_line(settings, batches)))
+    if batches.loader:
+        rows.append(("input", _input_line(start, batches.loader)))
+    rows.append(("model", _model_line(settings, strategy)))
+    if strategy.head:
+        rows.append(("head", _head_line(strategy.head)))
+    hardware = f"{strategy.device.type}, {_count(torch.get_num_threads(), 'thread')} each"
+    rows.append(("ranks", f"{group.size} ({group.description}) on {hardware}"))
     if group.size > 1 and not evaluate:
         line = transport_line(settings, strategy.strategy, group, strategy.device)
         rows.append(("transport", line))
-    rows += [
-        *([] if evaluate else _training_rows(start, batches.plan)),
-        *([] if evaluate else _loss_rows(settings, strategy)),
-        *(("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)),
-    ]
+    if not evaluate:
+        rows += _training_rows(start, batches.plan, strategy)
+        rows += _loss_rows(settings, strategy)
+    rows += [("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)]
     return "\n".join(f"{label:<9} {printable(text)}" for label, text in rows)
+
+
+def _data_line(settings: Settings, batches: Batches) -> str:
+    data = batches.data
+    place = settings.data or settings.train_dir or settings.val_dir
+    name = f"{data.name} in {place}" if place else data.name
+    training = f"{len(data.train):,} training and " if len(data.train) else ""
+    return f"{name}: {training}{len(data.val):,} validation images, {len(data.classes):,} classes"
+
+
+def _model_line(settings: Settings, step: TrainStep) -> str:
+    parameter_count = sum(parameter.numel() for parameter in step.model.parameters())
+    head = step.head
+    if head:  # The whole classifier counts, in place of this rank's shard.
+        parameter_count += head.out_features * (head.in_features + (head.bias is not None))
+        parameter_count -= sum(parameter.numel() for parameter in head.parameters())
+    return (
+        f"{settings.arch} at {settings.image_size} px, {parameter_count:,} parameters, "
+        f"{settings.precision}{', compiled' if step.is_compiled else ''}"
+    )
 
 
 def _head_line(head: ShardedLinear) -> str:
@@ -99,7 +110,7 @@ def _input_line(start: RunPlan, loader: Loader | DatasetLoader) -> str:
     )
 
 
-def _training_rows(start: RunPlan, plan: BatchPlan) -> list[tuple[str, str]]:
+def _training_rows(start: RunPlan, plan: BatchPlan, step: TrainStep) -> list[tuple[str, str]]:
     settings, pass_size = start.resolved.settings, " or ".join(map(str, plan.pass_sizes))
     rows = [
         (
@@ -115,11 +126,21 @@ def _training_rows(start: RunPlan, plan: BatchPlan) -> list[tuple[str, str]]:
             f"{_count(start.progress.steps_per_epoch, 'step')}, warm-up {settings.warmup_epochs:g}",
         ),
     ]
-    if settings.strategy != "allreduce" or settings.step_in_backward:
-        rows.append(("strategy", _strategy_line(settings)))
+    if not step.optimizer.spec.built_in:
+        rows.append(("optimizer", _optimizer_line(step.optimizer, settings)))
+    strategy_line = step.strategy.describe()
+    if strategy_line:
+        rows.append(("strategy", strategy_line))
     if settings.warmup_epochs >= settings.epochs:
         rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
     return rows
+
+
+def _optimizer_line(optimizer: Optimizer, settings: Settings) -> str:
+    """A user's optimizer, with the values of all the settings that reach it."""
+    names = [name for name in optimizer.own_values if name != "peak_lr"]
+    values = [f"{name} {getattr(settings, name)}" for name in names]
+    return ", ".join([type(optimizer.main).__name__, *values])
 
 
 def _loss_rows(settings: Settings, step: TrainStep) -> list[tuple[str, str]]:
@@ -132,19 +153,8 @@ def _loss_rows(settings: Settings, step: TrainStep) -> list[tuple[str, str]]:
     return rows
 
 
-def _strategy_line(settings: Settings) -> str:
-    every = settings.gossip_average_every
-    exact = f", the exact mean every {_count(every, 'step')}" if every else ""
-    return {
-        "allreduce": "allreduce, and each bucket steps when its sum arrives",
-        "gossip": f"gossip on {settings.topology}, {settings.gossip_order}{exact}",
-        "powersgd": f"powersgd of rank {settings.powersgd_rank}, "
-        f"from epoch {start_epoch(settings):g} on",
-        "zero": "zero: each rank keeps its share of the optimizer's state",
-    }[settings.strategy]
-
-
 def versions() -> dict[str, str]:
+    """Return the versions of Python, ringdance and those main libraries that are installed."""
     found = {"ringdance": ringdance.__version__, "python": platform.python_version()}
     for package in ("torch", "torchvision", "horovod", "mpi4py"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -160,6 +170,7 @@ def summarise(
     skipped_steps: int,
     ranks: int,
 ) -> dict[str, Any]:
+    """Return the content of summary.json."""
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
@@ -185,6 +196,7 @@ def closing_line(
     folder: Path,
     cause: str | None = None,
 ) -> str:
+    """Say how the run has ended and how to go on. `first` is where this call began."""
     parts = [f"{summary['status']} at step {summary['steps']}"]
     if summary["status"] == "interrupted":
         parts = [f"interrupted by {cause}", f"saved at step {summary['steps']}"]
@@ -200,8 +212,7 @@ def closing_line(
         parts.append(f"last top-1 with test-time augmentation {summary['val_tta']['top1']:.2f}%")
     if summary["skipped_steps"]:
         parts.append(f"{_count(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
-    is_stopped = summary["status"] != "finished"
-    where = (
-        f"Go on with --resume {shlex.quote(str(folder))}" if is_stopped else f"Results: {folder}"
-    )
+    where = f"Results: {folder}"
+    if summary["status"] != "finished":
+        where = f"Go on with --resume {shlex.quote(str(folder))}"
     return printable(f"{', '.join(parts)}. {where}")
