@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ringdance._compat.names import MOVED
+from ringdance._compat.names import MOVED, RENAMED
 from tests.support.launch import PYTHON, launch
 
 RELEASED = Path(__file__).with_name("released_names.txt")
@@ -45,6 +45,11 @@ def test_an_old_path_gives_the_very_same_module():
         module = importlib.import_module(old)
         assert module is importlib.import_module(new)
         assert module.__spec__.name == new
+
+
+def test_no_name_of_today_hides_an_old_one():
+    for module, old_names in RENAMED.items():
+        assert not old_names.keys() & vars(importlib.import_module(module)).keys(), module
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ringdance import strategies
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
@@ -18,8 +19,6 @@ from ringdance.parallel import Group, ShardedLinear
 from ringdance.runtime.activities import BUILDING, COMPILING, UPDATING, during, loading
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import autocast
-from ringdance.strategies import choose_strategy
-from ringdance.strategies.base import Setup, Strategy
 from ringdance.training.guard_check import GuardChoice
 from ringdance.training.loss import TrainingLoss
 from ringdance.training.overflow import HostGuard, SkipCounter, clip_factor
@@ -51,7 +50,7 @@ class TrainStep:
         steps_per_epoch: int = 1,
         call: Invocation | None = None,
         loss: TrainingLoss | None = None,
-        strategy: type[Strategy] | None = None,
+        strategy: type[strategies.Strategy] | None = None,
     ) -> None:
         self.model = model.train()
         self.loss = loss or TrainingLoss(label_smoothing=settings.label_smoothing)
@@ -66,8 +65,9 @@ class TrainStep:
         shards = set(self.head.parameters()) if self.head else set()
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p not in shards}
         self.device = next(iter(trained.values())).device
-        strategy = strategy or choose_strategy(settings, call or Invocation(), group.size)
-        self.strategy = strategy(Setup(model, trained, settings, group, steps_per_epoch))
+        if strategy is None:
+            strategy = strategies.choose_strategy(settings, call or Invocation(), group.size)
+        self.strategy = strategy(strategies.Setup(model, trained, settings, group, steps_per_epoch))
         self.optimizer = self.strategy.optimizer
 
         self.skips = SkipCounter(settings.precision == "fp16", self.strategy.skips_together)
