@@ -9,8 +9,10 @@ _ACTIONS = {"check": data_check, "pack": data_pack, "preview": data_preview}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the actions check, pack and preview."""
     add_subcommands(parser, "action", _ACTIONS)
 
 
 def run(options: argparse.Namespace) -> int:
+    """Run the chosen action, and return the exit code."""
     return _ACTIONS[options.action].run(options)

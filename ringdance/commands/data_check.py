@@ -15,10 +15,12 @@ add_arguments = add_source_arguments
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the counts, try to decode every file, and return the exit code."""
     from ringdance.data.readers.source import find_files
 
     source = source_of(options)
-    if (files := find_files(source)) is None:
+    files = find_files(source)
+    if files is None:
         from ringdance.data.readers.sources import load_data
 
         say(_counts(load_data(source)))
@@ -65,7 +67,8 @@ def _problems(source: "Source", files: "FileData", workers: int) -> list[str]:
         for split in (files.train, files.val):
             found = broken_files(split, source.decoding, workers, advance)
             problems += [f"{location}: {cause}" for location, cause in found]
-    if pack := source.pack:
+    pack = source.pack
+    if pack:
         with reading(source):
             for name, expected in read_manifest(pack).files.items():
                 if checksum(pack / name) != expected:

@@ -24,10 +24,12 @@ def at_least(lowest: int, highest: int = MOST_COUNT) -> Callable[[str], int]:
 
 
 def path(text: str) -> Path:
+    """Convert an argument to a path, with ~ expanded."""
     return Path(text).expanduser()
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that name the data, and -j."""
     parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="as for training")
     parser.add_argument("--train-dir", type=path, metavar="DIR", help="the training class folders")
     parser.add_argument("--val-dir", type=path, metavar="DIR", help="the validation images")
@@ -45,6 +47,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def source_of(options: argparse.Namespace) -> "Source":
+    """Describe the data that the arguments name."""
     from ringdance.data.pixels.decoding import DEFAULT_MAX_PIXELS, Decoding
     from ringdance.data.readers.source import Source
 
@@ -60,6 +63,7 @@ def source_of(options: argparse.Namespace) -> "Source":
 
 
 def worker_count(options: argparse.Namespace) -> int:
+    """Return -j, or else the number of usable cores."""
     return cpu.usable_cpus() if options.workers is None else options.workers
 
 

@@ -25,6 +25,7 @@ _OTHER_FOLDER = "Name another folder for the pack."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the data, the pack's folder, and how images are stored in it."""
     add_source_arguments(parser)
     parser.add_argument("pack", nargs="?", type=path, metavar="PACK", help="the folder to write")
     parser.add_argument("-o", "--out", type=path, metavar="PACK", help="the same, as a flag")
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Write the pack unless it is complete already, and return the exit code."""
     from ringdance.data.packs.pack_folder import PackFolder
     from ringdance.data.packs.packer import Packer
     from ringdance.data.packs.shards import Encoding

@@ -17,6 +17,7 @@ _KINDS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the picture's file and its number of images."""
     add_output_arguments(parser, "Write the picture to this file.", "preview.png")
     parser.add_argument(
         "--count", type=at_least(1, 1024), default=36, metavar="N", help="default: 36"
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Draw the picture, and return the exit code."""
     from ringdance.config.flags import parse_flags
     from ringdance.config.resolve import combine_typed
 

@@ -42,6 +42,7 @@ class MixedMicroBatch(MicroBatch):
     def of(
         cls, inputs: Tensor, labels: Tensor, other_labels: Tensor, share: float
     ) -> "MixedMicroBatch":
+        """Make one whose `labels` are those with the larger share."""
         if share < 0.5:
             labels, other_labels, share = other_labels, labels, 1 - share
         mixed = cls(inputs, labels)
@@ -137,5 +138,6 @@ class Batches:
         return self.preprocess(split.images[:count])
 
     def close(self) -> None:
+        """End the loader's workers."""
         if self.loader:
             self.loader.close()

@@ -26,18 +26,23 @@ class Split:
         return len(self.labels)
 
     def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the images and the labels of these samples."""
         return self.images.index_select(0, samples % len(self.images)), self.labels[samples]
 
     def to(self, device: torch.device) -> "Split":
+        """Return the split on `device`."""
         return Split(self.images.to(device), self.labels.to(device))
 
     def select(self, keep: NDArray[np.bool_]) -> "Split":
+        """Return the samples for which `keep` is true."""
         return self if keep.all() else Split(*self.take(torch.from_numpy(np.flatnonzero(keep))))
 
     def with_labels(self, labels: NDArray[np.int32]) -> "Split":
+        """Return the same images with other labels."""
         return Split(self.images, torch.from_numpy(labels).long())
 
     def renumbered(self, old: list[str], new: list[str]) -> "Split":
+        """Return the samples with the numbers that their classes `old` have among `new`."""
         return self.with_labels(renumber(self.labels, old, new))
 
 
@@ -61,6 +66,7 @@ class ImageData:
 
     @property
     def image_size(self) -> int:
+        """The side of the images in pixels."""
         return self.train.images.shape[1]
 
     @property
@@ -72,6 +78,7 @@ class ImageData:
         return self.mean, self.std
 
     def to(self, device: torch.device) -> Self:
+        """Return the data on `device`."""
         return replace(self, train=self.train.to(device), val=self.val.to(device))
 
 

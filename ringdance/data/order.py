@@ -55,14 +55,17 @@ def sample_hashes(seed: int, epoch: int, draw: Draw, count: int) -> NDArray[np.u
 def integers_at(
     seed: int, epoch: int, draw: Draw, samples: NDArray[Any], below: int
 ) -> NDArray[np.int64]:
+    """Return a number from 0 to `below` - 1 for each of `samples`."""
     return (hashes_at(seed, epoch, draw, samples) % np.uint64(below)).astype(np.int64)
 
 
 def sample_integers(seed: int, epoch: int, draw: Draw, count: int, below: int) -> NDArray[np.int64]:
+    """As `integers_at`, for the samples 0 to `count` - 1."""
     return integers_at(seed, epoch, draw, np.arange(count), below)
 
 
 def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.intp]:
+    """Return the order in which an epoch shows its `count` samples."""
     return np.argsort(sample_hashes(seed, epoch, Draw.ORDER, count))
 
 

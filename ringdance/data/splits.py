@@ -104,6 +104,7 @@ def validation_only(data: AnyData) -> AnyData:
 
 
 def classes_with_images(data: Data) -> set[str]:
+    """Return the names of the classes that occur in either split."""
     splits = (data.train, data.val)
     return {name for split in splits for name in used_classes(split.labels, data.classes)}
 

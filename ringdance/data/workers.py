@@ -74,6 +74,7 @@ class Workers(Generic[Task, Result]):
             _send(process, make_job)
 
     def submit(self, task: Task) -> None:
+        """Give a task to the next worker in turn."""
         if self._job:
             self._pending.append(task)
             return
@@ -96,11 +97,13 @@ class Workers(Generic[Task, Result]):
         return result
 
     def discard_pending(self) -> None:
+        """Wait for the tasks that are under way, and drop their results."""
         while self._pending and not self._job:
             self.result()
         self._pending.clear()
 
     def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
+        """Give each task's result in order, with a few tasks under way for each worker."""
         for task in tasks:
             self.submit(task)
             if len(self._pending) > 4 * len(self.processes):
@@ -109,6 +112,7 @@ class Workers(Generic[Task, Result]):
             yield self.result()
 
     def close(self) -> None:
+        """End the workers at once."""
         for process in self.processes:
             process.kill()
         for process in self.processes:

@@ -19,6 +19,8 @@ class TooManyBroken(AgreedFailure):
 
 
 class BrokenImages:
+    """Collects the ranks' broken images, names each once, and fails when they are too many."""
+
     def __init__(
         self, batches: Batches, budget: int | None, group: Group, lead_steps: int = 0
     ) -> None:

@@ -20,6 +20,7 @@ from ringdance.utils import UserError
 def check_settings(
     settings: Settings, call: Invocation, group: Group, device: torch.device
 ) -> None:
+    """Raise `UserError` unless the settings can work together on these ranks and this device."""
     with model_errors():
         models.architecture(settings.arch)
     _check_input_settings(settings, call)
@@ -48,7 +49,8 @@ def check_settings(
         )
     check_combination(settings, call, group)
     check_optimizer(settings, group.size, device)
-    if settings.use_adasum and (obstacle := group.adasum_obstacle(device)):
+    obstacle = group.adasum_obstacle(device) if settings.use_adasum else None
+    if obstacle:
         raise UserError(f"{obstacle}.\nChange the launch, or give --no-use-adasum.")
 
 

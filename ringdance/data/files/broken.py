@@ -8,6 +8,7 @@ _SHOWN = 5
 
 
 def default_budget(image_count: int) -> int:
+    """Return how many images may be broken without --max-broken."""
     return max(5, image_count // 100)
 
 

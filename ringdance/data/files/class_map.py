@@ -18,10 +18,12 @@ def imagenet_classes() -> list[str]:
 
 
 def are_wnids(names: Iterable[str]) -> bool:
+    """Whether all names are WordNet IDs, as ImageNet's classes are."""
     return all(WNID.fullmatch(name) for name in names)
 
 
 def are_numbers(names: Iterable[str]) -> bool:
+    """Whether all names consist of digits."""
     return all(name.isascii() and name.isdigit() for name in names)
 
 
@@ -38,6 +40,7 @@ def _by_value(digits: str) -> tuple[int, str]:
 
 
 def used_classes(labels: ArrayLike, classes: Sequence[str]) -> list[str]:
+    """Return the names of the classes that occur among `labels`."""
     counts = np.bincount(np.asarray(labels), minlength=len(classes))
     return [classes[label] for label in np.flatnonzero(counts).tolist()]
 

@@ -57,6 +57,7 @@ class FileList:
         labels: ArrayLike = (),
         extents: ArrayLike | None = None,
     ) -> Self:
+        """Make a list from plain sequences."""
         encoded = list(map(os.fsencode, names))
         return cls(
             root,
@@ -72,10 +73,12 @@ class FileList:
         return len(self.labels)
 
     def name(self, sample: int) -> str:
+        """Return a file's name within its folder or tar file."""
         start = self.name_ends[sample - 1] if sample else 0
         return os.fsdecode(self.names[start : self.name_ends[sample]].tobytes())
 
     def location(self, sample: int) -> Location:
+        """Return where a file's bytes are."""
         container = os.path.join(self.root, self.containers[self.container[sample]])
         if self.extents is None:
             return Location(os.path.join(container, self.name(sample)))
@@ -87,6 +90,7 @@ class FileList:
         return [self.location(sample) for sample in samples]
 
     def select(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the files for which `keep` is true."""
         if keep.all():
             return self
         lengths = np.diff(self.name_ends, prepend=0)
@@ -100,9 +104,11 @@ class FileList:
         )
 
     def with_labels(self, labels: ArrayLike) -> Self:
+        """Return the same files with other labels."""
         return replace(self, labels=np.asarray(labels, np.int32))
 
     def renumbered(self, old: list[str], new: list[str]) -> Self:
+        """Return the files with the numbers that their classes `old` have among `new`."""
         return self.with_labels(renumber(self.labels, old, new))
 
     def digest(self) -> str:
@@ -141,6 +147,7 @@ class FileReader:
         self._open: dict[str, BinaryIO] = {}
 
     def read(self, location: Location) -> bytes:
+        """Return a file's bytes. Raises `BrokenImage` if they cannot be read."""
         try:
             if not location.member:
                 return read_file(

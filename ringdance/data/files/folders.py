@@ -57,7 +57,8 @@ def read_folders(
                 "Put the images into one folder for each class, and have two classes or more."
             )
         names = [name for name in train.folders if name]
-    if places.train and (unknown := sorted(set(val.classes) - set(names))):
+    unknown = sorted(set(val.classes) - set(names))
+    if places.train and unknown:
         raise UserError(
             f"{places.val} has {len(unknown):,} class(es) that {places.train} lacks: "
             f"{printable(some_of(unknown))}.\n"
@@ -65,7 +66,8 @@ def read_folders(
         )
     notes = [*train.notes, *val.notes]
     if len(train.files):
-        if empty := sorted(set(names) - set(train.classes)):
+        empty = sorted(set(names) - set(train.classes))
+        if empty:
             notes.append(f"{places.train} has no image of {printable(some_of(empty))}")
         names = train.classes
     classes = class_order([*names, *val.classes])
@@ -118,7 +120,8 @@ def _class_depth(paths: list[list[str]], with_images: list[list[str]]) -> int:
 
 
 def _without_loose(split: _Split, place: Path) -> _Split:
-    if not (loose := split.loose).any():
+    loose = split.loose
+    if not loose.any():
         return split
     note = f"{place} has {loose.sum():,} image(s) outside the class folders, which are left out"
     return _Split(split.files.select(~loose), split.folders, (*split.notes, note))

@@ -101,7 +101,8 @@ def _by_number(wnids: Sequence[str]) -> Lookup:
     """By the number in the name, so that a missing or a stray file shifts no label."""
 
     def lookup(key: str) -> str | None:
-        number = int(match[1]) if (match := _IMAGE_NUMBER.fullmatch(key)) else 0
+        match = _IMAGE_NUMBER.fullmatch(key)
+        number = int(match[1]) if match else 0
         return wnids[number - 1] if 0 < number <= len(wnids) else None
 
     return lookup
@@ -118,7 +119,8 @@ def _rows(path: Path, content: bytes) -> Iterator[list[str]]:
     try:
         for line in lines:  # One at a time, so that a stray quote spoils no other line.
             row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if cells := [composed(cell.strip()) for cell in row if cell.strip()]:
+            cells = [composed(cell.strip()) for cell in row if cell.strip()]
+            if cells:
                 yield cells
     except csv.Error as error:
         raise _damaged(path, "it is not a table of text") from error
@@ -136,10 +138,11 @@ def _table(
     for cells in _rows(path, read_file(path, limits.LABEL_TABLE, allow_pipe=True)):
         # Where files and classes are both numbers, only an extension tells them apart.
         names = list(filter(is_image_name, cells)) or cells
-        if (name := next((cell for cell in names if _key(cell) in keys), None)) is None:
+        name = next((cell for cell in names if _key(cell) in keys), None)
+        if name is None:
             continue
         cells.remove(name)
-        found = [label for cell in cells if (label := _label(cell, classes))]
+        found = list(filter(None, (_label(cell, classes) for cell in cells)))
         if not found:
             rows_without_class[_key(name)] = cells
         for label in found or (cells if len(cells) == 1 and not classes else ()):
@@ -168,7 +171,8 @@ def _devkit_wnids(path: Path) -> list[str]:
         raise _damaged(path, f"it lacks data/{lacking}")
     wnids = _read_synsets(path, synsets)
     rows = list(_rows(path, truth))
-    if wrong := next((row for row in rows if len(row) > 1 or row[0] not in wnids), None):
+    wrong = next((row for row in rows if len(row) > 1 or row[0] not in wnids), None)
+    if wrong:
         raise _damaged(path, f"the ground truth has {' '.join(wrong)[:40]!r} in place of an ID")
     return [wnids[row[0]] for row in rows]
 

@@ -30,7 +30,8 @@ def find_places(path: Path) -> Places | None:
     for _ in range(_MOST_WRAPPERS + 1):
         path = next((path / tree for tree in _KAGGLE_TREE if (path / tree).is_dir()), path)
         folders = _readable_subfolders(path)
-        if places := _splits(path, folders):
+        places = _splits(path, folders)
+        if places:
             return places
         if len(folders) != 1 or holds_images(folders[0]):
             return Places(path) if _has_images(path, _SEARCH_DEPTH + 1) else None

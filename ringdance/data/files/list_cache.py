@@ -37,7 +37,7 @@ class Listing(NamedTuple):
 def write_list(file: BinaryIO, listing: Listing) -> None:
     files = listing.files
     header = json.dumps({"containers": files.containers, "facts": listing.facts}).encode()
-    arrays = {name: array for name in _ARRAYS if (array := getattr(files, name)) is not None}
+    arrays = {name: getattr(files, name) for name in _ARRAYS if getattr(files, name) is not None}
     np.savez(file, header=np.frombuffer(header, np.uint8), **arrays)
 
 

@@ -24,6 +24,8 @@ _MOST_STAND_INS = 200
 
 
 class Engine(Protocol):
+    """Renders batches of views: with worker processes, or with DALI."""
+
     description: str
 
     def render(self, requests: Iterable[Request]) -> Iterator[tuple[Tensor, Failures]]: ...
@@ -131,6 +133,7 @@ class Loader:
         return self._uploader.upload(torch.from_numpy(array))
 
     def close(self) -> None:
+        """End the engine's workers or threads."""
         self.engine.close()
 
 

@@ -38,9 +38,11 @@ class DatasetSplit:
         return self.class_numbers[self.reader.labels()[self.indices]]
 
     def select(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the samples for which `keep` is true."""
         return replace(self, indices=self.indices[keep])
 
     def renumbered(self, old: list[str], new: list[str]) -> Self:
+        """Return the samples with the numbers that their classes `old` have among `new`."""
         return replace(self, class_numbers=numbers_under(old, new)[self.class_numbers])
 
 

@@ -1,5 +1,6 @@
 """Reading the items of a user's `Dataset`, each with its own random numbers, and checking them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -109,7 +110,10 @@ class ItemReader:
 
     def _checked_label(self, index: int, label: Any) -> int:
         number = label
-        if isinstance(label, np.generic | np.ndarray | torch.Tensor) and np.prod(label.shape) == 1:
+        if (
+            isinstance(label, np.generic | np.ndarray | torch.Tensor)
+            and math.prod(label.shape) == 1
+        ):
             number = label.item()
         if not isinstance(number, int):
             raise UserError(

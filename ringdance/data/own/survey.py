@@ -53,6 +53,7 @@ class Surveys:
 
     @property
     def present(self) -> list[Survey]:
+        """Those of the two that exist, the training `Dataset` first."""
         return [survey for survey in (self.train, self.val) if survey]
 
     @property

@@ -74,7 +74,8 @@ def read_manifest(folder: Path) -> Manifest:
         )
     try:
         content = parse_json(read_file(path, limits.PACK_MANIFEST), path)
-        if (version := content["format_version"]) != FORMAT_VERSION:
+        version = content["format_version"]
+        if version != FORMAT_VERSION:
             raise UserError(
                 f"{path} has format_version {version!r}, and this ringdance reads "
                 f"{FORMAT_VERSION}.\nUpdate ringdance."
@@ -94,7 +95,8 @@ def open_pack(folder: Path) -> FileData:
     for name, expected in manifest.files.items():
         if not (folder / name).is_file():
             raise damaged(folder / name, "is missing")
-        if (size := (folder / name).stat().st_size) != expected.bytes:
+        size = (folder / name).stat().st_size
+        if size != expected.bytes:
             raise damaged(folder / name, f"has {size:,} bytes, not {expected.bytes:,}")
     train, val = (_read_index(folder / index_name(split), manifest) for split in SPLITS)
     side = manifest.short_side

@@ -34,7 +34,8 @@ def find_parquet(path: Path, depth: int = 2) -> list[Path]:
         return [path] if path.suffix.lower() == ".parquet" and path.exists() else []
     for level in levels(path, depth, subfolders):
         found = [file for folder in level for file in folder.glob("*.parquet")]
-        if visible := sorted(file for file in found if not is_hidden(file.name)):
+        visible = sorted(file for file in found if not is_hidden(file.name))
+        if visible:
             return visible
     return []
 
@@ -105,7 +106,8 @@ def plan_parquet(files: list[Path], shard_bytes: int) -> Plan:
     classes = names or class_order(filter(None, train_labels or val_labels))
     splits = {}
     for split, paths, labels in (("train", train, train_labels), ("val", val, val_labels)):
-        if strays := set(labels) - set(classes):
+        strays = set(labels) - set(classes)
+        if strays:
             kinds = printable(some_of(sorted(label or "none" for label in strays)))
             raise UserError(
                 f"{paths[0]} or a file of its split has labels that are no class: {kinds}.\n"
@@ -124,7 +126,8 @@ def _by_split(files: list[Path]) -> dict[str, list[Path]]:
     if set(by_split) == {""}:
         by_split = {"train": files}
     for split, paths in by_split.items():
-        if len(folders := sorted({str(path.parent) for path in paths})) > 1:
+        folders = sorted({str(path.parent) for path in paths})
+        if len(folders) > 1:
             raise UserError(
                 f"Several folders hold a {split} split: {some_of(folders)}.\n"
                 "Name the folder of one configuration."

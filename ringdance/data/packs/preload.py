@@ -33,7 +33,8 @@ def preload(pack: Path, manifest: Manifest, home: Path) -> None:
                 say(f"preload   {host} reuses {target}")
                 return
             needed = sum(shards[name].bytes for name in missing)
-            if needed > (free := shutil.disk_usage(target).free):
+            free = shutil.disk_usage(target).free
+            if needed > free:
                 raise UserError(
                     f"--preload needs {needed / 1e6:,.0f} MB in {home}, which has "
                     f"{free / 1e6:,.0f} MB free.\nName a larger disk, or pack with --short-side."

@@ -9,6 +9,8 @@ _ATTEMPTS = 10
 
 
 class Box(NamedTuple):
+    """A part of an image, by its edges in pixels."""
+
     left: float
     top: float
     right: float

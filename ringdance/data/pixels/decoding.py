@@ -38,6 +38,8 @@ class BrokenImage(Exception):
 
 @dataclass(frozen=True)
 class Decoding:
+    """Whether photographs are turned upright, and above how many pixels a file is broken."""
+
     exif_rotation: bool = True
     max_pixels: int = DEFAULT_MAX_PIXELS
 
@@ -120,7 +122,8 @@ class Picture:
     def _decode_plain_jpeg(self, factor: int, rows: int) -> Pixels:
         content, height = self.content, self.height
         # libjpeg has no call to stop early, but it stops at the height that the header states.
-        if rows < height and (at := _height_field(content)):
+        at = _height_field(content) if rows < height else None
+        if at:
             content, height = b"".join((content[:at], rows.to_bytes(2), content[at + 2 :])), rows
         width, height = -(-self.width // factor), -(-height // factor)
         smaller = {"min_width": width, "min_height": height} if factor > 1 else {}

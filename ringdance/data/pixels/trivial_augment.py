@@ -40,6 +40,7 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 
 def trivial_augment(pixels: Pixels, random: Random) -> Pixels:
+    """Apply one operation, whose kind and strength are drawn from `random`."""
     operation = list(OPERATIONS.values())[int(random.random() * len(OPERATIONS))]
     strength = int(random.random() * _STRENGTHS) / (_STRENGTHS - 1)
     sign = 1 if random.random() < 0.5 else -1

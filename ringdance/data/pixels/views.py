@@ -50,12 +50,15 @@ class Rendering:
         return not is_augmented and (self.resize, self.interpolation) == (self.crop, "bilinear")
 
     def box(self, width: int, height: int, random: Random | None) -> Box:
+        """Return the part of an image that a view shows. Validation has no `random`."""
         if random and self.min_crop_area < 1:
             return random_box(width, height, self.min_crop_area, random)
         return centre_box(width, height, self.resize, self.crop)
 
 
 class Renderer:
+    """Turns files or pixels into the square views that a `Rendering` describes."""
+
     def __init__(self, rendering: Rendering) -> None:
         self.rendering = rendering
         self._reader = FileReader()
@@ -83,6 +86,7 @@ class Renderer:
         return failures
 
     def open(self, location: Location) -> Picture:
+        """Read a file and its header. Raises `BrokenImage` if either fails."""
         return Picture(self._reader.read(location), self.rendering.decoding)
 
     def render(self, view: View, image: Pixels) -> None:

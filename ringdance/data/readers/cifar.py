@@ -64,7 +64,8 @@ def _read_pickle(copy: Copy, name: str, *keys: str) -> list[Any]:
     except pickle.UnpicklingError as error:
         raise _damaged(copy, name, str(error)) from error
     entries = {_text(k): v for k, v in content.items()} if isinstance(content, dict) else {}
-    if missing := [key for key in keys if key not in entries]:
+    missing = [key for key in keys if key not in entries]
+    if missing:
         raise _damaged(copy, name, f"it has no entry {missing[0]!r}")
     return [entries[key] for key in keys]
 
@@ -113,7 +114,8 @@ def _read_rows(copy: Copy, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _read_split(copy: Copy, names: tuple[str, ...], class_count: int) -> Split:
     parts = [_read_rows(copy, name) for name in names]
     for name, (_, labels) in zip(names, parts, strict=True):
-        if len(wrong := labels[(labels < 0) | (labels >= class_count)]):
+        wrong = labels[(labels < 0) | (labels >= class_count)]
+        if len(wrong):
             named = f"{copy.layout.names_file} names {class_count} classes"
             raise _damaged(copy, name, f"it has the label {wrong[0]}, but {named}")
     labels = np.concatenate([labels.astype(np.int64) for _, labels in parts])

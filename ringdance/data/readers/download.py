@@ -161,7 +161,7 @@ def _fetch_rest(url: str, partial: BinaryIO, show_bar: bool, timeout: float) -> 
         with progress_bar(
             total=total, initial=size, unit="B", unit_scale=True, disable=not show_bar
         ) as bar:
-            while chunk := response.read1(_CHUNK_BYTES):
+            for chunk in iter(lambda: response.read1(_CHUNK_BYTES), b""):
                 size += partial.write(chunk)
                 partial.flush()
                 bar.update(len(chunk))

@@ -47,6 +47,7 @@ def size_if_small(images: Iterable[Sequence[int]]) -> int | None:
 
 
 def fits_in_memory(data: FileData, size: int) -> bool:
+    """Whether the decoded images are few enough to be held in memory."""
     return (len(data.train) + len(data.val)) * size * size * 3 <= _MOST_BYTES
 
 

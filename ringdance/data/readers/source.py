@@ -60,6 +60,7 @@ class Source:
 
     @property
     def pack(self) -> Path | None:
+        """The folder of the pack that is named, if the data is one."""
         path = self.location
         if path is None or is_own_dataset(self.dataset):
             return None
@@ -70,6 +71,7 @@ class Source:
 
 @contextlib.contextmanager
 def reading(source: Source) -> Iterator[None]:
+    """Turn an `OSError` from this block into a `UserError` that names the data."""
     try:
         yield
     except OSError as error:
@@ -96,12 +98,14 @@ def find_files(source: Source) -> FileData | None:
             if path and not path.exists():
                 raise UserError(f"{flag} {path} does not exist.\nCorrect the path.")
         places = None if source.pack or source.dataset in GENERATED else _places(source)
-        if places is None and (flags := [flag for flag, path in named.items() if path]):
+        flags = [flag for flag, path in named.items() if path]
+        if places is None and flags:
             raise UserError(
                 f"{flags[0]} goes with image folders, which {source.path or source.dataset} is "
                 "not.\nLeave out one of the two."
             )
-        if pack := source.pack:
+        pack = source.pack
+        if pack:
             files = open_pack(pack)
         elif places:
             files = read_folders(places, source.val_labels, source.val_only)
@@ -117,7 +121,8 @@ def _places(source: Source) -> Places | None:
     if path:
         if not path.is_dir() or (_may_be_cifar(path, source.dataset) and looks_like_cifar(path)):
             return None
-        if (found := find_places(path)) is None:
+        found = find_places(path)
+        if found is None:
             return None
         places = found
     elif not (source.train_dir or source.val_dir):
