@@ -25,7 +25,7 @@ class Position(Protocol):
 
 
 def update_weight(settings: Settings, progress: Position) -> float:
-    """How far the average moves to the model after the step that led to `progress`."""
+    """Return how far the average moves to the model after the step that led to `progress`."""
     every = min(settings.ema_every, progress.steps_per_epoch)
     ends_lookahead = settings.lookahead and progress.epochs_done >= settings.epochs
     if progress.step % every and not ends_lookahead:
@@ -40,7 +40,7 @@ def update_weight(settings: Settings, progress: Position) -> float:
 
 
 class Average:
-    """Of the trained parameters, and of this rank's BatchNorm statistics."""
+    """The moving average of the trained parameters, and of this rank's BatchNorm statistics."""
 
     def __init__(self, model: nn.Module, lookahead: bool = False) -> None:
         self._lookahead = lookahead
@@ -52,6 +52,7 @@ class Average:
 
     @torch.no_grad()
     def update(self, weight: float) -> None:
+        """Move this share of the way to the model. With lookahead, the model then follows."""
         if weight:
             torch._foreach_lerp_(self._means, self._live, weight)
             if self._lookahead:
@@ -59,6 +60,7 @@ class Average:
 
     @contextlib.contextmanager
     def in_place_of_the_model(self) -> Iterator[None]:
+        """Give the model the averaged values within this context."""
         self._swap()
         try:
             yield
@@ -71,8 +73,10 @@ class Average:
 
     @property
     def buffers(self) -> Mapping[str, Tensor]:
+        """The averaged buffers, by name."""
         return dict(zip(self._buffer_names, self._means, strict=False))
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
+        """The averaged parameters, by name."""
         return dict(zip(self._weight_names, self._means[len(self._buffer_names) :], strict=True))

@@ -8,7 +8,7 @@ from ringdance.config.settings import Settings
 
 
 def learning_rate(settings: Settings, epochs_done: float) -> float:
-    """The rate of the step that begins after `epochs_done` epochs, fractions included."""
+    """Return the learning rate of the step that begins after `epochs_done`, fractions included."""
     return settings.peak_lr * _warmup(settings, epochs_done) * _course(settings, epochs_done)
 
 

@@ -6,7 +6,7 @@ from ringdance.models import PatchWhitening
 
 
 class WhiteningBias:
-    """Once it rests, backward ends a layer earlier, at the largest feature map."""
+    """Fades out the bias's learning rate. At zero, backward can skip the largest feature map."""
 
     def __init__(self, model: nn.Module, epochs: float | None, steps_per_epoch: int) -> None:
         self._layers = [
@@ -15,7 +15,7 @@ class WhiteningBias:
         self._steps = None if epochs is None else epochs * steps_per_epoch
 
     def begin_step(self, steps_taken: int) -> float:
-        """Returns its rate, as a share of the shifts'."""
+        """Return its learning rate, as a share of that of the norms' biases."""
         if self._steps is None:
             return 1.0
         share = 1 - steps_taken / self._steps if steps_taken < self._steps else 0.0
@@ -24,7 +24,7 @@ class WhiteningBias:
         return share
 
     def anchored(self, loss: Tensor) -> Tensor:
-        """`loss`, with a zero gradient for a resting bias: DDP waits for every parameter."""
+        """Return `loss` with a zero gradient for a resting bias, as DDP waits for all of them."""
         for layer in self._layers:
             if not layer.learns_bias and layer.bias is not None:
                 loss = loss + 0 * layer.bias.sum()

@@ -61,13 +61,16 @@ class DeviceGuard:
         )
 
     def begin_step(self) -> None:
+        """Copy the buffers, which a skipped step must leave as they were."""
         self._buffers_before = Snapshot(self._buffers)
 
     def gradient_norm(self) -> Tensor:
+        """Return the norm of the gradient, which stays on the device."""
         return nn.utils.get_total_norm(gradients_of(self._parameters), foreach=True)
 
     @torch.no_grad()
     def step_unless_overflow(self, norm: Tensor, factor: Tensor | float, sums: Tensor) -> Tensor:
+        """Step, and undo all of it unless `norm` is finite. Returns whether it was undone."""
         skipped = ~norm.isfinite()
         if isinstance(factor, Tensor) or factor != 1:
             torch._foreach_mul_(gradients_of(self._parameters), factor)
@@ -78,6 +81,7 @@ class DeviceGuard:
         return skipped
 
     def read_skip(self, skipped: Tensor | None = None, scale: float = 1.0) -> SkipResult | None:
+        """Begin to read this step's answer, and return that of the step before."""
         earlier, self._unread = self._unread, None
         if skipped is not None:
             self._unread = LateRead(skipped), scale

@@ -88,7 +88,7 @@ class _State(NamedTuple):
 
 
 class GuardCheck:
-    """Make it once the gradients are reduced. They are `scale` too large."""
+    """Tries the device's guard on the reduced gradients, which are `scale` times too large."""
 
     def __init__(
         self, optimizer: Optimizer, parameters: Sequence[Tensor], scale: float, largest_norm: float

@@ -13,11 +13,12 @@ from ringdance import OptimizerSpec, UserError
 from ringdance.config.resolve import Ranks, resolve_new
 from ringdance.config.settings import Settings
 from ringdance.registry import OPTIMIZERS, STRATEGIES
+from ringdance.training import head_state
 from ringdance.training.optimizer_check import check_optimizer
 from ringdance.training.optimizer_trial import OptimizerTrial
 from tests.optim import parts
 from tests.support.cifar_files import write_cifar
-from tests.support.runs import assert_bit_equal, load
+from tests.support.runs import assert_bit_equal, assert_close, assert_same_weights, load
 
 CPU = torch.device("cpu")
 
@@ -26,7 +27,12 @@ CPU = torch.device("cpu")
 def train(tmp_path_factory):
     data = write_cifar(tmp_path_factory.mktemp("tiny"), 20, 4)
     flags = {"arch": "lenet", "batch_size": 5, "epochs": 1, "warmup_epochs": 0, "out": "run"}
-    return lambda **others: ringdance.train(data, **flags | others)
+
+    def train(**others):
+        given = {name: value for name, value in (flags | others).items() if value is not None}
+        return ringdance.train(data, **given)
+
+    return train
 
 
 def groups_in_first_step(train, kind, wrap=lambda kind: kind, **flags):
@@ -195,3 +201,39 @@ def test_a_users_strategy_refuses_what_it_would_ignore(train, strategy, flags, p
     with STRATEGIES.holding("mine", strategy), pytest.raises(UserError, match=phrase):
         train(strategy="mine", **flags)
     assert not Path("run").exists()
+
+
+def test_state_of_other_shapes_stays_in_the_file_beside_a_large_classifier(train, monkeypatch):
+    train(optimizer=parts.RowWise, lr=0.01, out="unbroken")
+    monkeypatch.setattr(head_state, "LARGEST_INLINE_BYTES", 0)
+    train(optimizer=parts.RowWise, lr=0.01, stop_after_steps=2)
+    assert load("run")["head_files"]
+    monkeypatch.setattr(head_state, "LARGEST_INLINE_BYTES", 2**30)
+    ringdance.train(resume="run", optimizer=parts.RowWise)
+    assert_bit_equal("run", "unbroken")
+
+
+class WithTemperature(torch.nn.Module):
+    """Has a parameter with no dimension, whose state has the shape of a step count."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.tensor(1.0))
+        self.layers = parts.network(num_classes)
+
+    def forward(self, inputs):
+        return self.layers(inputs) * self.temperature
+
+
+def test_zero_resumes_a_users_network_with_a_single_number_among_its_parameters(train):
+    mine = {"model": WithTemperature, "optimizer": parts.Lion}
+    train(**mine, arch=None, precision="fp64", out="unbroken")
+    train(**mine, arch=None, precision="fp64", strategy="zero", stop_after_steps=2)
+    ringdance.train(resume="run", **mine)
+    assert_close(load("run")["optimizer"], load("unbroken")["optimizer"], 1e-12)
+    assert_same_weights("run", "unbroken", 1e-12)
+
+
+def test_a_dry_run_counts_the_state_that_the_optimizer_really_keeps(train, capsys):
+    train(optimizer=partial(Adam, amsgrad=True), arch="resnet18", dry_run=True)
+    assert "weights 43, gradients 43, optimizer and average 128," in capsys.readouterr().out
