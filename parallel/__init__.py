@@ -6,6 +6,7 @@ from .buckets import Bucket, in_memory_order, step_parameters
 from .gossip import Gossip
 from .group import Group, SoloGroup, Wait, broadcast_tensors, mean_over_ranks
 from .head_layout import HeadLayout, layout_obstacle
+from .head_step import can_step_head
 from .horovod_group import (
     MOST_BYTES_BESIDE_NCCL,
     HorovodGroup,
@@ -55,6 +56,7 @@ __all__ = [
     "Wait",
     "ZeroReducer",
     "broadcast_tensors",
+    "can_step_head",
     "collect_state_dict",
     "convert_sync_batch_norm",
     "distribute_state_dict",

@@ -93,7 +93,7 @@ def step(
             updater.update(shard.rows(rows), of_bias)
 
 
-def can_step(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+def can_step_head(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
     """Whether `step` can update a sharded classifier that is in this group of the optimizer."""
     is_known = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
     return is_known and not any(group.get(key) for key in ("dampening", "amsgrad", "maximize"))
@@ -108,7 +108,7 @@ class _Updater:
         self._is_adam = isinstance(optimizer, torch.optim.Adam)
         if not self._group:
             raise ValueError("the optimizer lacks the sharded layer's parameters")
-        if not can_step(optimizer, self._group):
+        if not can_step_head(optimizer, self._group):
             raise TypeError("a sharded layer takes SGD without dampening, Adam or AdamW")
         state = optimizer.state[parameter]
         names = []

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from ringdance.config.settings import Settings
 from ringdance.optim.optimizers import Optimizer
-from ringdance.parallel import step_parameters
-from ringdance.parallel.head_step import can_step
+from ringdance.parallel import can_step_head, step_parameters
 from ringdance.registry.plugins import users_code_failed
 from ringdance.runs.checkpoint_file import portable
 from ringdance.runtime.precision import weight_type
@@ -129,7 +128,9 @@ class OptimizerTrial:
         """Whether a sharded classifier knows its step. A subclass may have changed that step."""
         optimizer = self._optimizer.main
         is_torchs = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-        return is_torchs and all(can_step(optimizer, group) for group in optimizer.param_groups)
+        return is_torchs and all(
+            can_step_head(optimizer, group) for group in optimizer.param_groups
+        )
 
     def _start(self) -> tuple[nn.Module, Optimizer]:
         with torch.random.fork_rng(devices=[]):
