@@ -4,11 +4,22 @@ from . import timm_models, torchvision_models
 from .checkpoint_layouts import has_earlier_sync_norms
 from .classifier import BLOCK_ROWS, draw_block
 from .counting import count
-from .errors import ModelError, first_line
+from .custom import logits_of, use_channels_last
+from .custom_trial import Inputs
+from .errors import CustomCodeError, ModelError, first_line
 from .fitting import apply_weights, fit_weights
 from .ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm, use_ghost_norms
 from .pretrained import pretrained_weights
-from .registry import ZOO, Architecture, architecture, create_meta_model, create_model, stem_for
+from .registry import (
+    ZOO,
+    Architecture,
+    architecture,
+    create_meta_model,
+    create_model,
+    custom_networks,
+    is_built_in,
+    stem_for,
+)
 from .sources import read_weights
 from .timm_models import is_norm_with_activation
 from .weights import Weights, load_weights
@@ -18,7 +29,9 @@ __all__ = [
     "BLOCK_ROWS",
     "ZOO",
     "Architecture",
+    "CustomCodeError",
     "GhostBatchNorm2d",
+    "Inputs",
     "ModelError",
     "PatchWhitening",
     "Weights",
@@ -27,19 +40,23 @@ __all__ = [
     "count",
     "create_meta_model",
     "create_model",
+    "custom_networks",
     "draw_block",
     "first_line",
     "fit_weights",
     "ghost_groups",
     "has_earlier_sync_norms",
     "initialise_from_data",
+    "is_built_in",
     "is_norm_with_activation",
     "is_usual_norm",
     "load_weights",
+    "logits_of",
     "pretrained_weights",
     "read_weights",
     "stem_for",
     "timm_models",
     "torchvision_models",
+    "use_channels_last",
     "use_ghost_norms",
 ]

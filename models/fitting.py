@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
+from .custom_trial import CLASSIFIER_KINDS
 from .errors import ModelError
 from .registry import Architecture, architecture, create_meta_model
 from .weights import Weights, first_few, load_weights, mismatches, unwrapped
@@ -15,11 +16,14 @@ State = dict[str, Tensor]
 def fit_weights(
     weights: Weights, name: str, stems: Sequence[str], image_size: int
 ) -> tuple[str, int | None]:
-    """The first of `stems` that the weights fit, and their number of classes.
+    """Return the first of `stems` that the weights fit, and their number of classes.
 
-    That number is None if they have no classifier. No real network is allocated.
+    That number is None if they have no classifier. None of the zoo's networks is allocated.
+    Whether they fit a user's network shows only in `apply_weights`, once it has seen the data.
     """
     chosen = architecture(name)
+    if chosen.custom:
+        return stems[0], _class_count_for_custom(weights, name)
     failures = []
     for stem in stems:
         own = _state(create_meta_model(name, 1, stem, image_size))
@@ -38,12 +42,33 @@ def fit_weights(
     raise _misfit(weights, name, problems, "" if chosen.external else f" with the {stem} stem")
 
 
+def _class_count_for_custom(weights: Weights, name: str) -> int | None:
+    if weights.classes:
+        return len(weights.classes)
+    # A bare state dict names no classes, and its keys may be in any order.
+    layers = create_meta_model(name, 2, "small").named_modules()
+    paths = [path for path, layer in layers if isinstance(layer, CLASSIFIER_KINDS)]
+    last = weights.state.get(unwrapped(f"{paths[-1]}.weight")) if paths else None
+    if last is None or not last.ndim:
+        return None
+    return len(last)
+
+
 def apply_weights(model: nn.Module, name: str, weights: Weights, keep_classifier: bool) -> None:
     """Load `weights`. Without `keep_classifier`, the model's own classifier stays."""
     chosen, own = architecture(name), _state(model)
     given = _in_our_terms(weights.state, own, chosen)
     if not keep_classifier:
-        given |= {key: own[key] for key in _classifier_keys(own, chosen)}
+        fresh = _classifier_keys(own, chosen)
+        if chosen.custom:
+            fresh += _keys_sized_by_classes(own, given, weights)
+        if not fresh:
+            raise ModelError(
+                f"The weights in {weights.source} are for other classes, and {name} has no "
+                "classifier that could be made anew.\nEnd the network in an nn.Linear with one "
+                "output for each class, or load the weights in your own code."
+            )
+        given |= {key: own[key] for key in fresh}
     if problems := mismatches(own, given):
         raise _misfit(weights, name, problems)
     load_weights(model, given)
@@ -54,7 +79,20 @@ def _state(model: nn.Module) -> State:
 
 
 def _classifier_keys(own: State, chosen: Architecture) -> list[str]:
-    return [key for key in own if key.rpartition(".")[0] in chosen.classifiers]
+    layers = [unwrapped(path) for path in chosen.classifiers]
+    return [key for key in own if key.rpartition(".")[0] in layers]
+
+
+def _keys_sized_by_classes(own: State, given: State, weights: Weights) -> list[str]:
+    """The tensors that differ only in the number of classes, as those of an auxiliary head do."""
+    if not weights.classes:
+        return []
+    keys = []
+    for key in own.keys() & given.keys():
+        sizes = zip(given[key].shape, own[key].shape, strict=False)
+        if {theirs for theirs, ours in sizes if theirs != ours} == {len(weights.classes)}:
+            keys.append(key)
+    return keys
 
 
 def _in_our_terms(state: Mapping[str, Tensor], own: State, chosen: Architecture) -> State:
@@ -84,7 +122,9 @@ def _in_our_terms(state: Mapping[str, Tensor], own: State, chosen: Architecture)
 
 def _misfit(weights: Weights, name: str, problems: list[str], variant: str = "") -> ModelError:
     size = (weights.preprocessing or {}).get("image_size")
-    if weights.arch and weights.arch != name:
+    if architecture(name).custom:
+        remedy = "Give the network that they were trained with, as its code was then."
+    elif weights.arch and weights.arch != name:
         remedy = f"They are for {weights.arch}: use -a {weights.arch}."
     elif any(re.search("pos_embed|relative_position", problem) for problem in problems):
         remedy = f"Use the --image-size that they were trained at{f', {size}' if size else ''}."

@@ -1,8 +1,9 @@
-"""Networks by name. Each is features followed by a named classifier."""
+"""Networks by name: the zoo's, torchvision's, timm's, and for a while a user's own."""
 
+import contextlib
 import difflib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
@@ -25,6 +26,8 @@ from .airbench import airbench94, airbench96, quicknet
 from .alexnet import alexnet
 from .bag_of_tricks import resnet_bag_of_tricks
 from .classifier import classifier_like
+from .custom import build_custom, seeded
+from .custom_trial import Inputs, fit_to_inputs
 from .errors import ModelError, first_line
 from .lenet import lenet
 from .meta import on_meta
@@ -40,11 +43,16 @@ _TELLTALE_CLASSES = 1009  # A prime, so that no hidden layer has this width.
 
 @dataclass(frozen=True)
 class Architecture:
-    """`build` takes whether the stem is the small one. Its `classifier` is then replaced.
+    """Describes how a network is built, and which of its layers is the classifier.
+
+    `build` takes whether the stem is the small one, and `create_model` replaces the `classifier`.
 
     Networks outside the zoo are `external`: they have one stem, and `build` also takes the image
     size. A few have `further_classifiers`, such as a distillation head. Keys that begin with one
     of `ignored_keys` belong to layers that the published network has and this one leaves out.
+
+    A `custom` network is a user's. Its `build` takes the number of classes, and nothing is
+    replaced. Its `classifier` is empty until `create_model` has found one by trying the network.
     """
 
     build: Callable[..., nn.Module]
@@ -52,9 +60,13 @@ class Architecture:
     external: bool = False
     further_classifiers: tuple[str, ...] = ()
     ignored_keys: tuple[str, ...] = ()
+    custom: bool = False
 
     @property
     def classifiers(self) -> tuple[str, ...]:
+        """The names of all layers that have a row for each class."""
+        if not self.classifier:
+            return ()
         return (self.classifier, *self.further_classifiers)
 
 
@@ -86,8 +98,47 @@ ZOO = {
 }
 
 
+@dataclass
+class _CustomNetworks:
+    find: Callable[[str], object]
+    known: dict[str, Architecture] = field(default_factory=dict)
+
+
+_scopes = [_CustomNetworks(lambda name: None)]
+"""The last one is in use. They nest when, say, a callback loads another run."""
+
+
+@contextlib.contextmanager
+def custom_networks(find: Callable[[str], object]) -> Iterator[None]:
+    """Let every function here that takes a network's name serve a user's too, within this block.
+
+    `find(name)` returns an `nn.Module`, a factory that makes one from the number of classes, or
+    None if the name is not a user's.
+    """
+    _scopes.append(_CustomNetworks(find))
+    try:
+        yield
+    finally:
+        _scopes.pop()
+
+
+def is_built_in(name: str) -> bool:
+    """Tell whether `name` belongs to the zoo, torchvision or timm."""
+    if name in ZOO or name.startswith(timm_models.PREFIX):
+        return True
+    return name.isidentifier() and name in torchvision_models.names()
+
+
 def architecture(name: str) -> Architecture:
-    """The zoo's network of that name, else torchvision's, or timm's for `timm:<name>`."""
+    """Look up a user's network, else the zoo's, else torchvision's, or timm's for `timm:<name>`."""
+    scope = _scopes[-1]
+    if name not in scope.known:
+        source = scope.find(name)
+        if source is not None:
+            build = partial(build_custom, name, source)
+            scope.known[name] = Architecture(build, "", external=True, custom=True)
+    if name in scope.known:
+        return scope.known[name]
     if name in ZOO:
         return ZOO[name]
     if name.startswith(timm_models.PREFIX):
@@ -105,7 +156,10 @@ def _unknown(name: str, known: list[str], command: str) -> ModelError:
     nearest = difflib.get_close_matches(untagged, known, n=1, cutoff=_CLOSE_ENOUGH)
     suggestion = f" Did you mean {nearest[0]}?" if nearest else ""
     shown = repr(name)[1:-1]  # With escapes for line ends.
-    return ModelError(f"There is no network {shown}.{suggestion}\n`{command}` lists the names.")
+    return ModelError(
+        f"There is no network {shown}.{suggestion}\n`{command}` lists the names. "
+        "To use one that a module of yours registers, add --plugin MODULE."
+    )
 
 
 @cache
@@ -135,6 +189,7 @@ def _external(build: Callable[..., nn.Module], name: str) -> Architecture:
 
 
 def stem_for(image_size: int) -> str:
+    """Return the stem that suits images of this size."""
     return "small" if image_size <= _LARGEST_SMALL_IMAGE else "large"
 
 
@@ -147,14 +202,25 @@ def create_model(
     image_size: int | None = None,
     zero_init_residual: bool = False,
     classifier_std: float = 0.0,
+    inputs: Inputs | None = None,
 ) -> nn.Module:
-    """A network whose weights depend on the arguments alone.
+    """Make a network whose weights depend on the arguments alone.
 
     `stem` is small or large; networks outside the zoo ignore it. `image_size` matters only to
     those that are built for one size, such as ViT. With `classifier_std` > 0 the classifier is
-    Gaussian, with zero bias.
+    Gaussian, with zero bias. A user's network keeps the weights that it gives itself.
+
+    With `inputs`, the network takes their device and type. A user's network is also tried on such
+    inputs, and then returns plain logits, as any other does.
     """
     chosen = architecture(name)
+    if chosen.custom:
+        with seeded(seed):
+            model = chosen.build(num_classes)
+            if inputs:
+                found = fit_to_inputs(model, name, num_classes, inputs)
+                _scopes[-1].known[name] = replace(chosen, classifier=found)
+        return model
     if stem not in STEMS:
         raise ModelError(f"There is no {stem} stem.\nChoose small or large.")
     with torch.random.fork_rng(devices=[]):
@@ -171,12 +237,19 @@ def create_model(
         vars(model)["num_classes"] = num_classes
     if zero_init_residual:
         zero_init_residuals(model)
+    if inputs:
+        model.to(inputs.device, inputs.dtype)
     return model
 
 
 def create_meta_model(
     name: str, num_classes: int, stem: str, image_size: int | None = None
 ) -> nn.Module:
-    """The network of `create_model` on the meta device: its names and shapes, at little cost."""
-    architecture(name)  # Libraries are imported here, and not while tensors are being diverted.
+    """Make the network of `create_model` on the meta device, for its names and shapes.
+
+    A user's network is made for real, since its code may load or keep tensors.
+    """
+    # Libraries are imported here, and not while tensors are being diverted.
+    if architecture(name).custom:
+        return create_model(name, num_classes)
     return on_meta(partial(create_model, name, num_classes, stem, image_size=image_size))

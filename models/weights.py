@@ -54,7 +54,11 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """
     own = model.state_dict()
     own_keys = {unwrapped(key): key for key in own}
-    given = {own_keys.get(unwrapped(key), key): value for key, value in state.items()}
+    given = {}
+    for key, value in state.items():
+        # A user's network may have a layer that is named like a wrapper.
+        own_key = key if key in own else own_keys.get(unwrapped(key), key)
+        given[own_key] = value
     if problems := mismatches(own, given):
         raise ValueError(first_few(problems))
     # MNASNet refuses, and other layers convert, a state dict without their version numbers.

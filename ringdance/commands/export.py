@@ -4,6 +4,7 @@ import argparse
 import json
 
 from ringdance.commands.data_options import path
+from ringdance.commands.network_options import add_network_arguments
 from ringdance.commands.outputs import (
     add_output_arguments,
     check_output,
@@ -24,6 +25,7 @@ _WITHOUT_METADATA = (".pt", ".pth")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=path, metavar="RUN", help="a checkpoint, or a run for its best")
     add_output_arguments(parser, f"its ending is the format: {', '.join(_SUFFIXES)}", required=True)
+    add_network_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         check_together(files, options.overwrite)
     else:
         check_output(out, options.overwrite, _SUFFIXES)
-    trained = load_trained(options.run)
+    trained = load_trained(options.run, options.arch, options.plugin)
     exported = export(trained, suffix)
     if suffix in _WITHOUT_METADATA:
         metadata = json.dumps(exported.metadata, indent=2) + "\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import at_least, path, progress
+from ringdance.commands.network_options import add_network_arguments
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.places import check_reachable
 from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fp32", action="store_true", help="whatever precision the run had")
     parser.add_argument("-b", "--batch-size", type=at_least(1), metavar="N", help="as validation")
     parser.add_argument("-j", "--workers", type=at_least(0), metavar="N", help="that decode")
+    add_network_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -53,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     if out:
         refuse_inputs(out, [checkpoint_of(options.run)])
         refuse_inputs(out, pictures)
-    trained = load_trained(options.run)
+    trained = load_trained(options.run, options.arch, options.plugin)
     say(f"{printable(trained.origin)}: {len(trained.classes):,} classes", sys.stderr)
     if options.fp32:
         settings = trained.settings.model_copy(update={"precision": "fp32"})

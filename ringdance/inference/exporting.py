@@ -27,7 +27,7 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class Exported(NamedTuple):
-    """`difference` is the largest between its logits and the checkpoint's."""
+    """A file's content. `difference` is the largest between its logits and the checkpoint's."""
 
     content: bytes
     metadata: Metadata
@@ -35,6 +35,7 @@ class Exported(NamedTuple):
 
 
 def export(trained: Trained, suffix: str) -> Exported:
+    """Convert the model to the format of files that end in `suffix`, and check the result."""
     model, settings = trained.model.float(), trained.settings
     metadata = {
         "format_version": FORMAT_VERSION,
@@ -64,7 +65,8 @@ def _as_texts(metadata: Metadata) -> dict[str, str]:
 
 
 def _with_weights(model: nn.Module, state: dict[str, Tensor]) -> Forward:
-    return lambda inputs: torch.func.functional_call(model, state, (inputs,), strict=False)
+    # A file holds tied weights under each of their names, as tensors of their own.
+    return lambda inputs: torch.func.functional_call(model, state, (inputs,), tie_weights=False)
 
 
 def _safetensors(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
@@ -74,7 +76,8 @@ def _safetensors(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes
 
 
 def _state_dict(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
-    torch.save(portable(model.state_dict()), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(portable(model.state_dict()), file)
     file.seek(0)
     return file.getvalue(), _with_weights(model, torch.load(file, weights_only=True))
 
@@ -119,7 +122,8 @@ def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes,
     require("ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
     import onnxruntime
 
-    if (size := sum(t.nbytes for t in model.state_dict().values())) > _LARGEST_ONNX_BYTES:
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    if size > _LARGEST_ONNX_BYTES:
         raise UserError(
             f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.\n"
             "Export to .safetensors or .pt2."

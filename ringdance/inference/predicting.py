@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ringdance import models
 from ringdance.config.settings import Invocation
 from ringdance.inference.pictures import Pictures, input_batches
 from ringdance.inference.trained import Trained, load_trained
@@ -40,17 +41,35 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    run: PathLike, pictures: PathLike | Iterable[PathLike], top_k: int = 1, device: str = "auto"
+    run: PathLike,
+    pictures: PathLike | Iterable[PathLike],
+    top_k: int = 1,
+    device: str = "auto",
+    *,
+    model: Any = None,
+    plugin: str | Iterable[str] = (),
 ) -> Iterator[Prediction]:
     """Label files, or all images in folders, with a run's best model or with a checkpoint.
 
-    A mistake in the arguments raises `UserError` at once.
+    Args:
+        run: A run's folder, or a checkpoint.
+        pictures: Files and folders.
+        top_k: How many classes each prediction has.
+        device: auto, cpu, cuda or cuda:N.
+        model: The run's network, if it is your own: a module, a factory or `"module:factory"`.
+            The module itself stays as it is.
+        plugin: Modules to import, which have or register the run's network.
+
+    Raises:
+        UserError: At once, for a mistake in the arguments.
     """
     listed = Pictures([pictures] if isinstance(pictures, str | os.PathLike) else pictures)
-    return label(load_trained(Path(run)), listed, top_k, find_device(device))
+    trained = load_trained(Path(run), model, [plugin] if isinstance(plugin, str) else plugin)
+    return label(trained, listed, top_k, find_device(device))
 
 
 def find_device(wanted: str) -> torch.device:
+    """Return the device of that name, or raise a `UserError`."""
     kind, _, number = wanted.partition(":")
     if wanted not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
         raise UserError(f"There is no device {wanted}.\nUse auto, cpu, cuda or cuda:N.")
@@ -65,11 +84,12 @@ def label(
     batch_size: int | None = None,
     workers: int | None = None,
 ) -> Iterator[Prediction]:
-    """By default in the run's validation batch and precision, so that it rounds as that did."""
+    """Label `pictures`. By default in the run's validation batch, so that it rounds as that did."""
     if top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
     trained.preprocessing.require_for_images()
-    trained.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    trained.preprocessing.require_for_images()
+    models.use_channels_last(trained.model.to(device))
     fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
     batch_size = batch_size or fitting
     if wants_kernels(trained.settings.model_copy(update={"compile": False}), Invocation(), device):
@@ -107,7 +127,7 @@ def _labelled(
 
 
 def best_classes(logits: torch.Tensor, count: int) -> torch.Tensor:
-    """As `topk`, but a tie for the first place goes to the lowest class, as in validation."""
+    """Return each row's best classes. A tie for the first goes to the lowest, as in validation."""
     first = logits.argmax(1, keepdim=True)
     others = logits.scatter(1, first, -torch.inf).topk(count - 1).indices
     return torch.cat([first, others], dim=1)

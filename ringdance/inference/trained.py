@@ -1,8 +1,10 @@
 """A checkpoint as one plain network, with all that is needed to use it."""
 
 import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,19 +13,29 @@ from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.settings import Settings, pick
 from ringdance.data.transforms.augment import Preprocessing
+from ringdance.registry import NETWORKS
+from ringdance.registry.plugins import allowing
+from ringdance.registry.table import object_name
 from ringdance.runs.checkpoint_file import DamagedCheckpoint, best_part
 from ringdance.runs.earlier_norms import report_lost_activations
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import StoredHead
-from ringdance.runs.initial_weights import model_errors
+from ringdance.runs.networks import (
+    create_network,
+    load_stored_weights,
+    users_networks,
+)
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.runtime.precision import weight_type
-from ringdance.utils import UserError
+from ringdance.utils import UserError, printable
 
 
 @dataclass(frozen=True)
 class Trained:
-    """`decoded_size` is the side at which the run held small images, before it resized them."""
+    """A run's model, with its classes and its preprocessing.
+
+    `decoded_size` is the side at which the run held small images, before it resized them.
+    """
 
     model: nn.Module
     classes: list[str]
@@ -34,50 +46,70 @@ class Trained:
 
 
 def checkpoint_of(source: Path) -> Path:
-    """Of a run, its best model, or before the first validation its latest."""
+    """Return the file to load: a run's best model, or before its first validation the latest."""
     if not source.exists():
         raise UserError(f"{source} does not exist.\nName a run's folder, or a checkpoint in it.")
     if not source.is_dir():
         return source
     run = RunFolder(source)
-    if files := [file for file in (run.best, *run.resumable_files) if file.is_file()]:
-        return files[0]
+    for file in (run.best, *run.resumable_files):
+        if file.is_file():
+            return file
     raise UserError(f"{source} holds no checkpoint.\n`ringdance runs` lists the runs.")
 
 
-def load_trained(source: Path) -> Trained:
-    """On the CPU, in evaluation mode. A sharded classifier comes whole."""
+def load_trained(source: Path, model: Any = None, plugins: Iterable[str] = ()) -> Trained:
+    """Load a run's model on the CPU, in evaluation mode. A sharded classifier comes whole.
+
+    A user's own network needs its code: either `model`, which is a name, a factory or a module to
+    copy, or the modules in `plugins`. Nothing else is imported.
+    """
     file = checkpoint_of(source)
     try:
         opened = open_checkpoint(file)
     except DamagedCheckpoint as damage:
         raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
-    with contextlib.closing(opened.head_files):
-        return _trained(opened)
+    with contextlib.closing(opened.head_files), _users_code(model, plugins) as arch:
+        return _trained(opened, arch)
 
 
-def _trained(opened: OpenCheckpoint) -> Trained:
+@contextlib.contextmanager
+def _users_code(model: Any, plugins: Iterable[str]) -> Iterator[str | None]:
+    """Make the user's networks known within this block. Gives the name of `model`, if any."""
+    names = [model] if isinstance(model, str) else []
+    with allowing(plugins, names), users_networks():
+        if model is None or isinstance(model, str):
+            yield model
+        else:
+            with NETWORKS.holding(object_name(model), model) as name:
+                yield name
+
+
+def _trained(opened: OpenCheckpoint, arch: str | None) -> Trained:
     file, checkpoint = opened.path, opened.content
     settings = Settings(**check_layer(pick(checkpoint["settings"], Settings), str(file)))
-    classes, steps = (
-        checkpoint["classes"],
-        Preprocessing.from_description(checkpoint["preprocessing"]),
-    )
-    with model_errors():
-        model = models.create_model(
-            settings.arch, len(classes), settings.stem, image_size=settings.image_size
-        )
-    model.to(weight_type(settings.precision)).eval().requires_grad_(False)
-    try:
-        models.load_weights(model, checkpoint["model"] | _large_head(model, opened))
-    except ValueError as error:
-        raise UserError(
-            f"The weights in {file} do not fit {settings.arch}: {error}.\n"
-            "Name an unchanged checkpoint."
-        ) from error
+    if arch and arch != settings.arch:
+        settings = _with_users_network(settings, arch)
+    classes = checkpoint["classes"]
+    steps = Preprocessing.from_description(checkpoint["preprocessing"])
+    device, dtype = torch.device("cpu"), weight_type(settings.precision)
+    model = create_network(settings, len(classes), device, dtype, steps.input_shape)
+    model.eval().requires_grad_(False)
+    state = checkpoint["model"] | _large_head(model, opened)
+    load_stored_weights(model, settings.arch, state, str(file))
     report_lost_activations(model, checkpoint, will_train=False)
     origin = f"{file} at step {checkpoint['progress']['step']}"
     return Trained(model, classes, steps, settings, checkpoint.get("decoded_size"), origin)
+
+
+def _with_users_network(settings: Settings, arch: str) -> Settings:
+    """A user's network may come under another name, as when its module has moved."""
+    if models.is_built_in(settings.arch):
+        raise UserError(
+            f"The run's network is the built-in {settings.arch}, and not {printable(arch)}.\n"
+            "Leave out -a (in Python, model=)."
+        )
+    return settings.model_copy(update={"arch": arch})
 
 
 def _large_head(model: nn.Module, opened: OpenCheckpoint) -> dict[str, torch.Tensor]:

@@ -24,6 +24,8 @@ _TORCHVISION_BLOCKS = (
 
 
 class WinogradConv2d(nn.Conv2d):
+    """A 3 x 3 convolution that uses Winograd's method wherever that is faster."""
+
     pools = False
     """Whether the layer itself ends in a 2 x 2 max-pool."""
     planned_images: int | None = None
@@ -49,6 +51,8 @@ class WinogradConv2d(nn.Conv2d):
 
 
 class FusedNorm2d(GhostBatchNorm2d):
+    """A BatchNorm that trains through one kernel, together with its activation."""
+
     activation: nn.Module
     """An activation that belongs to the layer itself. `use_kernels` leaves it the identity."""
 
@@ -65,6 +69,8 @@ class FusedNorm2d(GhostBatchNorm2d):
 
 
 class FusedSequential(nn.Sequential):
+    """A `Sequential` that runs two layers at once wherever one kernel computes both."""
+
     def forward(self, inputs: Any) -> Any:
         return _run_fused(list(self), inputs)
 
@@ -109,7 +115,8 @@ def use_kernels(model: nn.Module) -> None:
 
 def suits_winograd(model: nn.Module) -> bool:
     """Whether nearly all its convolutions are 3 x 3, and wide enough to repay the transforms."""
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    layers = [layer for layer in convolutions if not nn.parameter.is_lazy(layer.weight)]
     taken = sum(layer.weight.numel() for layer in layers if _is_plain_convolution(layer))
     return taken > max(_WIDE_WEIGHTS, 0.95 * sum(layer.weight.numel() for layer in layers))
 

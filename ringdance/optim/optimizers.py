@@ -27,13 +27,14 @@ class Optimizer:
         self.spec = find_optimizer(settings.optimizer)
         self.filters: list[Tensor] = []
         self._settings = settings
-        self._parameters: dict[str, Tensor] = {}
+        self.stepped_tensors: dict[str, Tensor] = {}
+        """Each trained parameter by its name, or this rank's piece of it."""
         pieces = pieces or {}
         groups: dict[Treatment, list[Tensor]] = {}
         for name, treatment in treatments(model, settings).items():
             parameter = model.get_parameter(name)
             stepped = pieces.get(parameter, parameter)
-            self._parameters[name] = stepped
+            self.stepped_tensors[name] = stepped
             if self.spec.uses_muon and parameter.ndim == 4:
                 self.filters.append(parameter)
                 continue
@@ -70,7 +71,7 @@ class Optimizer:
     @functools.cached_property
     def state_form(self) -> StateForm:
         """How this optimizer keeps its state."""
-        parameter = next(iter(self._parameters.values()))
+        parameter = next(iter(self.stepped_tensors.values()))
         return StateForm(self._settings, parameter.dtype, parameter.device)
 
     def state_dict(self) -> dict[str, Entries]:
@@ -79,7 +80,7 @@ class Optimizer:
         for state in self._states:
             by_parameter |= state.entries()
         named = {}
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.stepped_tensors.items():
             if by_parameter.get(parameter):
                 named[name] = by_parameter[parameter]
                 check_storable(named[name], self._settings.optimizer)
@@ -90,7 +91,7 @@ class Optimizer:
         self._check_origin(saved)
         by_parameter = {}
         for name, entries in saved.items():
-            parameter = self._parameters[name]
+            parameter = self.stepped_tensors[name]
             by_parameter[parameter] = {
                 key: self.state_form.placed(parameter, key, value) for key, value in entries.items()
             }

@@ -112,11 +112,14 @@ def _search_working_folder() -> None:
 
 def users_code_failed(action: str, error: BaseException) -> UserError:
     """Describe an exception from a user's code, with the part of its traceback that is theirs."""
-    own_folders = (str(ROOT / "ringdance") + os.sep, os.path.dirname(importlib.__file__), "<frozen")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(own_folders)
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_telling(frame)]
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return UserError(f"{action} failed:\n{''.join(lines)}Correct that code, and start again.")
+
+
+def _is_telling(frame: traceback.FrameSummary) -> bool:
+    """Whether a frame is more than the way by which ringdance, Python or torch calls the code."""
+    folders = (ROOT / "ringdance", ROOT / "models", Path(importlib.__file__).parent)
+    if frame.filename.startswith(("<frozen", *(f"{folder}{os.sep}" for folder in folders))):
+        return False
+    return not frame.filename.endswith((contextlib.__file__, "torch/nn/modules/module.py"))

@@ -13,6 +13,8 @@ from ringdance.config.settings import Overrides, Settings
 from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
 from ringdance.data.splits import Data, classes_with_images, with_classes
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
+from ringdance.registry.plugins import users_code_failed
+from ringdance.registry.table import is_object_name
 from ringdance.utils import UserError, some_of, warn
 
 _IMAGENET_PREPROCESSING: Overrides = {
@@ -56,15 +58,18 @@ def _check_description(weights: models.Weights, typed: Overrides) -> None:
 
 @contextlib.contextmanager
 def model_errors() -> Iterator[None]:
+    """Turn the errors of `models`, which knows nothing of ringdance, into a `UserError`."""
     try:
         yield
+    except models.CustomCodeError as error:
+        raise users_code_failed(error.action, error.__cause__ or error) from error
     except models.ModelError as error:
         raise UserError(str(error)) from error
 
 
 @dataclass(frozen=True)
 class InitialWeights:
-    """`rows` is the number of classes that `weights` have a classifier for."""
+    """The weights that a run starts from. `rows` is the number of classes of their classifier."""
 
     weights: models.Weights
     arch: str
@@ -77,7 +82,10 @@ class InitialWeights:
         """The settings that go with the weights: above the recipe's, and below typed ones."""
         layer: Overrides = {"arch": self.arch, "stem": self.stem}
         is_imagenets = self.rows == len(imagenet_classes()) and self.stem == "large"
-        if steps := self.weights.preprocessing or (is_imagenets and _IMAGENET_PREPROCESSING):
+        steps = self.weights.preprocessing
+        if not steps and is_imagenets:
+            steps = _IMAGENET_PREPROCESSING
+        if steps:
             layer |= {name: steps[name] for name in ("image_size", "mean", "std")}
             layer["val_resize"] = max(steps["resize"], steps["image_size"])
             layer["interpolation"] = (
@@ -87,6 +95,7 @@ class InitialWeights:
 
 
 def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights | None:
+    """Read the weights that a new run is to start from, if any, and find their network."""
     if not (settings.weights or settings.pretrained):
         return None
     with model_errors():
@@ -98,7 +107,7 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
             weights = models.pretrained_weights(settings.arch)
         _check_description(weights, typed)
         arch = typed.get("arch") or weights.arch or settings.arch
-        if weights.arch and weights.arch.removeprefix("timm:") != arch.removeprefix("timm:"):
+        if weights.arch and _are_other_networks(weights.arch, arch):
             warn(f"{weights.source} was saved from {weights.arch}, and -a names {arch}.")
         published = weights.preprocessing or {}
         if "crop_mode" in published:
@@ -112,10 +121,16 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
         return InitialWeights(weights, arch, *models.fit_weights(weights, arch, stems, size))
 
 
+def _are_other_networks(one: str, other: str) -> bool:
+    if is_object_name(one) != is_object_name(other):
+        return False  # An object's name does not tell which `module:name` it is.
+    return one.removeprefix("timm:") != other.removeprefix("timm:")
+
+
 def match_classes(
     initial: InitialWeights, data: Data, evaluate: bool
 ) -> tuple[InitialWeights, Data, str]:
-    """Whether the weights' classifier stays, the data under its class map, and a note on it."""
+    """Decide whether the classifier stays. Also returns the data in its class order, and a note."""
     known, source = _known_classes(initial, data), initial.weights.source
     needed = classes_with_images(data) if evaluate else set(data.classes)
     if known is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
+from ringdance import models
 from ringdance.parallel import TorchGroup
 from ringdance.runtime.precision import autocast
 from ringdance.strategies.allreduce import Allreduce
@@ -33,6 +34,7 @@ class DdpStrategy(Strategy):
             bucket_cap_mb=setup.settings.bucket_mb,  # type: ignore[arg-type]
             gradient_as_bucket_view=True,
             init_sync=False,
+            find_unused_parameters=models.architecture(setup.settings.arch).custom,
             **options,
         )
         if setup.settings.fp16_allreduce:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringdance.models import first_line
+from ringdance.models import first_line, logits_of
 from ringdance.parallel import ShardedLinear, ShardedLogits
 
 Forward = Callable[[Tensor], Any]
@@ -24,7 +24,7 @@ _SMALLEST_EPS = 1e-5
 def compiled_difference(
     model: nn.Module, plain: Forward, compiled: Forward, inputs: Tensor
 ) -> str | None:
-    """Describes how `compiled` differs from `plain`, or returns None if they agree.
+    """Describe how `compiled` differs from `plain`, or return None if they agree.
 
     Both are forward passes of `model`. Its weights, gradients and statistics, and the random
     state, stay as they are. No gradient hook fires, so nothing is sent to other ranks.
@@ -103,7 +103,7 @@ def _trial_pass(
             if inputs.is_cuda:
                 torch.cuda.manual_seed(seed)
             torch.clear_autocast_cache()
-            outputs = forward(inputs)
+            outputs = logits_of(forward(inputs))
             if isinstance(outputs, ShardedLogits):
                 outputs = outputs.features
             generator = torch.Generator(device).manual_seed(0)

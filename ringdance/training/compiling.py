@@ -20,7 +20,10 @@ BACKEND = "inductor"
 def compile_training(
     model: nn.Module, settings: Settings, call: Invocation, group: Group, device: torch.device
 ) -> bool:
-    """Returns whether `model` now compiles its passes. All ranks call it."""
+    """Compile the training passes if the settings ask for it, and tell whether it did.
+
+    All ranks call it.
+    """
     is_possible = not (call.data_parallel or settings.sync_bn)
     is_welcome = settings.compile_on_gpu and device.type == "cuda" and is_possible
     if call.evaluate or call.dry_run or not (settings.compile or is_welcome):
@@ -32,9 +35,10 @@ def compile_training(
                 f"--compile cannot work here: {obstacle}.\n"
                 "Install g++, and for a GPU also triton, or give --no-compile."
             )
-    if obstacle := next(filter(None, group.allgather_object(obstacle)), None):
+    obstacles = [of_rank for of_rank in group.allgather_object(obstacle) if of_rank]
+    if obstacles:
         if group.rank == 0:
-            warn(f"the run is not compiled, and so slower: {obstacle}.")
+            warn(f"the run is not compiled, and so slower: {obstacles[0]}.")
         return False
     # A layer that the compiler cannot take then runs as it is, in place of ending the job.
     torch._dynamo.config.suppress_errors = True

@@ -15,6 +15,7 @@ from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.failures import fail_together
 from ringdance.training.same_function import (
     GROUP_IMAGES,
+    Size,
     conversion_difference,
     trial_copy,
     trial_images,
@@ -31,53 +32,56 @@ class _WithAnIdleRank(SoloGroup):
     size = 2
 
 
-def convert_norms(model: nn.Module, settings: Settings, group: Group) -> None:
-    """Applies --sync-bn or --ghost-batch-size in place, or raises UserError. No collective runs."""
+def convert_norms(
+    model: nn.Module, settings: Settings, group: Group, tensor_shape: Size | None = None
+) -> None:
+    """Apply --sync-bn or --ghost-batch-size in place, or raise `UserError`. No collective runs.
+
+    `tensor_shape` is that of one input, if the inputs are a user's own tensors.
+    """
+    size = tensor_shape or _train_size(settings)
     if settings.ghost_batch_size:
-        _use_checked_ghost_norms(model, settings)
+        _use_checked_ghost_norms(model, settings.arch, size, settings.ghost_batch_size)
     if settings.sync_bn:
-        _use_checked_sync_norms(model, settings, group)
+        _use_checked_sync_norms(model, settings.arch, size, group)
 
 
 def _train_size(settings: Settings) -> int:
     return settings.train_size or settings.image_size
 
 
-def _use_checked_sync_norms(model: nn.Module, settings: Settings, group: Group) -> None:
+def _use_checked_sync_norms(model: nn.Module, arch: str, size: Size, group: Group) -> None:
     def convert(twin: nn.Module) -> None:
         try:
             convert_sync_batch_norm(twin, _WithAnIdleRank())
         except ValueError as error:
-            raise UserError(
-                f"--sync-bn cannot convert {settings.arch}: {error}.\n{_SYNC_REMEDY}"
-            ) from error
+            raise UserError(f"--sync-bn cannot convert {arch}: {error}.\n{_SYNC_REMEDY}") from error
 
-    _refuse_other_norms(model, settings, "--sync-bn", _SYNC_REMEDY)
-    difference = conversion_difference(model, convert, _train_size(settings), training=True)
+    _refuse_other_norms(model, arch, size, "--sync-bn", _SYNC_REMEDY)
+    difference = conversion_difference(model, convert, size, training=True)
     if difference:
-        raise _changed_function("--sync-bn", settings.arch, difference, _SYNC_REMEDY)
+        raise _changed_function("--sync-bn", arch, difference, _SYNC_REMEDY)
     convert_sync_batch_norm(model, group)
 
 
-def _use_checked_ghost_norms(model: nn.Module, settings: Settings) -> None:
+def _use_checked_ghost_norms(model: nn.Module, arch: str, size: Size, ghost_size: int) -> None:
     def convert(twin: nn.Module) -> None:
         use_ghost_norms(twin, GROUP_IMAGES)
 
-    _refuse_other_norms(model, settings, "--ghost-batch-size", _GHOST_REMEDY)
+    _refuse_other_norms(model, arch, size, "--ghost-batch-size", _GHOST_REMEDY)
     with model_errors():
-        size = _train_size(settings)
         difference = conversion_difference(model, convert, size, training=True, groups=2)
     if difference:
-        raise _changed_function("--ghost-batch-size", settings.arch, difference, _GHOST_REMEDY)
-    if not use_ghost_norms(model, settings.ghost_batch_size):
+        raise _changed_function("--ghost-batch-size", arch, difference, _GHOST_REMEDY)
+    if not use_ghost_norms(model, ghost_size):
         raise UserError(
-            f"--ghost-batch-size needs BatchNorm2d layers, and {settings.arch} has none.\n"
+            f"--ghost-batch-size needs BatchNorm2d layers, and {arch} has none.\n"
             "Give --ghost-batch-size 0."
         )
 
 
 @torch.no_grad()
-def _refuse_other_norms(model: nn.Module, settings: Settings, flag: str, remedy: str) -> None:
+def _refuse_other_norms(model: nn.Module, arch: str, size: Size, flag: str, remedy: str) -> None:
     """Refuses a layer that gathers batch statistics by its own code, as EvoNorm-B0 does."""
     suspects = [
         name
@@ -90,12 +94,12 @@ def _refuse_other_norms(model: nn.Module, settings: Settings, flag: str, remedy:
     twin = trial_copy(model, training=True)
     before = {name: twin.get_buffer(f"{name}.running_var").clone() for name in suspects}
     with torch.random.fork_rng(devices=[]):
-        twin(trial_images(model, GROUP_IMAGES, _train_size(settings)))
+        twin(trial_images(model, GROUP_IMAGES, size))
     for name in suspects:
         if not torch.equal(twin.get_buffer(f"{name}.running_var"), before[name]):
             kind = type(model.get_submodule(name)).__name__
             raise UserError(
-                f"{flag} cannot convert {settings.arch}: {name} is a {kind}, which takes "
+                f"{flag} cannot convert {arch}: {name} is a {kind}, which takes "
                 f"statistics over the batch but is no BatchNorm.\n{remedy}"
             )
 
@@ -105,9 +109,9 @@ def _changed_function(flag: str, arch: str, difference: str, remedy: str) -> Use
 
 
 def kernel_difference(
-    model: nn.Module, image_size: int, batch_size: int, training: bool
+    model: nn.Module, image_size: Size, batch_size: int, training: bool
 ) -> str | None:
-    """Describes how the kernels for batches of `batch_size` would change `model`, if they would."""
+    """Describe how the kernels for batches of `batch_size` would change `model`, if they would."""
 
     def convert(twin: nn.Module) -> None:
         use_kernels(twin)
@@ -119,12 +123,19 @@ def kernel_difference(
 
 
 def convert_to_kernels(
-    model: nn.Module, settings: Settings, call: Invocation, group: Group, micro_batch_size: int
+    model: nn.Module,
+    settings: Settings,
+    call: Invocation,
+    group: Group,
+    micro_batch_size: int,
+    tensor_shape: Size | None = None,
 ) -> None:
-    """Applies --cpu-kernels in place, on all ranks or on none. All ranks call it."""
-    own = kernel_difference(model, settings.image_size, settings.val_batch_size, training=False)
+    """Apply --cpu-kernels in place, on all ranks or on none. All ranks call it."""
+    val_size = tensor_shape or settings.image_size
+    train_size = tensor_shape or _train_size(settings)
+    own = kernel_difference(model, val_size, settings.val_batch_size, training=False)
     if not own and not call.evaluate:
-        own = kernel_difference(model, _train_size(settings), micro_batch_size, training=True)
+        own = kernel_difference(model, train_size, micro_batch_size, training=True)
     with fail_together(group):
         if own and call.cpu_kernels == "on":
             raise _changed_function("--cpu-kernels", settings.arch, own, "Give --cpu-kernels off.")
@@ -136,6 +147,7 @@ def convert_to_kernels(
 
 
 def warn_of_plain_layers(arch: str, difference: str) -> None:
+    """Say why the CPU kernels are not used."""
     warn(
         f"the CPU kernels would change what {arch} computes: {difference}. "
         "torch's slower layers are used."

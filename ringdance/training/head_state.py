@@ -22,6 +22,7 @@ from ringdance.runs.head_files import (
     StoredHead,
     remove_unused_folders,
 )
+from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.failures import fail_together
 from ringdance.training.overflow import diverged
 from ringdance.utils import UserError
@@ -30,7 +31,7 @@ LARGEST_INLINE_BYTES = 256 * 2**20
 
 
 def _keys(checkpoint: Mapping[str, Any], classifier: str) -> Iterator[Key]:
-    """Of the tensors that have a row for each class."""
+    """Yield the keys of the tensors that have a row for each class."""
     for name in (f"{classifier}.weight", f"{classifier}.bias"):
         for section in ("model", "live_model"):
             if name in checkpoint.get(section, ()):
@@ -61,18 +62,30 @@ def _put(checkpoint: Any, key: Key, tensor: Tensor) -> None:
 def take_out_head(
     checkpoint: Checkpoint, source: Path, settings: Settings, files: HeadFiles | None = None
 ) -> StoredHead | None:
-    """On rank 0, so that the checkpoint can be broadcast without it. None if it may stay."""
+    """Take a sharded or large classifier out of rank 0's checkpoint. None if it may stay.
+
+    The checkpoint can then be broadcast without it. In a user's network the classifier is known
+    only later, and `move_head` completes the result then.
+    """
     entries = checkpoint.pop("head_files", [])
     if not (entries or settings.enable_model_parallel):
         return None
-    keys = list(_keys(checkpoint, models.architecture(settings.arch).classifier))
-    whole = {key: _pop(checkpoint, key) for key in keys}
-    return StoredHead(whole, entries, source if source.is_dir() else source.parent, files)
+    stored = StoredHead({}, entries, source if source.is_dir() else source.parent, files)
+    with model_errors():
+        move_head(checkpoint, models.architecture(settings.arch).classifier, stored)
+    return stored
+
+
+def move_head(checkpoint: Checkpoint, classifier: str, stored: StoredHead) -> None:
+    """Move what `checkpoint` still has of the layer `classifier` into `stored`."""
+    for key in list(_keys(checkpoint, classifier)):
+        stored.whole[key] = _pop(checkpoint, key)
+        stored.keys.append(key)
 
 
 @dataclass(frozen=True)
 class HeadState:
-    """All ranks call each method."""
+    """Loads and collects the classifier `name` of `model`. All ranks call each method."""
 
     model: nn.Module
     name: str
@@ -81,10 +94,10 @@ class HeadState:
 
     @classmethod
     def of(cls, model: nn.Module, settings: Settings, group: Group) -> Self | None:
-        """None for the few networks whose classifier is no linear layer."""
+        """Describe the classifier of `model`. Returns None if that is no plain linear layer."""
         name = models.architecture(settings.arch).classifier
         head = model.get_submodule(name)
-        if not isinstance(head, nn.Linear | ShardedLinear):
+        if not name or not isinstance(head, nn.Linear | ShardedLinear):
             return None
         shape = head.out_features, head.in_features
         layout = head.layout if isinstance(head, ShardedLinear) else HeadLayout.whole(group, *shape)
@@ -93,6 +106,7 @@ class HeadState:
 
     @property
     def needs_collecting(self) -> bool:
+        """Whether a checkpoint needs more than rank 0's own state dict."""
         return self.is_large or self.layout.shards.size > 1
 
     def load(self, checkpoint: Checkpoint, section: str, stored: StoredHead | None) -> None:
@@ -105,7 +119,8 @@ class HeadState:
             if key[0] != section:
                 continue
             local = self.model.get_parameter(key[1]).detach()
-            local = torch.empty_like(local) if section == "optimizer" else local
+            if section == "optimizer":
+                local = torch.empty_like(local)
             for rows in self.layout.pieces(local):
                 with fail_together(group):
                     dense = stored.rows(key, rows) if stored else None

@@ -18,6 +18,7 @@ from ringdance.config.settings import Invocation, Overrides, Stopping, pick
 from ringdance.data.batches import Batches
 from ringdance.kernels import library
 from ringdance.parallel import Group
+from ringdance.runs.networks import users_networks
 from ringdance.runs.placement import data_behind_resume
 from ringdance.runtime.cpu import keep_freed_memory
 from ringdance.runtime.device import take_hardware
@@ -31,7 +32,7 @@ from ringdance.training.compiling import compile_training
 from ringdance.training.conversions import convert_to_kernels
 from ringdance.training.input import make_batches, share_data
 from ringdance.training.loss import make_loss
-from ringdance.training.model import prepare_model
+from ringdance.training.model import prepare_model, warn_of_idle_settings
 from ringdance.training.output import NoOutput, RunOutput
 from ringdance.training.plan import RunPlan, decide_plan
 from ringdance.training.step import TrainStep
@@ -93,6 +94,7 @@ def plan_run(
     with fail_together(group):
         # Only now, so that what a user's module puts on "cuda" lands on this rank's GPU.
         job.cleanup.enter_context(users_code(job.typed))
+        job.cleanup.enter_context(users_networks())
     own_plan = shared_plan = data = None
     with fail_together(group):
         if isinstance(output, RunOutput):
@@ -119,11 +121,14 @@ def build_step(
         # Validation uses neither, so it must not need a user's code for them.
         settings = settings.model_copy(update={"loss": "cross_entropy", "optimizer": "sgd"})
     prepare_model(model, plan, batches, group)
+    if group.rank == 0:
+        warn_of_idle_settings(plan, job.typed)
     with fail_together(group):
         loss = make_loss(settings, batches, device)
     if wants_kernels(settings, options, device) and not options.dry_run:
         library.while_building = lambda: HEARTBEAT.doing("compiling", patient=True)
-        convert_to_kernels(model, settings, options, group, max(batches.plan.pass_sizes))
+        micro_batch_size, shape = max(batches.plan.pass_sizes), plan.preprocessing.tensor_shape
+        convert_to_kernels(model, settings, options, group, micro_batch_size, shape)
     step = TrainStep(model, settings, group, plan.progress.steps_per_epoch, options, loss, strategy)
     step.is_compiled = compile_training(model, settings, options, group, device)
     if plan.will_train:

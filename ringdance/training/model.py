@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ringdance import models
-from ringdance.config.settings import Settings
+from ringdance.config.settings import Overrides, flag
 from ringdance.data.batches import Batches
 from ringdance.models import ghost_groups
 from ringdance.parallel import (
@@ -17,6 +17,7 @@ from ringdance.parallel import (
     broadcast_tensors,
     distribute_state_dict,
 )
+from ringdance.registry.plugins import users_code_failed
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.earlier_norms import (
     keep_earlier_ghost_norms,
@@ -24,11 +25,12 @@ from ringdance.runs.earlier_norms import (
     report_lost_activations,
 )
 from ringdance.runs.initial_weights import model_errors
+from ringdance.runs.networks import create_network, load_stored_weights
 from ringdance.runtime.activities import BUILDING, during
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.precision import weight_type
 from ringdance.training.conversions import convert_norms
-from ringdance.training.head_state import HeadState
+from ringdance.training.head_state import HeadState, move_head
 from ringdance.training.plan import RunPlan
 from ringdance.training.sharded_head import (
     cannot_shard,
@@ -37,7 +39,7 @@ from ringdance.training.sharded_head import (
     make_head,
     refuse_oversized_head,
 )
-from ringdance.utils import UserError
+from ringdance.utils import UserError, warn
 
 
 @during(BUILDING)
@@ -48,19 +50,23 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
     keeps_classifier = group.broadcast_object(bool(initial and initial.keep_classifier))
     with fail_together(group), model_errors():
         refuse_oversized_head(settings, group, device, plan.will_train)
+        is_custom = models.architecture(settings.arch).custom
     with fail_together(group), model_errors():
         # Under shards, a classifier of one class holds the place, unless weights must fill it.
-        is_whole = not is_sharded or (initial and keeps_classifier)
-        model = _create(settings, settings.num_classes if is_whole else 1, device)
+        # A user's network always brings the first weights of its classifier.
+        is_whole = not is_sharded or is_custom or (initial and keeps_classifier)
+        model = _create(plan, settings.num_classes if is_whole else 1, device)
         if initial:
             models.apply_weights(model, settings.arch, initial.weights, initial.keep_classifier)
         elif group.rank == 0 and not plan.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.image_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
+    if is_custom:
+        _refuse_differing_networks(model, settings.arch, group)
     if dense:
         head = make_head(dense, settings, group)
         model.set_submodule(models.architecture(settings.arch).classifier, head)
-        if keeps_classifier:
+        if keeps_classifier or is_custom:
             distribute_state_dict(head, dense.state_dict())
         elif not plan.checkpoint:
             initialise(head, settings)
@@ -74,7 +80,7 @@ def broadcast_parameters(model: nn.Module, group: Group) -> None:
     """Give every rank rank 0's parameters and buffers. A sharded classifier stays as it is."""
     heads = [layer for layer in model.modules() if isinstance(layer, ShardedLinear)]
     shards = {parameter for head in heads for parameter in head.parameters()}
-    tensors = model.state_dict(keep_vars=True).values()
+    tensors = (*model.parameters(), *model.buffers())
     broadcast_tensors(group, [tensor for tensor in tensors if tensor not in shards])
 
 
@@ -83,57 +89,105 @@ def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
     """Try the network on an image, and convert its BatchNorm layers. All ranks call it."""
     settings, checkpoint = plan.settings, plan.checkpoint
     with fail_together(group):
-        _check_inputs(model, settings, batches, plan.will_train, group)
+        _check_inputs(model, plan, batches, group)
+        if settings.ema_decay or settings.ema_span:
+            _refuse_infinite_buffers(model, settings.arch)
         if checkpoint and group.rank == 0:
             report_lost_activations(model, checkpoint, plan.will_train)
         if plan.initial and plan.initial.weights.has_earlier_sync_norms:
             report_activations_in_norms(model, settings.arch, refuse=False)
         # In evaluation, every kind of BatchNorm uses its running statistics alone.
         if plan.will_train and not keep_earlier_ghost_norms(model, checkpoint, settings, group):
-            convert_norms(model, settings, group)
+            convert_norms(model, settings, group, plan.preprocessing.tensor_shape)
 
 
-def _create(settings: Settings, class_count: int, device: torch.device) -> nn.Module:
-    model = models.create_model(
-        settings.arch,
-        class_count,
-        settings.stem,
-        settings.seed,
-        image_size=settings.image_size,
-        zero_init_residual=settings.zero_init_residual,
-        classifier_std=settings.classifier_std,
+def warn_of_idle_settings(plan: RunPlan, typed: Overrides) -> None:
+    """Name the settings that do nothing to a user's network. Call it after `build_model`."""
+    settings = plan.settings
+    chosen = models.architecture(settings.arch)
+    if not (chosen.custom and plan.will_train):
+        return
+    for name in ("zero_init_residual", "classifier_std"):
+        if typed.get(name):
+            warn(f"{flag(name)} has no effect, since {settings.arch} sets its own first weights.")
+    if settings.classifier_lr_factor != 1 and not chosen.classifier:
+        warn(f"--classifier-lr-factor has no effect: no classifier is found in {settings.arch}.")
+
+
+def _train_shapes(plan: RunPlan) -> list[tuple[int, ...]]:
+    """The shapes (C x H x W) of the first and the last training images."""
+    settings = plan.settings
+    if not plan.will_train:
+        return []
+    if plan.preprocessing.tensor_shape:
+        return [plan.preprocessing.tensor_shape]
+    final = settings.train_size or settings.image_size
+    return [(3, size, size) for size in sorted({settings.start_size or final, final})]
+
+
+def _create(plan: RunPlan, class_count: int, device: torch.device) -> nn.Module:
+    dtype, val_shape = weight_type(plan.settings.precision), plan.preprocessing.input_shape
+    model = create_network(
+        plan.settings, class_count, device, dtype, val_shape, _train_shapes(plan)
     )
-    model.to(device, weight_type(settings.precision))
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    models.use_channels_last(model)
+    if not plan.will_train and models.architecture(plan.settings.arch).custom:
+        _let_a_step_hold(model, plan.settings.arch)
+    return model
+
+
+def _let_a_step_hold(model: nn.Module, arch: str) -> None:
+    """Validation goes through a `TrainStep`, whose optimizer refuses a wholly frozen network."""
+    weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    if not weights:
+        raise UserError(f"{arch} has no parameters.\nGive the network that was trained.")
+    for parameter in weights:
+        parameter.requires_grad_()
+
+
+def _refuse_differing_networks(model: nn.Module, arch: str, group: Group) -> None:
+    """Each rank has run the user's code by itself, and other shapes would make them hang."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    own = [(name, tensor.shape, tensor.requires_grad) for name, tensor in tensors]
+    of_first_rank = group.broadcast_object(own)
+    with fail_together(group):
+        if own != of_first_rank:
+            raise UserError(
+                f"{arch} has other layers, or other frozen ones, than on rank 0.\n"
+                "Build the same network on every rank, from the same version of its code."
+            )
+
+
+def _refuse_infinite_buffers(model: nn.Module, arch: str) -> None:
+    for name, buffer in model.named_buffers():
+        if buffer.isinf().any():
+            raise UserError(
+                f"{name} of {arch} has infinite values, which a moving average turns into NaN.\n"
+                "Use a large finite value or a boolean mask, or train without a moving average."
+            )
 
 
 def _load(model: nn.Module, checkpoint: Checkpoint, plan: RunPlan, group: Group) -> None:
-    settings = plan.settings
-    head = HeadState.of(model, settings, group)
+    head = HeadState.of(model, plan.settings, group)
     if head:
+        if plan.stored_head:
+            move_head(checkpoint, head.name, plan.stored_head)
         head.load(checkpoint, "model", plan.stored_head)
     with fail_together(group):
-        try:
-            if group.rank == 0:
-                models.load_weights(model, checkpoint["model"])
-        except ValueError as error:
-            raise UserError(
-                f"The checkpoint's weights do not fit {settings.arch}: {error}.\n"
-                "Resume an unchanged checkpoint."
-            ) from error
+        if group.rank == 0:
+            load_stored_weights(model, plan.settings.arch, checkpoint["model"])
 
 
-def _check_inputs(
-    model: nn.Module, settings: Settings, batches: Batches, will_train: bool, group: Group
-) -> None:
-    alone = not settings.sync_bn or group.size == 1
+def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Group) -> None:
+    settings = plan.settings
+    lone_samples = False
     # Only a training run's batch is known to be no larger than its data.
-    sizes_of_passes = batches.plan.pass_sizes if will_train else [1]
-    smallest = min(min(ghost_groups(size, settings.ghost_batch_size)) for size in sizes_of_passes)
-    lone_samples = will_train and alone and smallest == 1
-    image, growth = batches.first_inputs(1), batches.train_sizes
-    sizes = {growth.start, growth.final} - {settings.image_size} if growth and will_train else ()
-    for tried in (image, *(image.new_zeros(1, 3, size, size) for size in sizes)):
+    if plan.will_train and (not settings.sync_bn or group.size == 1):
+        groups = [ghost_groups(n, settings.ghost_batch_size) for n in batches.plan.pass_sizes]
+        lone_samples = any(1 in sizes for sizes in groups)
+    image = batches.first_inputs(1)
+    others = [image.new_zeros(1, *s) for s in _train_shapes(plan) if s != image.shape[1:]]
+    for tried in (image, *others):
         try:
             output = _check_input(model, tried, settings.arch, lone_samples)
         except (TypeError, AttributeError) as error:  # It goes on computing with the logits.
@@ -157,13 +211,21 @@ def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool)
                 "of one image.\nUse a larger batch or a larger --image-size."
             )
 
-    norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+    layers = model.train().modules()
+    norms = [layer for layer in layers if isinstance(layer, _BatchNorm) and layer.training]
     hooks = [norm.register_forward_pre_hook(check_norm) for norm in norms]
     try:
         return model.eval()(image)
     except (RuntimeError, AssertionError) as error:
         if isinstance(error, RuntimeError) and not re.search("size|shape", str(error)):
             raise
+        if models.architecture(arch).custom:
+            raise users_code_failed(f"Running {arch} on a single image", error) from error
+        if image.shape[1] != 3:
+            raise UserError(
+                f"{arch} takes images of 3 channels, and the data's have {image.shape[1]}.\n"
+                "Convert them to RGB, or give a network of your own."
+            ) from error
         raise UserError(
             f"{arch} cannot take images of {size} pixels.\nUse a larger --image-size, or the one "
             "that the network was designed for, as --train-size and --start-size too."

@@ -19,6 +19,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from ringdance.models import first_line
 from ringdance.parallel import ShardedLinear, SoloGroup, SyncBatchNorm
 
+Size = int | tuple[int, ...]
+"""The side of a square RGB image, or the shape (C x H x W) of any other input."""
+
 GROUP_IMAGES = 2
 """The images that a norm takes its statistics over in the check."""
 
@@ -29,7 +32,7 @@ _SMALLEST_EPS = 1e-2
 
 
 def trial_copy(model: nn.Module, training: bool) -> nn.Module:
-    """A copy on the CPU in which every layer matters. Most weights share memory with `model`'s.
+    """Make a copy on the CPU in which every layer matters. It shares most weights' memory.
 
     With `training`, the norms and convolutions are in training mode. Dropout is always off.
     """
@@ -71,9 +74,10 @@ def trial_copy(model: nn.Module, training: bool) -> nn.Module:
     return twin
 
 
-def trial_images(model: nn.Module, count: int, size: int) -> Tensor:
-    """Noise in the type of `model`'s weights and the layout of a run's batches."""
-    images = torch.randn(count, size, size, 3, generator=torch.Generator().manual_seed(0))
+def trial_images(model: nn.Module, count: int, size: Size) -> Tensor:
+    """Make noise in the type of `model`'s weights and the layout of a run's batches."""
+    channels, height, width = (3, size, size) if isinstance(size, int) else size
+    images = torch.randn(count, height, width, channels, generator=torch.Generator().manual_seed(0))
     return images.permute(0, 3, 1, 2).to(next(model.parameters()).dtype)
 
 
@@ -81,17 +85,20 @@ def trial_images(model: nn.Module, count: int, size: int) -> Tensor:
 def conversion_difference(
     model: nn.Module,
     convert: Callable[[nn.Module], object],
-    image_size: int,
+    image_size: Size,
     training: bool,
     groups: int = 1,
 ) -> str | None:
-    """Describes how `convert`, which works in place, would change `model`. None if it would not.
+    """Describe how `convert`, which works in place, would change `model`. None if it would not.
 
     The converted network gets `groups` times `GROUP_IMAGES` images at once, and the plain one
     gets each group by itself. Errors of `convert` are passed on.
     """
     with torch.random.fork_rng(devices=[]):
-        converted = trial_copy(model, training)
+        try:
+            converted = trial_copy(model, training)
+        except Exception as error:  # A user's network may hold anything, such as an open file.
+            return _cannot_check(error)
         kinds, keys = _kinds(converted), list(converted.state_dict())
         convert(converted)
         if list(converted.state_dict()) != keys:
@@ -101,12 +108,19 @@ def conversion_difference(
             return None
         images = trial_images(model, groups * GROUP_IMAGES, image_size)
         plain_copies = [trial_copy(model, training) for _ in range(groups)]
-        recorded = [
-            _record_outputs(plain, part, {"", *changed})
-            for plain, part in zip(plain_copies, images.split(GROUP_IMAGES), strict=True)
-        ]
+        try:
+            recorded = [
+                _record_outputs(plain, part, {"", *changed})
+                for plain, part in zip(plain_copies, images.split(GROUP_IMAGES), strict=True)
+            ]
+        except Exception as error:  # A user's network may insist on its GPU, for one.
+            return _cannot_check(error)
         difference = _compare_outputs(converted, images, recorded)
         return difference or _compare_statistics(converted, plain_copies)
+
+
+def _cannot_check(error: Exception) -> str:
+    return f"that cannot be ruled out, since a copy on the CPU fails ({first_line(error)})"
 
 
 def _kinds(model: nn.Module) -> dict[str, type]:
@@ -124,6 +138,7 @@ def _run_watched(
             return watch(names[layer], output)
         return None
 
+    torch.default_generator.manual_seed(0)  # Some networks draw numbers in evaluation too.
     # A global hook, because layers with hooks of their own are not fused.
     with register_module_forward_hook(hook):
         model(images.clone())

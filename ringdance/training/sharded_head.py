@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ringdance import models
 from ringdance.config.settings import Settings
@@ -19,17 +20,21 @@ _GIB = 2**30
 
 
 def shard_count(settings: Settings, group: Group) -> int:
+    """Return into how many parts the classifier is cut."""
     return settings.model_parallel_size or group.size
 
 
 def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Linear:
-    """Returns the model's own classifier, which the shards are to replace."""
-    names = models.architecture(settings.arch).classifiers
-    dense = model.get_submodule(names[0])
-    if len(names) > 1 or not isinstance(dense, nn.Linear):
+    """Return the classifier that the shards are to replace, or raise a `UserError`."""
+    chosen = models.architecture(settings.arch)
+    dense = model.get_submodule(chosen.classifier)
+    if len(chosen.classifiers) != 1 or not isinstance(dense, nn.Linear):
         raise cannot_shard(settings.arch)
+    if chosen.custom:
+        _check_users_classifier(model, dense, settings.arch)
     shape = (settings.num_classes, dense.in_features, settings.model_parallel_dim != 0)
-    if obstacle := layout_obstacle(group, *shape, shard_count(settings, group)):
+    obstacle = layout_obstacle(group, *shape, shard_count(settings, group))
+    if obstacle:
         remedy = "Choose another --model-parallel-size, or another number of ranks"
         if group.split_obstacle():
             remedy = "Launch with mpirun, torchrun, or horovodrun without --gloo"
@@ -40,15 +45,37 @@ def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Lin
     return dense
 
 
+def _check_users_classifier(model: nn.Module, dense: nn.Linear, arch: str) -> None:
+    own = set(dense.parameters())
+    parameters = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+    has_hooks = dense._forward_hooks or dense._forward_pre_hooks
+    if type(dense).forward is not nn.Linear.forward or has_hooks or is_parametrized(dense):
+        obstacle = "it computes more than a plain nn.Linear does"
+    elif sum(parameter in own for parameter in parameters) > len(own):
+        obstacle = "it shares its weights with another layer"
+    elif not all(parameter.requires_grad for parameter in own):
+        obstacle = "it is frozen"
+    elif not any(parameter.requires_grad and parameter not in own for parameter in parameters):
+        obstacle = "no other layer is trained"
+    else:
+        return
+    raise UserError(
+        f"The classifier of {arch} cannot be sharded: {obstacle}.\n"
+        "Change that, or leave out --enable-model-parallel."
+    )
+
+
 def cannot_shard(arch: str) -> UserError:
+    """Return the error for a network whose output is not that of one linear layer."""
     return UserError(
         f"{arch} does not end in one linear layer, so its classifier cannot be sharded.\n"
-        "Choose a network of the zoo, or leave out --enable-model-parallel."
+        "Choose a network that returns its last nn.Linear's output, or "
+        "leave out --enable-model-parallel."
     )
 
 
 def make_head(dense: nn.Linear, settings: Settings, group: Group) -> ShardedLinear:
-    """Its weights are not set."""
+    """Make the shards that replace `dense`. Their weights are not set."""
     return ShardedLinear(
         dense.in_features,
         settings.num_classes,
@@ -64,7 +91,7 @@ def make_head(dense: nn.Linear, settings: Settings, group: Group) -> ShardedLine
 
 
 def initialise(head: ShardedLinear, settings: Settings) -> None:
-    """With the very values of the unsharded classifier."""
+    """Fill the shards with the very values of the unsharded classifier."""
 
     def draw(rows: range) -> Tensor:
         block, std = rows.start // BLOCK_ROWS, settings.classifier_std
@@ -76,8 +103,11 @@ def initialise(head: ShardedLinear, settings: Settings) -> None:
 def refuse_oversized_head(
     settings: Settings, group: Group, device: torch.device, will_train: bool
 ) -> None:
+    """Raise a `UserError` if the classifier cannot fit in this rank's memory."""
     if settings.num_classes < _CLASSES_WORTH_A_CHECK:
         return
+    if models.architecture(settings.arch).custom:
+        return  # Its size shows only by building it.
     stem = models.stem_for(settings.image_size) if settings.stem == "auto" else settings.stem
     model = create_meta_model(settings.arch, 1, stem, settings.image_size)
     row = model.get_parameter(f"{models.architecture(settings.arch).classifier}.weight").numel()

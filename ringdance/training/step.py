@@ -22,6 +22,7 @@ from ringdance.runtime.precision import autocast
 from ringdance.training.guard_check import GuardChoice
 from ringdance.training.loss import TrainingLoss
 from ringdance.training.overflow import HostGuard, SkipCounter, clip_factor
+from ringdance.training.unused_parameters import UnusedParameters
 
 
 class StepOutcome(NamedTuple):
@@ -67,7 +68,9 @@ class TrainStep:
         self.device = next(iter(trained.values())).device
         if strategy is None:
             strategy = strategies.choose_strategy(settings, call or Invocation(), group.size)
-        self.strategy = strategy(strategies.Setup(model, trained, settings, group, steps_per_epoch))
+        setup = strategies.Setup(model, trained, settings, group, steps_per_epoch)
+        self.strategy = strategy(setup)
+        self._unused = UnusedParameters(setup, self.strategy)
         self.optimizer = self.strategy.optimizer
 
         self.skips = SkipCounter(settings.precision == "fp16", self.strategy.skips_together)
@@ -96,6 +99,7 @@ class TrainStep:
             if self._prefetcher:
                 self._prefetcher.prefetch()  # The GPU is still busy with backward now.
 
+            self._unused.find()
             self.strategy.finish_reduction(scale)
             guard = self._guards.choose(scale, largest_norm)
             norm = guard.gradient_norm() / scale
@@ -115,6 +119,7 @@ class TrainStep:
         self.optimizer.set_rate(lr, whitening_share)
         self.strategy.begin_step(self.steps_taken)
         self._guards.begin_step()
+        self._unused.begin_step()
         self.steps_taken += 1
 
         # Each new image size is compiled anew, which the watchdog must not take for a stall.

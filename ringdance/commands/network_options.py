@@ -1,0 +1,20 @@
+"""The flags by which a tool gets the code of a user's own network."""
+
+import argparse
+
+
+def add_network_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare -a and --plugin, since a checkpoint never imports code by itself."""
+    parser.add_argument(
+        "-a",
+        "--arch",
+        metavar="MODULE:FACTORY",
+        help="If the run trained a network of your own, name the code that makes it.",
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="Import this module, which has or registers the run's network. It may be repeated.",
+    )
