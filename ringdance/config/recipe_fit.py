@@ -30,8 +30,8 @@ class Hints:
     of_optimizer: Overrides = field(default_factory=dict)
 
 
-def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]:
-    """Return the settings below the typed ones, and what to tell the user."""
+def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
+    """Return the recipe at the run's length and image size. It imports no optimizer's code."""
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
     recipe = _resized(_resized(recipe, hints.published) | hints.published, typed)
@@ -44,6 +44,12 @@ def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]
     if typed.get("sync_bn"):
         recipe.pop("ghost_batch_size", None)
     _stretch(recipe, typed.get("epochs", recipe["epochs"]) / recipe["epochs"])
+    return recipe
+
+
+def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]:
+    """Return the settings below the typed ones, and what to tell the user."""
+    recipe = scaled_recipe(typed, hints)
     optimizer = (recipe | typed)["optimizer"]
     if optimizer == recipe["optimizer"] and find_optimizer(optimizer).built_in:
         return recipe, []

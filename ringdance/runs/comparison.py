@@ -135,11 +135,11 @@ def _given_by_recipe(choice: Record) -> Record:
     """Return the settings of a run for which nothing but this recipe, length and size was typed."""
     from ringdance.config.checking import check_layer
     from ringdance.config.files import read_recipe
-    from ringdance.config.recipe_fit import Hints, fitted_recipe
+    from ringdance.config.recipe_fit import Hints, scaled_recipe
 
     try:
         typed = check_layer(choice)
-        fitted, _ = fitted_recipe(typed, Hints())
+        fitted = scaled_recipe(typed, Hints())
         published = _defaults() | read_recipe(fitted["recipe"])
     except UserError:  # Someone has edited config.toml, or this release lacks its recipe.
         return {}
