@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import ringdance
+from ringdance.registry import NETWORKS
 from ringdance.reports import page
 from tests.support.pages import Page
-from tests.support.runs import load
+from tests.support.runs import load, summary
 
 MODULE = """
 import torch
@@ -34,6 +35,12 @@ def loss(logits, targets):
 
 def sureness(logits, targets):
     return logits.softmax(1).amax(1)
+"""
+REGISTERING = """
+import ringdance
+from torch import nn
+
+ringdance.register_model("flat", lambda count: nn.Sequential(nn.Flatten(), nn.Linear(192, count)))
 """
 SETTINGS = {"epochs": 1, "batch_size": 8, "workers": 0, "cpu_kernels": "off", "quiet": True}
 
@@ -88,6 +95,23 @@ def test_the_flags_add_the_mistakes_of_the_runs_that_they_fit(tool, mine, lenet)
     expected = wrong_images(mine, "named") + wrong_images(mine, "objects")
     assert shown_images()[: len(expected)] == expected
     assert "of 101 validation images" in " ".join(Page().texts)
+
+
+def test_a_registered_network_on_folders_needs_its_plugin(tool, call, photos, monkeypatch):
+    monkeypatch.setattr(page, "draw_charts", lambda runs: [])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("registering.py").write_text(REGISTERING)
+    with monkeypatch.context() as patch:
+        patch.setattr(NETWORKS, "_parts", {})
+        flags = "--plugin registering -a flat --image-size 8 --epochs 1 -b 12 -j 0 --out run"
+        call(photos, flags).succeeded()
+        del sys.modules["registering"]
+    monkeypatch.setattr(NETWORKS, "_parts", {})
+    assert "add --plugin MODULE" in tool("report run").succeeded().err
+    assert "registering" not in sys.modules
+    tool("report run --plugin registering --overwrite").succeeded()
+    del sys.modules["registering"]
+    assert f"right on {summary('run')['val']['correct1']} of 15" in " ".join(Page().texts)
 
 
 def test_flags_that_fit_no_run_are_refused(tool, mine):
