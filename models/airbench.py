@@ -71,6 +71,7 @@ def _whitening(small_stem: bool, bias: bool = True, sample_images: int = 5000) -
 
 
 def quicknet(small_stem: bool) -> nn.Module:
+    """Build the small network of the cifar-quick recipe."""
     whitening = _whitening(small_stem, bias=False, sample_images=2000)
     return _network(whitening, (32, 96, 128), lambda width: shift_only_norm(width, momentum=0.2))
 
@@ -83,6 +84,7 @@ def airbench94(small_stem: bool) -> nn.Module:
 
 
 def airbench96(small_stem: bool) -> nn.Module:
+    """Build the network of the cifar-96 recipe."""
     whitening, widths = _whitening(small_stem), (128, 384, 512)
     return _network(
         whitening, widths, lambda w: shift_only_norm(w, 1e-12), _ResidualStage, [Scale(1 / 9)]

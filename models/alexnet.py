@@ -4,6 +4,7 @@ from torch import nn
 
 
 def alexnet(small_stem: bool) -> nn.Module:
+    """Build AlexNet."""
     import torchvision
 
     model = torchvision.models.alexnet(num_classes=1)

@@ -27,6 +27,7 @@ class _Residual(nn.Module):
 
 
 def resnet_bag_of_tricks(small_stem: bool) -> nn.Module:
+    """Build the network of the "bag of tricks" recipe for CIFAR."""
     size, stride, padding = (3, 1, 1) if small_stem else (4, 4, 0)
     whitening = PatchWhitening(
         size, stride, eps=0.01, padding=padding, both_signs=False, sample_images=10_000

@@ -17,11 +17,12 @@ _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "net", "mod
 
 
 def is_ringdance_checkpoint(content: Any) -> bool:
+    """Tell whether a file's content was saved by ringdance."""
     return isinstance(content, Mapping) and {"format_version", "model", "settings"} <= set(content)
 
 
 def weights_in(content: Any, source: str) -> Weights:
-    """`content` is a checkpoint or a bare state dict."""
+    """Find the weights in `content`, which is a checkpoint or a bare state dict."""
     if is_ringdance_checkpoint(content):
         try:
             return _from_ringdance(content, source)
@@ -29,7 +30,8 @@ def weights_in(content: Any, source: str) -> Weights:
             raise ModelError(
                 f"{source} is a ringdance checkpoint with damaged entries.\nCopy it again."
             ) from error
-    if state := _as_state(content):
+    state = _as_state(content)
+    if state:
         return Weights(source, state)
     for key in _STATE_KEYS if isinstance(content, Mapping) else ():
         state = _as_state(content.get(key))
@@ -65,7 +67,8 @@ def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
             f"{source} has format_version {content['format_version']!r}, and this ringdance reads "
             f"{_RINGDANCE_FORMAT_VERSION}.\nUpdate ringdance."
         )
-    if not (state := _as_state(content["model"])):
+    state = _as_state(content["model"])
+    if not state:
         raise _no_state(source)
     settings, stored = content["settings"], content.get("preprocessing")
     classes = list(content["classes"]) if content.get("classes") else None

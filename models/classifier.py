@@ -35,6 +35,7 @@ def _fill(layer: nn.Linear | nn.Conv2d, seed: int, std: float) -> None:
 def make_classifier(
     in_features: int, num_classes: int, bias: bool, seed: int, std: float = 0.0
 ) -> nn.Linear:
+    """Make a linear classifier whose weights depend on the arguments alone."""
     classifier = nn.Linear(in_features, num_classes, bias)
     _fill(classifier, seed, std)
     return classifier

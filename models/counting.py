@@ -11,7 +11,7 @@ from .registry import create_meta_model, stem_for
 
 
 class Counts(NamedTuple):
-    """`multiply_adds` are those of one image's convolutions and matrix products."""
+    """A network's size. `multiply_adds` are those of one image's convolutions and products."""
 
     parameters: int
     multiply_adds: int
@@ -29,7 +29,7 @@ class _SkipUncounted(TorchFunctionMode):
 
 
 def count(name: str, num_classes: int, image_size: int) -> Counts:
-    """With the stem that `image_size` picks."""
+    """Count a network's parameters and multiply-adds, with the stem that `image_size` picks."""
     from torch.utils.flop_counter import FlopCounterMode
 
     model = create_meta_model(name, num_classes, stem_for(image_size), image_size).eval()

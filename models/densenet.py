@@ -8,6 +8,7 @@ NAMES = ("densenet121", "densenet161", "densenet169", "densenet201")
 
 
 def densenet(name: str, small_stem: bool) -> nn.Module:
+    """Build the DenseNet of that name."""
     import torchvision
 
     model = torchvision.models.get_model(name, num_classes=1)

@@ -96,6 +96,7 @@ class Tree(nn.Module):
 
 
 def dla(name: str, small_stem: bool) -> nn.Module:
+    """Build a Deep Layer Aggregation network."""
     early_stride = 1 if small_stem else 2
     channels = 32
     layers: OrderedDict[str, nn.Module] = OrderedDict(

@@ -35,7 +35,8 @@ def fit_weights(
                 del own[key]
             else:
                 own[key] = own[key].expand(rows, *own[key].shape[1:])
-        if not (problems := mismatches(own, given)):
+        problems = mismatches(own, given)
+        if not problems:
             return stem, rows
         failures.append((problems, stem))
     problems, stem = min(failures, key=lambda failure: len(failure[0]))
@@ -69,7 +70,8 @@ def apply_weights(model: nn.Module, name: str, weights: Weights, keep_classifier
                 "output for each class, or load the weights in your own code."
             )
         given |= {key: own[key] for key in fresh}
-    if problems := mismatches(own, given):
+    problems = mismatches(own, given)
+    if problems:
         raise _misfit(weights, name, problems)
     load_weights(model, given)
 

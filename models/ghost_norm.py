@@ -10,7 +10,7 @@ from .timm_models import is_norm_with_activation
 
 
 def ghost_groups(images: int, ghost_size: int) -> list[int]:
-    """Their sizes. If `ghost_size` does not divide the batch, they differ by one at most."""
+    """Return the sizes of a batch's groups, which differ by one at most."""
     count = max(1, round(images / ghost_size)) if ghost_size else 1
     return [images // count + (group < images % count) for group in range(count)]
 
@@ -24,7 +24,10 @@ class GhostBatchNorm2d(nn.BatchNorm2d):
     ghost_size = 0
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if not self.training or len(groups := ghost_groups(len(inputs), self.ghost_size)) == 1:
+        if not self.training:
+            return super().forward(inputs)
+        groups = ghost_groups(len(inputs), self.ghost_size)
+        if len(groups) == 1:
             return super().forward(inputs)
         sizes = sorted(set(groups), reverse=True)
         parts = inputs.split([size * groups.count(size) for size in sizes])

@@ -26,7 +26,8 @@ class _NotCached(ModelError):
 
 def download(source: str) -> Path:
     """The cached weights of hf:REPO[@REVISION], with the config.json beside them if it has one."""
-    if config := _fetch(source, CONFIG_NAME):
+    config = _fetch(source, CONFIG_NAME)
+    if config:
         read_config(config, source)  # Refuses another library's repository before the long part.
     not_cached = []
     for name in WEIGHT_NAMES:
@@ -116,8 +117,9 @@ def _bad_config(path: Path, error: Exception) -> ModelError:
 
 
 def with_config(weights: Weights, path: Path) -> Weights:
-    """`weights` with what the config.json at `path` says, if there is one."""
-    if not (config := read_config(path, weights.source)):
+    """Add to `weights` what the config.json at `path` says, if there is one."""
+    config = read_config(path, weights.source)
+    if not config:
         return weights
     try:
         pretrained = config.get("pretrained_cfg", config)  # Older files are flat.

@@ -18,12 +18,15 @@ def resnet_stem(channels: int, small_stem: bool) -> tuple[nn.Conv2d, nn.Module]:
 
 
 def shift_only_norm(channels: int, eps: float = 1e-5, momentum: float = 0.1) -> nn.BatchNorm2d:
+    """Make a BatchNorm that learns its bias, but not its scale."""
     layer = nn.BatchNorm2d(channels, eps, momentum)
     layer.weight.requires_grad_(False)  # The next normalisation would undo a learnt scale.
     return layer
 
 
 class Scale(nn.Module):
+    """Multiplies its input by a constant."""
+
     def __init__(self, factor: float) -> None:
         super().__init__()
         self.factor = factor
@@ -33,6 +36,7 @@ class Scale(nn.Module):
 
 
 def remove_strides(*parts: nn.Module) -> None:
+    """Give all convolutions in `parts` a stride of 1, so that small images keep their size."""
     for part in parts:
         for layer in part.modules():
             if isinstance(layer, nn.Conv2d):

@@ -6,6 +6,7 @@ from .layers import remove_strides
 
 
 def mobilenet_v2(small_stem: bool) -> nn.Module:
+    """Build MobileNetV2."""
     import torchvision
 
     model = torchvision.models.mobilenet_v2(num_classes=1)

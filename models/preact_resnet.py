@@ -22,6 +22,8 @@ NAMES = tuple(_DEPTHS)
 
 
 class PreActivationBlock(nn.Module):
+    """A residual block whose norms and activations come before its convolutions."""
+
     def __init__(self, in_channels: int, out_channels: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.bottleneck = bottleneck
@@ -74,6 +76,7 @@ def preactivation_network(
 
 
 def preact_resnet(name: str, small_stem: bool) -> nn.Module:
+    """Build the pre-activation ResNet of that name."""
     bottleneck = name not in ("preact_resnet18", "preact_resnet34")
     widths = (256, 512, 1024, 2048) if bottleneck else (64, 128, 256, 512)
     return preactivation_network(64, widths, _DEPTHS[name], bottleneck, small_stem)

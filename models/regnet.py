@@ -9,6 +9,7 @@ NAMES = tuple(f"regnet_{kind}_{size}" for kind in "xy" for size in _SIZES)
 
 
 def regnet(name: str, small_stem: bool) -> nn.Module:
+    """Build the RegNet of that name."""
     import torchvision
 
     model = torchvision.models.get_model(name, num_classes=1)

@@ -8,7 +8,7 @@ NAMES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 def resnet(name: str, small_stem: bool) -> nn.Module:
-    """`name` is any that torchvision's ResNet class serves, so also a wide one or a ResNeXt."""
+    """Build any network of torchvision's ResNet class, which includes wide ones and ResNeXts."""
     import torchvision  # Takes a second, which the other families need not pay.
 
     model = torchvision.models.get_model(name, num_classes=1)
@@ -18,4 +18,5 @@ def resnet(name: str, small_stem: bool) -> nn.Module:
 
 
 def resnet18(small_stem: bool) -> nn.Module:
+    """Build ResNet-18."""
     return resnet("resnet18", small_stem)

@@ -11,7 +11,7 @@ NAMES = ("resnext29_2x64d", "resnext29_8x64d", "resnext29_32x4d")
 
 
 def resnext29(name: str, small_stem: bool) -> nn.Module:
-    """`name` ends in GROUPSxWIDTHd. Layers are named as in torchvision's ResNet."""
+    """Build the ResNeXt whose `name` ends in GROUPSxWIDTHd, with torchvision's layer names."""
     from torchvision.models.resnet import Bottleneck
 
     groups, group_width = map(int, name.removeprefix("resnext29_").removesuffix("d").split("x"))

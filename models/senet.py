@@ -48,6 +48,7 @@ class GatedBlock(nn.Module):
 
 
 def senet(name: str, small_stem: bool) -> nn.Module:
+    """Build a ResNet with squeeze-and-excitation blocks."""
     model = resnet(name.removeprefix("se"), small_stem)
     for stage in ("layer1", "layer2", "layer3", "layer4"):
         blocks = model.get_submodule(stage).children()

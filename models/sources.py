@@ -13,7 +13,7 @@ _NAMES_IN_A_FOLDER = ("best.pt", "last.pt", *hub.WEIGHT_NAMES)
 
 
 def read_weights(source: str) -> Weights:
-    """`source` is a file, a run's folder, a downloaded repository or hf:REPO[@REVISION]."""
+    """Read weights from a file, a run's folder, a downloaded repository or hf:REPO[@REVISION]."""
     if source.startswith(hub.PREFIX):
         path = hub.download(source)
     else:

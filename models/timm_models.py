@@ -28,6 +28,7 @@ IN_THE_ZOO = {
 
 
 def library() -> ModuleType:
+    """Import timm, or raise a `ModelError` that says how to install it."""
     try:
         return importlib.import_module("timm")
     except ImportError as error:
@@ -38,11 +39,12 @@ def library() -> ModuleType:
 
 
 def names() -> list[str]:
+    """List timm's networks, each with the prefix that -a takes."""
     return [PREFIX + name for name in library().list_models()]
 
 
 def exists(name: str) -> bool:
-    """`name` has no prefix, and may end in the tag of some weights, as resnet18.a1_in1k does."""
+    """Tell whether timm has `name`, which has no prefix and may end in a tag such as .a1_in1k."""
     timm = library()
     try:
         return timm.is_model(name) and ("." not in name or bool(timm.get_pretrained_cfg(name)))
@@ -51,6 +53,7 @@ def exists(name: str) -> bool:
 
 
 def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Module:
+    """Build one of timm's networks, without pretrained weights."""
     timm = library()
     config, options = timm.get_pretrained_cfg(name), {}
     if config and config.fixed_input_size and image_size not in (None, config.input_size[-1]):

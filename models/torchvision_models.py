@@ -9,12 +9,14 @@ AUXILIARY_HEADS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.
 
 
 def names() -> list[str]:
+    """List torchvision's classification networks."""
     import torchvision
 
     return torchvision.models.list_models(torchvision.models)
 
 
 def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Module:
+    """Build one of torchvision's networks, without pretrained weights."""
     import torchvision
 
     options: dict[str, Any] = {}

@@ -9,6 +9,7 @@ NAMES = tuple(name + suffix for name in _LAYOUTS for suffix in ("", "_bn"))
 
 
 def vgg(name: str, small_stem: bool) -> nn.Module:
+    """Build the VGG network of that name."""
     from torchvision.models import get_model
     from torchvision.models.vgg import cfgs, make_layers
 

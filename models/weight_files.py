@@ -130,6 +130,7 @@ def _verify_archive(path: Path, file: BinaryIO) -> None:
             "Check that it is the right file. If it is, store it without compression."
         )
     has_checksums = any(member.CRC for member in archive.infolist())  # torch.save can omit them.
-    if has_checksums and (member := archive.testzip()):
+    member = archive.testzip() if has_checksums else None
+    if member:
         raise zipfile.BadZipFile(f"wrong checksum in {member}")
     file.seek(0)

@@ -29,10 +29,12 @@ class Weights:
 
 
 def unwrapped(key: str) -> str:
+    """Remove from a state dict's key the parts that DDP and torch.compile add."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
 def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:
+    """Describe each key that is missing, is unknown or has another shape."""
     problems = [f"{key} is missing" for key in own if key not in given]
     for key, value in given.items():
         if key not in own:
@@ -43,6 +45,7 @@ def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[s
 
 
 def first_few(problems: list[str]) -> str:
+    """Join the first three problems, and count the rest."""
     more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
     return "; ".join(problems[:3]) + more
 
@@ -59,7 +62,8 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         # A user's network may have a layer that is named like a wrapper.
         own_key = key if key in own else own_keys.get(unwrapped(key), key)
         given[own_key] = value
-    if problems := mismatches(own, given):
+    problems = mismatches(own, given)
+    if problems:
         raise ValueError(first_few(problems))
     # MNASNet refuses, and other layers convert, a state dict without their version numbers.
     own.update(given)

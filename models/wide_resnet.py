@@ -9,7 +9,7 @@ NAMES = ("wrn_16_8", "wrn_28_2", "wrn_28_10", "wrn_40_2", "wrn_40_4")
 
 
 def wide_resnet(name: str, small_stem: bool) -> nn.Module:
-    """`name` is wrn_DEPTH_WIDENING. There is no dropout."""
+    """Build the Wide ResNet whose `name` is wrn_DEPTH_WIDENING. It has no dropout."""
     depth, widening = map(int, name.split("_")[1:])
     widths = [width * widening for width in (16, 32, 64)]
     return preactivation_network(16, widths, [(depth - 4) // 6] * 3, False, small_stem)

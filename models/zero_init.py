@@ -12,7 +12,9 @@ def zero_init_residuals(model: nn.Module) -> None:
     for block in model.modules():
         if hasattr(type(block), "zero_init_last"):  # The zoo's own blocks, and timm's.
             block.zero_init_last()  # type: ignore[operator]
-        elif isinstance(norm := _end_of_torchvision_branch(block), nn.BatchNorm2d):
+            continue
+        norm = _end_of_torchvision_branch(block)
+        if isinstance(norm, nn.BatchNorm2d):
             nn.init.zeros_(norm.weight)
 
 

@@ -82,7 +82,7 @@ class _SiblingFinder:
             folder = Path(entry).resolve()
             if folder == ROOT:
                 break
-            if any((folder / name).glob("*.py")):
+            if any((folder / name).rglob("*.py")):
                 spec = ModuleSpec(name, None, is_package=True)
                 spec.submodule_search_locations = [str(folder / name)]
                 return spec

@@ -23,12 +23,20 @@ _WITHOUT_METADATA = (".pt", ".pth")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=path, metavar="RUN", help="a checkpoint, or a run for its best")
-    add_output_arguments(parser, f"its ending is the format: {', '.join(_SUFFIXES)}", required=True)
+    """Declare the command's flags."""
+    parser.add_argument(
+        "run",
+        type=path,
+        metavar="RUN",
+        help="Export this checkpoint, or the best model of the run in this folder.",
+    )
+    about_out = f"Write this file. Its ending chooses the format: {', '.join(_SUFFIXES)}."
+    add_output_arguments(parser, about_out, required=True)
     add_network_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    """Write the model, and return the exit code."""
     from ringdance.inference.exporting import export
     from ringdance.inference.trained import checkpoint_of, load_trained
 

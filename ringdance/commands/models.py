@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 
+from ringdance.registry.plugins import is_reference
 from ringdance.utils import UserError, say
 
 # Pixels and classes: CIFAR-10's and ImageNet's.
@@ -10,16 +11,19 @@ _INPUTS = ((32, 10), (224, 1000))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     parser.add_argument(
         "patterns",
         nargs="*",
         metavar="NAME",
-        help="names or patterns, such as resnet50, 'vit_*' or 'timm:convnext_t*'; default: the zoo",
+        help="List the networks with these names or patterns, such as resnet50, 'vit_*' or "
+        "'timm:convnext_t*'. The default is the whole zoo.",
     )
-    parser.add_argument("--names", action="store_true", help="print the names alone")
+    parser.add_argument("--names", action="store_true", help="Print the names alone.")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the list, and return the exit code."""
     from ringdance import models
 
     try:
@@ -45,12 +49,18 @@ def _matching(pattern: str) -> list[str]:
     from ringdance import models
     from ringdance.models import timm_models, torchvision_models
 
+    if is_reference(pattern):
+        raise UserError(
+            f"{pattern} is code of your own, and this command lists only built-in networks.\n"
+            f"To see its parameters and memory, train with -a {pattern} --dry-run."
+        )
     if not set(pattern) & set("*?["):
         models.architecture(pattern)
         return [pattern]
     is_timm = pattern.startswith(timm_models.PREFIX)
     known = timm_models.names() if is_timm else [*models.ZOO, *torchvision_models.names()]
-    if matches := fnmatch.filter(known, pattern):
+    matches = fnmatch.filter(known, pattern)
+    if matches:
         return matches
     raise UserError(f"No network matches {pattern}.\n`ringdance models` lists the names.")
 

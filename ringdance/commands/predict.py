@@ -26,19 +26,56 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=path, metavar="RUN", help="a checkpoint, or a run for its best")
-    parser.add_argument("pictures", nargs="+", type=path, metavar="PICTURE", help="or a folder")
-    add_output_arguments(parser, f"{', '.join(FORMATS)}; default: a table on the terminal")
-    parser.add_argument("--format", choices=["csv", "jsonl", "table"], help="whatever the ending")
-    parser.add_argument("--top-k", type=at_least(1), default=1, metavar="K", help="default: 1")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--fp32", action="store_true", help="whatever precision the run had")
-    parser.add_argument("-b", "--batch-size", type=at_least(1), metavar="N", help="as validation")
-    parser.add_argument("-j", "--workers", type=at_least(0), metavar="N", help="that decode")
+    """Declare the command's flags."""
+    parser.add_argument(
+        "run",
+        type=path,
+        metavar="RUN",
+        help="Use this checkpoint, or the best model of the run in this folder.",
+    )
+    parser.add_argument(
+        "pictures",
+        nargs="+",
+        type=path,
+        metavar="PICTURE",
+        help="Label these image files, and all images in and below these folders.",
+    )
+    add_output_arguments(
+        parser, f"Write a file that ends in {', '.join(FORMATS)}, in place of printing a table."
+    )
+    parser.add_argument(
+        "--format",
+        choices=["csv", "jsonl", "table"],
+        help="Choose the format, whatever the file's ending is.",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=at_least(1),
+        default=1,
+        metavar="K",
+        help="Give the K likeliest classes of each picture. The default is 1.",
+    )
+    parser.add_argument(
+        "--device", default="auto", help="Compute on auto (the default), cpu, cuda or cuda:N."
+    )
+    parser.add_argument(
+        "--fp32", action="store_true", help="Compute in float32, whatever precision the run had."
+    )
+    parser.add_argument(
+        "-b",
+        "--batch-size",
+        type=at_least(1),
+        metavar="N",
+        help="Label N pictures at once. The default is the run's validation batch.",
+    )
+    parser.add_argument(
+        "-j", "--workers", type=at_least(0), metavar="N", help="Decode images in N processes."
+    )
     add_network_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print or write the labels, and return the exit code."""
     out = options.out
     if out:
         _check_out(out, options)

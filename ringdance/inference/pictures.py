@@ -31,7 +31,8 @@ class Pictures:
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         names = [os.fspath(path) for path in paths]
-        if absent := [name for name in names if not os.path.lexists(name)]:
+        absent = [name for name in names if not os.path.lexists(name)]
+        if absent:
             raise UserError(f"{printable(some_of(absent))} does not exist.\nCorrect the path.")
         self._parts = [_listed(name) if os.path.isdir(name) else name for name in names]
 
@@ -55,7 +56,7 @@ def _listed(folder: str) -> FileList:
 
 
 class Inputs(NamedTuple):
-    """`inputs` has a row for each of `paths`. Those of `failures` hold nothing of use."""
+    """A batch with a row for each of `paths`. The rows of `failures` hold nothing of use."""
 
     paths: list[str]
     inputs: Tensor
@@ -65,6 +66,7 @@ class Inputs(NamedTuple):
 def input_batches(
     trained: Trained, pictures: Pictures, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Inputs]:
+    """Decode and preprocess `pictures` as the run's validation did, a batch at a time."""
     steps, small = trained.preprocessing, trained.decoded_size
     decoding = Decoding(steps.exif_rotation, trained.settings.max_pixels)
     final = Rendering(

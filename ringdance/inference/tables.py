@@ -19,6 +19,7 @@ _WIDEST_LABEL = 40
 
 
 def columns(top_k: int) -> list[str]:
+    """Return the names of the columns for `top_k` classes."""
     suffixes = ["", *(f"_{place}" for place in range(2, top_k + 1))]
     return ["path", *(f"{name}{suffix}" for suffix in suffixes for name in ("label", "confidence"))]
 
@@ -26,7 +27,7 @@ def columns(top_k: int) -> list[str]:
 def lines(
     predictions: Iterable["Prediction"], form: str, top_k: int, classes: list[str]
 ) -> Iterator[str]:
-    """Without their line ends."""
+    """Write the predictions in the format `form`, as lines without their ends."""
     names, width = columns(top_k), min(_WIDEST_LABEL, max(map(len, ["label", *classes])))
     if form == "csv":
         yield _csv(names)

@@ -106,7 +106,8 @@ def _search_working_folder() -> None:
     # The command ringdance-train has imported ringdance's main.py, which would hide a user's.
     main_file = getattr(sys.modules.get("main"), "__file__", None)
     is_ours = main_file and Path(main_file).resolve().parent == ROOT
-    if is_ours and Path(folder).resolve() != ROOT and os.path.exists("main.py"):
+    has_own = os.path.exists("main.py") or os.path.isdir("main")
+    if is_ours and has_own and Path(folder).resolve() != ROOT:
         del sys.modules["main"]
 
 
