@@ -180,6 +180,11 @@ def _check_state(model: nn.Module, name: str) -> None:
                 f"The state dict of {name} has a {type(value).__name__} under {key}, and a "
                 "checkpoint holds only plain, dense tensors.\nKeep that state in a buffer."
             )
+        if key.endswith("_extra_state"):
+            raise ModelError(
+                f"{name} has extra state under {key}, which ringdance cannot share among the "
+                "ranks.\nKeep that state in a buffer."
+            )
         if not value.isfinite().all():
             raise ModelError(
                 f"{key} of {name} is not finite, so the run would count as diverged.\n"

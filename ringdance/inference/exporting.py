@@ -108,7 +108,12 @@ def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.AdaptiveMaxPool2d) and layer.output_size in (1, (1, 1)):
             plain.set_submodule(name, _GlobalMax())  # ONNX has no adaptive maximum.
-    return torch.export.export(plain, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    try:
+        return torch.export.export(plain, (example,), dynamic_shapes=any_batch)
+    except Exception:
+        # The usual tracer turns len(images) into a constant. The strict one reads the code itself.
+        return torch.export.export(plain, (example,), dynamic_shapes=any_batch, strict=True)
 
 
 def _program(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes, Forward]:

@@ -23,9 +23,11 @@ class UnusedParameters:
         # Ranks with weights of their own step on their own gradients, and must not wait.
         self._group = None if strategy.own_weights else setup.group
         self._unused: set[Tensor] = set()
+        self._hidden: dict[Tensor, Tensor | None] = {}
         if self._is_needed:
             for optimizer in strategy.optimizer.parts:
                 optimizer.register_step_pre_hook(self._before_step)
+                optimizer.register_step_post_hook(self._after_step)
 
     def begin_step(self) -> None:
         """Forget the last step, since a strategy may begin to update during backward."""
@@ -45,9 +47,16 @@ class UnusedParameters:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter in self._unused:
+                    self._hidden[parameter] = parameter.grad
                     parameter.grad = None
             if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"]:
                 _add_missing_momentum(optimizer, group["params"])
+
+    def _after_step(self, *_: Any) -> None:
+        """The check of a GPU's overflow guard takes several steps on the same gradients."""
+        for parameter, gradient in self._hidden.items():
+            parameter.grad = gradient
+        self._hidden.clear()
 
 
 def _add_missing_momentum(optimizer: torch.optim.SGD, parameters: list[Tensor]) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 import ringdance
 from ringdance import models, registry
 from ringdance.inference.trained import load_trained
-from ringdance.training import compiling, head_state
+from ringdance.training import compiling, device_guard, head_state
 from tests.support import own_networks
 from tests.support.launch import horovodrun, on_ranks, torchrun
 from tests.support.own_networks import Normed, Plain, Quirky, Routed
@@ -177,11 +177,14 @@ OTHER_MATHEMATICS = {
 }
 ON_TORCH = {"ddp": ("Quirky", "--engine ddp"), "routed-ddp": ("Routed", "--engine ddp")}
 ON_TORCH["routed-torch"] = ON_HOROVOD["routed"]
+ON_TORCH["as-on-a-gpu"] = ON_HOROVOD["allreduce"]  # With the overflow guard that GPUs use.
 
 
 def train_variants(group, launcher):
     variants = ON_HOROVOD | OTHER_MATHEMATICS if launcher == "horovod" else ON_TORCH
     for name, (network, flags) in variants.items():
+        if name == "as-on-a-gpu":
+            device_guard.DEVICES = {"cpu"}
         train(group, FLAGS, named(network), flags, "--quiet --out", name)
         if name in ("zero", "sharded", *OTHER_MATHEMATICS):
             parts = f"{name}-parts"
@@ -209,7 +212,7 @@ def test_every_strategy_under_horovod(call):
 
 @pytest.mark.slow
 def test_torchs_own_ranks_and_wrapper(call):
-    on_ranks(torchrun(2), train_variants, "torch").succeeded()
+    assert "self-check" not in on_ranks(torchrun(2), train_variants, "torch").succeeded().err
     assert_as_on_one_rank(call, ON_TORCH)
 
 
