@@ -4,7 +4,7 @@ import argparse
 import json
 
 from ringdance.commands.data_options import path
-from ringdance.commands.network_options import add_network_arguments
+from ringdance.commands.network_options import add_network_arguments, add_normalisation_arguments
 from ringdance.commands.outputs import (
     add_output_arguments,
     check_output,
@@ -33,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about_out = f"Write this file. Its ending chooses the format: {', '.join(_SUFFIXES)}."
     add_output_arguments(parser, about_out, required=True)
     add_network_arguments(parser)
+    add_normalisation_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     """Write the model, and return the exit code."""
     from ringdance.inference.exporting import export
-    from ringdance.inference.trained import checkpoint_of, load_trained
+    from ringdance.inference.trained import checkpoint_of, load_trained, with_normalisation
 
     out, suffix = options.out, options.out.suffix.lower()
     files = [out]
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         check_output(out, options.overwrite, _SUFFIXES)
     trained = load_trained(options.run, options.arch, options.plugin)
+    trained = with_normalisation(trained, options.mean, options.std)
     exported = export(trained, suffix)
     if suffix in _WITHOUT_METADATA:
         metadata = json.dumps(exported.metadata, indent=2) + "\n"

@@ -18,3 +18,13 @@ def add_network_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="Import this module, which has or registers the run's network. It may be repeated.",
     )
+
+
+def add_normalisation_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare --mean and --std, which a run on a user's own float tensors may not know."""
+    for flag, what in (("--mean", "means"), ("--std", "standard deviations")):
+        parser.add_argument(
+            flag,
+            metavar="R,G,B",
+            help=f"If the run trained on your own float tensors, give your transform's {what}.",
+        )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import at_least, path, progress
-from ringdance.commands.network_options import add_network_arguments
+from ringdance.commands.network_options import add_network_arguments, add_normalisation_arguments
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.places import check_reachable
 from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-j", "--workers", type=at_least(0), metavar="N", help="Decode images in N processes."
     )
     add_network_arguments(parser)
+    add_normalisation_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -81,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
         _check_out(out, options)
     from ringdance.inference.pictures import Pictures
     from ringdance.inference.predicting import find_device, label
-    from ringdance.inference.trained import checkpoint_of, load_trained
+    from ringdance.inference.trained import checkpoint_of, load_trained, with_normalisation
     from ringdance.runtime.cpu import keep_freed_memory
     from ringdance.runtime.precision import has_fast_bf16
 
@@ -93,6 +94,7 @@ def run(options: argparse.Namespace) -> int:
         refuse_inputs(out, [checkpoint_of(options.run)])
         refuse_inputs(out, pictures)
     trained = load_trained(options.run, options.arch, options.plugin)
+    trained = with_normalisation(trained, options.mean, options.std)
     say(f"{printable(trained.origin)}: {len(trained.classes):,} classes", sys.stderr)
     if options.fp32:
         settings = trained.settings.model_copy(update={"precision": "fp32"})

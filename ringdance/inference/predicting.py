@@ -1,7 +1,7 @@
 """Labelling pictures with a trained model, a batch at a time."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from ringdance import models
 from ringdance.config.settings import Invocation
 from ringdance.inference.pictures import Pictures, input_batches
-from ringdance.inference.trained import Trained, load_trained
+from ringdance.inference.trained import Trained, load_trained, with_normalisation
 from ringdance.kernels.layers import use_kernels
 from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
@@ -48,6 +48,8 @@ def predict(
     *,
     model: Any = None,
     plugin: str | Iterable[str] = (),
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
 ) -> Iterator[Prediction]:
     """Label files, or all images in folders, with a run's best model or with a checkpoint.
 
@@ -59,13 +61,15 @@ def predict(
         model: The run's network, if it is your own: a module, a factory or `"module:factory"`.
             The module itself stays as it is.
         plugin: Modules to import, which have or register the run's network.
+        mean: With `std`, how your own transform normalised, if the run trained on float tensors.
+        std: See `mean`.
 
     Raises:
         UserError: At once, for a mistake in the arguments.
     """
     listed = Pictures([pictures] if isinstance(pictures, str | os.PathLike) else pictures)
     trained = load_trained(Path(run), model, [plugin] if isinstance(plugin, str) else plugin)
-    return label(trained, listed, top_k, find_device(device))
+    return label(with_normalisation(trained, mean, std), listed, top_k, find_device(device))
 
 
 def find_device(wanted: str) -> torch.device:
@@ -87,7 +91,6 @@ def label(
     """Label `pictures`. By default in the run's validation batch, so that it rounds as that did."""
     if top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
-    trained.preprocessing.require_for_images()
     trained.preprocessing.require_for_images()
     models.use_channels_last(trained.model.to(device))
     fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))

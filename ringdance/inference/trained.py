@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,22 @@ def load_trained(source: Path, model: Any = None, plugins: Iterable[str] = ()) -
         raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
     with contextlib.closing(opened.head_files), _users_code(model, plugins) as arch:
         return _trained(opened, arch)
+
+
+def with_normalisation(trained: Trained, mean: Any, std: Any) -> Trained:
+    """Supply the `mean` and `std` of the transform that made a run's float tensors, if given."""
+    if mean is None and std is None:
+        return trained
+    if mean is None or std is None:
+        raise UserError("Only one of mean and std is given.\nGive both, or neither.")
+    if not trained.preprocessing.tensor_shape:
+        raise UserError(
+            "ringdance normalised this run's images itself, so its mean and std are known.\n"
+            "Leave them out."
+        )
+    checked = check_layer({"mean": mean, "std": std})
+    steps = replace(trained.preprocessing, mean=checked["mean"], std=checked["std"])
+    return replace(trained, preprocessing=steps)
 
 
 @contextlib.contextmanager

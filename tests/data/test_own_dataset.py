@@ -1,6 +1,7 @@
 """A user's own Dataset and augmentation: what the network is fed, exactness, and each error."""
 
 import contextlib
+import json
 import random
 import sys
 import threading
@@ -15,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from torchvision import datasets, transforms
 
 import ringdance
-from ringdance import UserError, registry
+from ringdance import UserError, models, registry
 from ringdance.config.keywords import flags_from_keywords
 from ringdance.data.parcel import Parcel
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
@@ -305,7 +306,7 @@ def test_a_resume_needs_the_same_data_and_a_validation_takes_any():
     assert ringdance.train(tensors(), val=val, resume="run", epochs=2).summary["steps"] == 4
 
 
-def test_a_run_on_float_tensors_takes_files_only_once_it_knows_their_normalisation():
+def test_a_run_on_float_tensors_takes_files_only_once_it_knows_their_normalisation(tool):
     folder = write_classes("photos", 4, size=(32, 32), suffix=".png")
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(**HALVES)])
     data = datasets.ImageFolder(folder, transform)
@@ -314,6 +315,17 @@ def test_a_run_on_float_tensors_takes_files_only_once_it_knows_their_normalisati
         with pytest.raises(UserError, match="mean= and std="):
             use("run", folder)
     assert ringdance.evaluate("run", folder, **HALVES).summary["val"] == pytest.approx(scores)
+    network = models.create_model("lenet", 3, "small").eval()
+    network.load_state_dict(load("run")["model"])
+    expected = network(torch.stack([image for image, _ in data])).softmax(1).amax(1).tolist()
+    found = [each.confidence for each in ringdance.predict("run", folder, **HALVES)]
+    assert found == pytest.approx(expected, abs=1e-6)
+    tool("predict run photos --mean 0.5,0.5,0.5 --std 0.5,0.5,0.5").succeeded()
+    tool("predict run photos --mean 0.5,0.5,0.5").refused("Only one")
+    tool("export run -o model.pt --mean 0.5,0.5,0.5 --std 0.2,0.2,0.2").succeeded()
+    assert (
+        json.loads(next(Path().glob("model*.json")).read_text())["preprocessing"]["std"][0] == 0.2
+    )
 
     train(data, val=data, out="told", **HALVES)
     assert_close(load("told")["model"], load("run")["model"], 0)
