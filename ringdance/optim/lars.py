@@ -28,9 +28,9 @@ def _build(groups: list[dict[str, Any]], settings: Settings) -> torch.optim.Opti
 LARS = OptimizerSpec(
     _build,
     defaults={
-        "reference_lr": 0.4,
+        "reference_lr": 1.2,
         "reference_batch_size": 256,
-        "lr_scaling": "linear",
+        "lr_scaling": "sqrt",
         "weight_decay": 1e-4,
         "decay_norms_and_biases": False,  # They are then not rescaled either.
     },
