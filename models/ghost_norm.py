@@ -43,6 +43,8 @@ class GhostBatchNorm2d(nn.BatchNorm2d):
         self.running_mean.lerp_(means.mean(0), self.momentum)
         self.running_var.lerp_(variances.mean(0), self.momentum)
         self.num_batches_tracked.add_(1)
+        if inputs.is_contiguous() and not inputs.is_contiguous(memory_format=torch.channels_last):
+            return outputs.contiguous()  # As BatchNorm2d would, since a `view` may follow.
         return outputs
 
     def _side_by_side(self, inputs: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -136,6 +136,14 @@ def test_the_cpu_kernels_train_the_same_network(network):
     assert_same_weights("on", "off", 1e-4)
 
 
+def test_a_view_may_follow_a_ghost_norm():
+    network = changed(lambda model: model.features.append(nn.BatchNorm2d(8)))
+    fit(network, "ghost", ghost_batch_size=6, stop_after_steps=1)
+    fit(network, "passes", batch_size=6, stop_after_steps=1)
+    for key in ("features.0.weight", "head.weight"):
+        assert_close(load("ghost")["model"][key], load("passes")["model"][key], 1e-12)
+
+
 @pytest.mark.slow
 def test_a_compiled_network_trains_the_same(monkeypatch, capsys):
     monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
