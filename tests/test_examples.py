@@ -41,7 +41,8 @@ def test_an_own_loss_metric_and_callback_from_python_and_by_name(example, call, 
     assert percent("top-2:", example("own_loss_and_metric.py")) > 50
     monkeypatch.syspath_prepend(EXAMPLES)
     command = (EXAMPLES / "own_loss_and_metric.py").read_text().split('"""')[1]
-    call(command.partition("ringdance-train")[2].replace("\\", ""), "--epochs 1 --out run")
+    flags = command.partition("ringdance-train")[2].replace("\\", "")
+    call(flags, "--epochs 1 --out run").succeeded()
     last = records("run")[-1]
     assert last["val"]["top1"] <= last["val"]["top2"] <= last["val"]["top5"]
     assert last["logged"] == {"bad_epochs": 0}

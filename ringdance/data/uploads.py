@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringdance.utils import warn
+from ringdance.utils import first_line, warn
 
 DEVICES = {"cuda"}
 """The devices that work through a queue, behind the host. Any other gets a plain copy."""
@@ -80,7 +80,7 @@ class Uploader:
                 return copy, ended
             fault = "it gave other values than a plain copy"
         except RuntimeError as error:
-            fault = str(error).strip().partition("\n")[0].rstrip(".")
+            fault = first_line(error)
         warn(
             f"the copy of batches on a side stream failed its self-check on {self._device} of "
             f"{socket.gethostname()}: {fault}. The run falls back to blocking copies, which are "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ringdance.inference.trained import Trained
 from ringdance.runs.checkpoint_file import portable
-from ringdance.utils import RunError, UserError, require
+from ringdance.utils import RunError, UserError, first_line, require
 
 FORMAT_VERSION = 1
 METADATA_NAME = "ringdance.json"
@@ -95,7 +95,7 @@ def _tracing() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:  # Each stage of the exporters has errors of its own.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error.__cause__ or error)
         raise RunError(
             f"torch cannot export this network: {cause}.\nExport its weights to .safetensors."
         ) from error

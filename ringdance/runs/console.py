@@ -68,8 +68,8 @@ class Console:
             self._may_hint = False
             say(
                 f"hint: {waiting:.0%} of the time went to waiting for data. If cores are idle, "
-                "raise -j. Otherwise make a smaller pack (ringdance data pack --short-side 256), "
-                "and on a network disk add --preload."
+                "raise -j. Image files load faster from a smaller pack (ringdance data pack "
+                "--short-side 256), and on a network disk with --preload."
             )
 
     def warn(self, text: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ringdance.config.settings import Settings
 from ringdance.data.workers import Workers
-from ringdance.utils import RunError, printable, warn
+from ringdance.utils import RunError, first_line, printable, warn
 
 _CLOSING_SECONDS = 60
 
@@ -67,7 +67,7 @@ class WandbLog:
                 self._worker.submit(message)
                 self._worker.result()
         except Exception as error:
-            self._give_up(str(error).splitlines()[0].rstrip("."))
+            self._give_up(first_line(error))
 
     def _give_up(self, cause: str) -> None:
         if not self._given_up:

@@ -7,6 +7,7 @@ only once in a process, so the ranks connect in the first call and part when the
 import atexit
 import contextlib
 import signal
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -21,7 +22,7 @@ from ringdance.runtime.joining import join_as_launched
 from ringdance.runtime.known_errors import explained
 from ringdance.runtime.signals import catching_signals, keeping_signals
 from ringdance.runtime.watchdog import Watchdog
-from ringdance.utils import RunError
+from ringdance.utils import RunError, UserError
 
 
 class _Connection:
@@ -40,6 +41,7 @@ class _Connection:
                 "Let the program end, and launch it again."
             )
         if self._group is None:
+            _refuse_callers_connection()
             with keeping_signals():
                 self._group = join_as_launched(watchdog, flags)
             atexit.register(self._close)
@@ -67,6 +69,21 @@ class _Connection:
 
 
 _CONNECTION = _Connection()
+
+
+def _refuse_callers_connection() -> None:
+    """Exact resume and the watchdog need settings that take effect only while the ranks connect."""
+    horovod = sys.modules.get("horovod.torch")
+    if horovod and hasattr(horovod, "is_initialized") and horovod.is_initialized():
+        call = "hvd.init()"
+    elif torch.distributed.is_available() and torch.distributed.is_initialized():
+        call = "init_process_group()"
+    else:
+        return
+    raise UserError(
+        f"This program has called {call}, but ringdance connects the ranks itself.\n"
+        "Leave that call out. The result and a callback's argument have this process's rank."
+    )
 
 
 @contextlib.contextmanager

@@ -90,7 +90,8 @@ class RunState:
 
     def log(self, **values: float | Tensor) -> None:
         """Add numbers to the next record, under `logged`. Rank 0's latest values are kept."""
-        self._log.logged.update({name: float(value) for name, value in values.items()})
+        for name, value in values.items():
+            self._log.logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
 
     def stop(self) -> None:
         """Ask all ranks to save a checkpoint and stop. It is enough that one rank asks."""

@@ -22,7 +22,7 @@ from ringdance.training.output import NoOutput, write_checkpoints
 from ringdance.training.overflow import diverged
 from ringdance.training.plan import BULKY_SECTIONS, RunPlan
 from ringdance.training.step import TrainStep
-from ringdance.utils import UserError
+from ringdance.utils import UserError, first_line
 
 _PROBE_IMAGES = 4
 
@@ -176,7 +176,7 @@ def _loading_training_state() -> Iterator[None]:
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if explained(error):  # Such as lack of memory.
             raise
-        detail = f"{type(error).__name__}: {error}".splitlines()[0]
+        detail = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(
             f"The checkpoint's training state does not fit its own settings ({detail}).\n"
             "Name an unchanged checkpoint, or start a new run from this one with --weights."

@@ -12,7 +12,7 @@ from ringdance.parallel import Group
 from ringdance.registry import find_strategy
 from ringdance.runtime.failures import fail_together
 from ringdance.training.compile_check import compiled_difference
-from ringdance.utils import UserError, warn
+from ringdance.utils import UserError, first_line, warn
 
 BACKEND = "inductor"
 
@@ -119,5 +119,5 @@ def _obstacle(device: torch.device) -> str | None:
         with torch._dynamo.config.patch(suppress_errors=False):
             torch.compile(lambda x: x.sin() + 1, backend=BACKEND)(torch.zeros(8, device=device))
     except Exception as error:  # Each stage of the compiler has errors of its own.
-        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        return first_line(error) or type(error).__name__
     return None

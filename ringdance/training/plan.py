@@ -13,7 +13,6 @@ from ringdance.config.checking import check_layer
 from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings, pick
-from ringdance.data.files.file_list import FileList
 from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.readers.source import Source
 from ringdance.data.readers.sources import Found, find_data, load_data
@@ -109,8 +108,6 @@ def decide_plan(
         )
     if not placement.call.evaluate:
         check_fit(start.resolved.settings, data)
-    source = source_of(start.resolved.settings, placement.call)
-    placement.refuse_inside(_listed_folders(source, data))
     return replace(start, will_train=not placement.call.evaluate), data
 
 
@@ -123,11 +120,11 @@ def _absolute_paths(typed: Overrides) -> Overrides:
     return check_layer(paths)
 
 
-def _listed_folders(source: Source, data: Data) -> list[Path]:
+def _listed_folders(source: Source, found: Found) -> list[Path]:
     """The folders whose whole content is the data: a pack, or the splits' trees of images."""
     if source.pack:
         return [source.pack]
-    lists = [split for split in (data.train, data.val) if isinstance(split, FileList)]
+    lists = (found.files.train, found.files.val) if found.files else ()
     return [Path(files.root) for files in lists if len(files) and files.extents is None]
 
 
@@ -159,7 +156,7 @@ def _begin(
         default_classes = numbered_classes(typed["num_classes"])
     elif initial and call.evaluate:
         default_classes = initial.weights.classes
-    data = _load(source, call, default_classes, found)
+    data = _load(source, placement, default_classes, found)
     data, fraction = with_validation(data, settings.val_fraction, settings.seed, call.evaluate)
     data = own_data.checked(data, settings, fraction, call)
     notes: tuple[str, ...] = ()
@@ -190,7 +187,7 @@ def _resume(
     resolved = resolve_resumed(stored, typed, ranks)
     settings = resolved.settings
     check_settings(settings, call, group, device)
-    data = _load(resumed_source(settings, call), call, checkpoint["classes"])
+    data = _load(resumed_source(settings, call), placement, checkpoint["classes"])
     is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
     is_other_data |= call.evaluate and isinstance(data, DatasetData) and not len(data.train)
     fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
@@ -235,8 +232,13 @@ def _lost_state_notes(
 
 
 def _load(
-    source: Source, call: Invocation, default_classes: list[str] | None, found: Found | None = None
+    source: Source,
+    placement: Placement,
+    default_classes: list[str] | None,
+    found: Found | None = None,
 ) -> Data:
+    call, found = placement.call, found or find_data(source)
+    placement.refuse_inside(_listed_folders(source, found))
     cores = cpu.usable_cpus() if call.workers is None else call.workers
     return load_data(source, wants_bar(call.progress), found, cores, default_classes)
 

@@ -12,6 +12,7 @@ import torch
 from ringdance.runs import checkpoint_file, open_checkpoint
 from ringdance.training.step import TrainStep
 from tests.support.launch import mpirun, on_ranks
+from tests.support.pictures import write_classes
 from tests.support.runs import (
     assert_bit_equal,
     assert_close,
@@ -131,6 +132,11 @@ def test_no_run_is_written_among_its_images(call, tool, own_photos):
         call(data, flags, "--out", out).refused("the input", "outside the data")
     assert snapshot(".") == before
     call("photos", flags, "--out photos/run").succeeded()
+
+
+def test_nor_among_images_that_are_small_enough_for_memory(call):
+    write_classes("small", 12, size=(32, 32))
+    call("small -a lenet -b 4 --out small/run").refused("the input", "outside the data")
 
 
 def test_paths_that_lead_nowhere_get_a_message(call, lenet, cifar):
