@@ -9,6 +9,7 @@ import pytest
 
 from ringdance._compat.names import MOVED, RENAMED
 from tests.support.launch import PYTHON, launch
+from tests.support.runs import assert_same_run
 
 RELEASED = Path(__file__).with_name("released_names.txt")
 
@@ -50,6 +51,38 @@ def test_an_old_path_gives_the_very_same_module():
 def test_no_name_of_today_hides_an_old_one():
     for module, old_names in RENAMED.items():
         assert not old_names.keys() & vars(importlib.import_module(module)).keys(), module
+
+
+def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, cifar, lenet):
+    from parallel import SoloGroup
+    from ringdance.training import loop
+    from ringdance.training.checkpoints import Checkpoints
+    from ringdance.training.dry_run import estimate_lines
+    from ringdance.training.evaluation import evaluate
+    from ringdance.training.flags import parse_flags
+    from ringdance.training.history import History
+    from ringdance.training.lifetime.alarms import Alarms
+    from ringdance.training.preparation import prepared
+    from ringdance.training.progress import Stop
+    from ringdance.training.report import Report
+
+    call(lenet, "--out new").succeeded()
+    group = SoloGroup()
+    with prepared(parse_flags([*lenet.split(), "--out", "old"]), group) as job:
+        settings, step, lead_steps = job.settings, job.strategy, job.strategy.exchange.lead_steps
+        assert "memory" in estimate_lines(job)
+        folder = job.placement.claim("old")
+        report = Report(settings, group, step.device, lead_steps)
+        checkpoints = Checkpoints(folder, job.start, job.batches, step, report, group)
+        checkpoints.restore()
+        checkpoints.save(job.start.progress)
+        job.placement.carry_over()
+        report.history = History(folder, 0, None, True)
+        stop, alarms = Stop(settings.epochs, None, None), Alarms(job.stopping, group, lead_steps)
+        parts = (job.batches, step, report, checkpoints, group, alarms)
+        progress = loop.train(job.start.progress, stop, settings, *parts)
+        assert evaluate(step, job.batches.val(), group) == progress.val
+    assert_same_run("old", "new")
 
 
 @pytest.mark.slow

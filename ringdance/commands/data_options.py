@@ -30,19 +30,27 @@ def path(text: str) -> Path:
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that name the data, and -j."""
-    parser.add_argument("data", nargs="?", type=path, metavar="DATA", help="as for training")
-    parser.add_argument("--train-dir", type=path, metavar="DIR", help="the training class folders")
-    parser.add_argument("--val-dir", type=path, metavar="DIR", help="the validation images")
-    parser.add_argument("--val-labels", type=path, metavar="FILE", help="of a flat folder")
     parser.add_argument(
-        "--max-pixels", type=at_least(1), metavar="N", help="a larger image counts as broken"
+        "data", nargs="?", type=path, metavar="DATA", help="Read this data, as training does."
+    )
+    for flag, metavar, about in (
+        ("--train-dir", "DIR", "Read the training images from the class folders in DIR."),
+        ("--val-dir", "DIR", "Read the validation images from DIR."),
+        ("--val-labels", "FILE", "Read the classes of a flat validation folder from this table."),
+    ):
+        parser.add_argument(flag, type=path, metavar=metavar, help=about)
+    parser.add_argument(
+        "--max-pixels",
+        type=at_least(1),
+        metavar="N",
+        help="Count an image with more than N pixels as broken.",
     )
     parser.add_argument(
         "-j",
         "--workers",
         type=at_least(0, MOST_WORKERS),
         metavar="N",
-        help="processes; default: one per core",
+        help="Read images in N processes. The default is one for each core.",
     )
 
 

@@ -27,16 +27,35 @@ _OTHER_FOLDER = "Name another folder for the pack."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the data, the pack's folder, and how images are stored in it."""
     add_source_arguments(parser)
-    parser.add_argument("pack", nargs="?", type=path, metavar="PACK", help="the folder to write")
-    parser.add_argument("-o", "--out", type=path, metavar="PACK", help="the same, as a flag")
-    for flag, kind, default, about in (
-        ("--short-side", at_least(8), None, "downsize larger images to this shorter side"),
-        ("--quality", at_least(1, 100), 90, "of downsized JPEGs; default: 90"),
-        ("--shard-mb", at_least(1), 256, "about so many MiB of originals in a shard; default: 256"),
-        ("--max-broken", at_least(0), None, "in each split; default: 1%% of it, and at least 5"),
-    ):
-        parser.add_argument(flag, type=kind, default=default, metavar="N", help=about)
-    parser.add_argument("--overwrite", action="store_true", help="replace the pack in PACK")
+    parser.add_argument("pack", nargs="?", type=path, metavar="PACK", help="Write this folder.")
+    parser.add_argument("-o", "--out", type=path, metavar="PACK", help="Name PACK by a flag.")
+    parser.add_argument(
+        "--short-side",
+        type=at_least(8),
+        metavar="N",
+        help="Downsize larger images, so that their shorter side has N pixels.",
+    )
+    parser.add_argument(
+        "--quality",
+        type=at_least(1, 100),
+        default=90,
+        metavar="N",
+        help="Store downsized images at this JPEG quality. The default is 90.",
+    )
+    parser.add_argument(
+        "--shard-mb",
+        type=at_least(1),
+        default=256,
+        metavar="N",
+        help="Put about N MiB of the original files in each shard. The default is 256.",
+    )
+    parser.add_argument(
+        "--max-broken",
+        type=at_least(0),
+        metavar="N",
+        help="Allow N broken images in each split. The default is 1%% of it, and at least 5.",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace the pack in PACK.")
 
 
 def run(options: argparse.Namespace) -> int:

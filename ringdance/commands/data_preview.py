@@ -20,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the picture's file and its number of images."""
     add_output_arguments(parser, "Write the picture to this file.", "preview.png")
     parser.add_argument(
-        "--count", type=at_least(1, 1024), default=36, metavar="N", help="default: 36"
+        "--count",
+        type=at_least(1, 1024),
+        default=36,
+        metavar="N",
+        help="Show N images. The default is 36.",
     )
 
 

@@ -319,6 +319,9 @@ def test_unfit_text_is_refused_by_name(text):
         if name == "resume" and text in ("", "caf\udce9"):  # The newest run, and any file's name.
             assert check_layer({name: text}) == {name: text}
             continue
+        if name in ("metrics", "callbacks", "plugin") and text == "":  # A list may be empty.
+            assert check_layer({name: text}) == {name: ()}
+            continue
         with pytest.raises(UserError, match=f"^{flag(name)} cannot be") as refusal:
             check_layer({name: text})
         assert len(str(refusal.value).splitlines()) == 2 and len(str(refusal.value)) < 600
