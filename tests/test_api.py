@@ -244,6 +244,18 @@ def users_program(cifar, out):
     return result
 
 
+def program_that_connects_by_itself():
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    else:
+        import horovod.torch as hvd
+
+        hvd.init()
+    with pytest.raises(UserError, match="connects the ranks itself") as refusal:
+        ringdance.train(dataset="demo")
+    print(refusal.value, flush=True)
+
+
 def program(cifar, out, ending):
     result = users_program(cifar, out)
     print(f"rank {result.rank} goes on", flush=True)
@@ -280,5 +292,20 @@ def test_the_same_program_trains_on_all_ranks(cifar, launcher, ending):
         outcome.succeeded()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "call"),
+    [
+        pytest.param(mpirun(2), "hvd.init()", id="mpirun"),
+        pytest.param(torchrun(2), "init_process_group()", id="torchrun", marks=pytest.mark.long),
+    ],
+)
+def test_a_program_that_has_connected_the_ranks_is_told_to_leave_that_out(launcher, call):
+    assert launch(launcher, "-m", __name__).succeeded().out.count(call) == 2
+
+
 if __name__ == "__main__":
-    program(*sys.argv[1:])
+    if sys.argv[1:]:
+        program(*sys.argv[1:])
+    else:
+        program_that_connects_by_itself()

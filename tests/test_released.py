@@ -9,7 +9,7 @@ import pytest
 
 from ringdance._compat.names import MOVED, RENAMED
 from tests.support.launch import PYTHON, launch
-from tests.support.runs import assert_same_run
+from tests.support.runs import assert_same_weights, records
 
 RELEASED = Path(__file__).with_name("released_names.txt")
 
@@ -53,7 +53,7 @@ def test_no_name_of_today_hides_an_old_one():
         assert not old_names.keys() & vars(importlib.import_module(module)).keys(), module
 
 
-def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, cifar, lenet):
+def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, cifar):
     from parallel import SoloGroup
     from ringdance.training import loop
     from ringdance.training.checkpoints import Checkpoints
@@ -66,9 +66,10 @@ def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, c
     from ringdance.training.progress import Stop
     from ringdance.training.report import Report
 
-    call(lenet, "--out new").succeeded()
+    flags = f"{cifar} -a lenet --global-batch-size 50 --epochs 2 --lr 0.05"
+    call(flags, "--out new").succeeded()
     group = SoloGroup()
-    with prepared(parse_flags([*lenet.split(), "--out", "old"]), group) as job:
+    with prepared(parse_flags([*flags.split(), "--out", "old"]), group) as job:
         settings, step, lead_steps = job.settings, job.strategy, job.strategy.exchange.lead_steps
         assert "memory" in estimate_lines(job)
         folder = job.placement.claim("old")
@@ -82,7 +83,8 @@ def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, c
         parts = (job.batches, step, report, checkpoints, group, alarms)
         progress = loop.train(job.start.progress, stop, settings, *parts)
         assert evaluate(step, job.batches.val(), group) == progress.val
-    assert_same_run("old", "new")
+    assert_same_weights("old", "new", 0)
+    assert [r["step"] for r in records("old")] == [r["step"] for r in records("new")]
 
 
 @pytest.mark.slow
