@@ -54,17 +54,18 @@ def test_no_name_of_today_hides_an_old_one():
 
 
 def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, cifar):
-    from parallel import SoloGroup
-    from ringdance.training import loop
-    from ringdance.training.checkpoints import Checkpoints
-    from ringdance.training.dry_run import estimate_lines
-    from ringdance.training.evaluation import evaluate
     from ringdance.training.flags import parse_flags
     from ringdance.training.history import History
     from ringdance.training.lifetime.alarms import Alarms
     from ringdance.training.preparation import prepared
     from ringdance.training.progress import Stop
     from ringdance.training.report import Report
+
+    from parallel import SoloGroup
+    from ringdance.training import loop
+    from ringdance.training.checkpoints import Checkpoints
+    from ringdance.training.dry_run import estimate_lines
+    from ringdance.training.evaluation import evaluate
 
     flags = f"{cifar} -a lenet --global-batch-size 50 --epochs 2 --lr 0.05"
     call(flags, "--out new").succeeded()

@@ -17,7 +17,7 @@ from ringdance.config.flags import parse_flags
 from ringdance.config.settings import Overrides
 from ringdance.data import uploads
 from ringdance.runtime.failures import AgreedFailure
-from ringdance.training import device_guard
+from ringdance.training.guards import device_guard
 from ringdance.training.run import run
 from utils import RunError, say
 

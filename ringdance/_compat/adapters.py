@@ -24,12 +24,12 @@ from ringdance.strategies import Setup, Strategy, choose_strategy
 from ringdance.strategies.outline import Array, state_outline
 from ringdance.training import job as jobs
 from ringdance.training.checkpoints import Checkpointer
-from ringdance.training.device_guard import DeviceGuard, Snapshot
 from ringdance.training.dry_run import estimate_needs
+from ringdance.training.guards.device_guard import DeviceGuard, Snapshot
+from ringdance.training.guards.overflow import SkipResult, clip_factor
 from ringdance.training.loss import TrainingLoss
 from ringdance.training.model import broadcast_parameters, build_model, prepare_model
 from ringdance.training.output import NoOutput
-from ringdance.training.overflow import SkipResult, clip_factor
 from ringdance.training.plan import RunPlan, decide_plan
 from ringdance.training.step import TrainStep
 from ringdance.training.train_metrics import TrainMetrics

@@ -23,6 +23,9 @@ MOVED = {
     "ringdance.training.averaging": "ringdance.optim.ema",
     "ringdance.training.background_write": "ringdance.runs.background_write",
     "ringdance.training.checkpoint_file": "ringdance.runs.checkpoint_file",
+    "ringdance.training.checks": "ringdance.training.preflight.checks",
+    "ringdance.training.combinations": "ringdance.training.preflight.combinations",
+    "ringdance.training.compiling": "ringdance.training.converting.compiling",
     "ringdance.training.config_files": "ringdance.config.files",
     "ringdance.training.console": "ringdance.runs.console",
     "ringdance.training.cpu": "ringdance.runtime.cpu",
@@ -39,7 +42,7 @@ MOVED = {
     "ringdance.training.feeding": "ringdance.training.input",
     "ringdance.training.flags": "ringdance.config.flags",
     "ringdance.training.foreign_flags": "ringdance.config.foreign_flags",
-    "ringdance.training.gate": "ringdance.training.device_guard",
+    "ringdance.training.gate": "ringdance.training.guards.device_guard",
     "ringdance.training.head_files": "ringdance.runs.head_files",
     "ringdance.training.history": "ringdance.runs.history",
     "ringdance.training.initial_weights": "ringdance.runs.initial_weights",
@@ -111,7 +114,7 @@ RENAMED = {
         "DdpExchange": "DdpStrategy",
     },
     "ringdance.strategies.zero": {"ZeroExchange": "ZeroStrategy"},
-    "ringdance.training.device_guard": {"Gate": "DeviceGuard", "Verdict": "SkipResult"},
+    "ringdance.training.guards.device_guard": {"Gate": "DeviceGuard", "Verdict": "SkipResult"},
     "ringdance.training.checkpoints": {"Checkpoints": f"{_ADAPTERS}:Checkpoints"},
     "ringdance.training.dry_run": {"estimate_lines": f"{_ADAPTERS}:estimate_lines"},
     "ringdance.training.job": {
@@ -131,9 +134,9 @@ RENAMED = {
     },
     "ringdance.training.step": {
         "Strategy": "TrainStep",
-        "DIVERGENCE_REMEDY": "ringdance.training.overflow:DIVERGENCE_REMEDY",
-        "MOST_SKIPS_IN_A_ROW": "ringdance.training.overflow:MOST_SKIPS_IN_A_ROW",
-        "diverged": "ringdance.training.overflow:diverged",
+        "DIVERGENCE_REMEDY": "ringdance.training.guards.overflow:DIVERGENCE_REMEDY",
+        "MOST_SKIPS_IN_A_ROW": "ringdance.training.guards.overflow:MOST_SKIPS_IN_A_ROW",
+        "diverged": "ringdance.training.guards.overflow:diverged",
     },
     "ringdance.training.train_metrics": {"Report": "TrainMetrics", "Tally": "MetricSums"},
 }
@@ -160,7 +163,7 @@ RENAMED_ATTRIBUTES = {
 # A module's path today, with the class, the name and the stand-in of methods that are gone.
 ADAPTED_METHODS = {
     "ringdance.strategies.base": [("Strategy", "finish_gradients", "finish_gradients")],
-    "ringdance.training.device_guard": [
+    "ringdance.training.guards.device_guard": [
         ("DeviceGuard", "swap_verdict", "swap_verdict"),
         ("DeviceGuard", "update", "update_guarded"),
     ],

@@ -15,7 +15,7 @@ from ringdance.kernels.layers import use_kernels
 from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
 from ringdance.runtime.precision import at_least_float32, autocast, wants_kernels
-from ringdance.training.conversions import kernel_difference, warn_of_plain_layers
+from ringdance.training.converting.conversions import kernel_difference, warn_of_plain_layers
 from ringdance.training.input import default_workers
 from ringdance.utils import UserError
 

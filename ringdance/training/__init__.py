@@ -1,1 +1,1 @@
-"""The training loop, and putting a run together for it. `job.train` is the way in."""
+"""The training loop, and putting a run together for it. Start with `run.py` and `trainer.py`."""

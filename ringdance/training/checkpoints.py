@@ -17,9 +17,9 @@ from ringdance.runs.progress import Progress
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.known_errors import explained
+from ringdance.training.guards.overflow import diverged
 from ringdance.training.head_state import HeadState
 from ringdance.training.output import NoOutput, write_checkpoints
-from ringdance.training.overflow import diverged
 from ringdance.training.plan import BULKY_SECTIONS, RunPlan
 from ringdance.training.step import TrainStep
 from ringdance.utils import UserError, first_line

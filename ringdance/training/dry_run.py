@@ -7,8 +7,8 @@ from ringdance.data.batches import Batches
 from ringdance.parallel import Group
 from ringdance.runtime.cpu import peak_resident_mib
 from ringdance.training.plan import RunPlan
+from ringdance.training.preflight.weight_memory import training_memory
 from ringdance.training.step import TrainStep
-from ringdance.training.weight_memory import training_memory
 
 _PROBE_IMAGES = (2, 3)
 _MIB = 2**20

@@ -24,7 +24,7 @@ from ringdance.runs.head_files import (
 )
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.failures import fail_together
-from ringdance.training.overflow import diverged
+from ringdance.training.guards.overflow import diverged
 from ringdance.utils import UserError
 
 LARGEST_INLINE_BYTES = 256 * 2**20

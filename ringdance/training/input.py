@@ -34,9 +34,9 @@ from ringdance.runtime import cpu
 from ringdance.runtime.activities import PREPARING_DATA, during
 from ringdance.runtime.failures import fail_together, from_first_rank
 from ringdance.runtime.precision import weight_type
-from ringdance.training.memory_needs import refuse_oversized_batches
 from ringdance.training.own_data import share_datasets
 from ringdance.training.plan import RunPlan
+from ringdance.training.preflight.memory_needs import refuse_oversized_batches
 from ringdance.training.run_data import source_of
 from ringdance.utils import UserError, printable
 

@@ -28,8 +28,8 @@ from ringdance.runtime.precision import wants_kernels
 from ringdance.runtime.same_job import refuse_differing_ranks
 from ringdance.strategies import Strategy
 from ringdance.strategies.transport import warn_of_slow_transport
-from ringdance.training.compiling import compile_training
-from ringdance.training.conversions import convert_to_kernels
+from ringdance.training.converting.compiling import compile_training
+from ringdance.training.converting.conversions import convert_to_kernels
 from ringdance.training.input import make_batches, share_data
 from ringdance.training.loss import make_loss
 from ringdance.training.model import prepare_model, warn_of_idle_settings

@@ -29,7 +29,7 @@ from ringdance.runs.networks import create_network, load_stored_weights
 from ringdance.runtime.activities import BUILDING, during
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.precision import weight_type
-from ringdance.training.conversions import convert_norms
+from ringdance.training.converting.conversions import convert_norms
 from ringdance.training.head_state import HeadState, move_head
 from ringdance.training.plan import RunPlan
 from ringdance.training.sharded_head import (

@@ -30,9 +30,9 @@ from ringdance.runs.progress import Progress
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
-from ringdance.training.checks import check_fit, check_settings
 from ringdance.training.head_state import take_out_head
-from ringdance.training.optimizer_check import optimizer_values
+from ringdance.training.preflight.checks import check_fit, check_settings
+from ringdance.training.preflight.optimizer_check import optimizer_values
 from ringdance.training.run_data import (
     PATHS,
     as_stored,

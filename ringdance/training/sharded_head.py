@@ -12,7 +12,7 @@ from ringdance.models import BLOCK_ROWS, create_meta_model, draw_block
 from ringdance.parallel import Group, ShardedLinear, layout_obstacle
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import weight_type
-from ringdance.training.weight_memory import training_memory
+from ringdance.training.preflight.weight_memory import training_memory
 from ringdance.utils import UserError
 
 _CLASSES_WORTH_A_CHECK = 20_000

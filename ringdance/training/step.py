@@ -19,9 +19,9 @@ from ringdance.parallel import Group, ShardedLinear
 from ringdance.runtime.activities import BUILDING, COMPILING, UPDATING, during, loading
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import autocast
-from ringdance.training.guard_check import GuardChoice
+from ringdance.training.guards.guard_check import GuardChoice
+from ringdance.training.guards.overflow import HostGuard, SkipCounter, clip_factor
 from ringdance.training.loss import TrainingLoss
-from ringdance.training.overflow import HostGuard, SkipCounter, clip_factor
 from ringdance.training.unused_parameters import UnusedParameters
 
 

@@ -9,7 +9,7 @@ from ringdance.data import uploads
 from ringdance.data.loaders.prefetch import Prefetcher
 from ringdance.data.loaders.shared_batches import Request, SharedBatches
 from ringdance.data.pixels.views import Rendering, View
-from ringdance.training import device_guard
+from ringdance.training.guards import device_guard
 from tests.support.pictures import TINY, cut_short
 from tests.support.runs import assert_bit_equal, load, records
 

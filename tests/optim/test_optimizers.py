@@ -10,7 +10,7 @@ import torch
 from ringdance.config.resolve import Ranks, resolve_new
 from ringdance.optim.optimizers import Optimizer, optimizer_copies
 from ringdance.registry import OPTIMIZERS, find_optimizer
-from ringdance.training.optimizer_trial import OptimizerTrial
+from ringdance.training.preflight.optimizer_trial import OptimizerTrial
 from tests.optim.parts import network
 from tests.support.runs import assert_close
 

@@ -14,8 +14,8 @@ from ringdance.config.resolve import Ranks, resolve_new
 from ringdance.config.settings import Settings
 from ringdance.registry import OPTIMIZERS, STRATEGIES
 from ringdance.training import head_state
-from ringdance.training.optimizer_check import check_optimizer
-from ringdance.training.optimizer_trial import OptimizerTrial
+from ringdance.training.preflight.optimizer_check import check_optimizer
+from ringdance.training.preflight.optimizer_trial import OptimizerTrial
 from tests.optim import parts
 from tests.support.cifar_files import write_cifar
 from tests.support.runs import assert_bit_equal, assert_close, assert_same_weights, load

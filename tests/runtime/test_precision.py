@@ -8,7 +8,7 @@ from torch import nn
 
 from parallel import SoloGroup
 from ringdance.config.settings import Invocation, Settings
-from ringdance.training.checks import check_settings
+from ringdance.training.preflight.checks import check_settings
 from ringdance.training.step import TrainStep
 from tests.support.launch import ROOT
 from tests.support.runs import observing

@@ -12,8 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 import models
 from parallel import GradientReducer
 from ringdance.config.resolve import Ranks, combine_typed, resolve_new
-from ringdance.training import compiling
-from ringdance.training.compile_check import compiled_difference
+from ringdance.training.converting import compiling
+from ringdance.training.converting.compile_check import compiled_difference
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import MAIN, PYTHON, launch, on_ranks, torchrun
 from tests.support.runs import (

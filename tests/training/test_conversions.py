@@ -15,8 +15,8 @@ from parallel import SoloGroup, SyncBatchNorm, sync_bn
 from ringdance.config.settings import Settings
 from ringdance.kernels import norm as norm_kernel
 from ringdance.kernels import winograd
-from ringdance.training.conversions import convert_norms, kernel_difference
-from ringdance.training.same_function import conversion_difference
+from ringdance.training.converting.conversions import convert_norms, kernel_difference
+from ringdance.training.converting.same_function import conversion_difference
 from tests.commands.test_predict import assert_scores_as_logged
 from tests.parallel.test_sync_bn import (
     Doubling,

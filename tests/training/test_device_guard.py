@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringdance.data import uploads
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.training import device_guard
 from ringdance.training.checkpoints import Checkpointer
+from ringdance.training.guards import device_guard
 from ringdance.training.step import TrainStep
 from tests.support.launch import horovodrun, mpirun, on_ranks, torchrun
 from tests.support.pictures import TINY
@@ -115,7 +115,7 @@ def test_a_faulty_gate_gives_way_to_the_plain_step(call, cifar, gated, monkeypat
     name, faulty = FAULTS[cause]
     if name.startswith("LateRead"):  # The report reads through the same class.
         monkeypatch.setattr(device_guard, "LateRead", type("Read", (device_guard.LateRead,), {}))
-    monkeypatch.setattr(f"ringdance.training.device_guard.{name}", faulty)
+    monkeypatch.setattr(f"ringdance.training.guards.device_guard.{name}", faulty)
     err = call(flags, "--out faulty").succeeded().err
     assert err.count("falls back") == 1 and cause in err
     assert_bit_equal("faulty", "host")

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallel import SoloGroup
 from ringdance.data import uploads
-from ringdance.training import device_guard, job
+from ringdance.training import job
 from ringdance.training.checkpoints import Checkpointer
+from ringdance.training.guards import device_guard
 from tests.support.pictures import cut_short
 from tests.support.runs import before_each_step, records, train
 

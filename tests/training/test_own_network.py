@@ -15,7 +15,9 @@ from torch import nn
 import ringdance
 from ringdance import models, registry
 from ringdance.inference.trained import load_trained
-from ringdance.training import compiling, device_guard, head_state
+from ringdance.training import head_state
+from ringdance.training.converting import compiling
+from ringdance.training.guards import device_guard
 from tests.support import own_networks
 from tests.support.launch import horovodrun, on_ranks, torchrun
 from tests.support.own_networks import Normed, Plain, Quirky, Routed

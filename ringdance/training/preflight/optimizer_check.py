@@ -12,8 +12,8 @@ from ringdance.optim.hyperparameters import PLACES
 from ringdance.registry import find_optimizer, find_strategy
 from ringdance.registry.optimizer_spec import OptimizerSpec
 from ringdance.runtime.precision import weight_type
-from ringdance.training.combinations import Conflict
-from ringdance.training.optimizer_trial import OptimizerTrial
+from ringdance.training.preflight.combinations import Conflict
+from ringdance.training.preflight.optimizer_trial import OptimizerTrial
 from ringdance.utils import UserError, warn
 
 

@@ -12,9 +12,9 @@ from ringdance.models import first_line
 from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import Group, ShardedLinear
 from ringdance.strategies.base import Strategy, gradient_norm, gradients_of, scale_gradients
-from ringdance.training import device_guard
-from ringdance.training.device_guard import DeviceGuard
-from ringdance.training.overflow import HostGuard, OverflowGuard, SkipCounter, clip_factor
+from ringdance.training.guards import device_guard
+from ringdance.training.guards.device_guard import DeviceGuard
+from ringdance.training.guards.overflow import HostGuard, OverflowGuard, SkipCounter, clip_factor
 from ringdance.utils import warn
 
 # The two ways round the gradient's factor differently, and Muon magnifies that.

@@ -13,7 +13,7 @@ from ringdance.models import use_ghost_norms
 from ringdance.parallel import Group, SoloGroup, convert_sync_batch_norm
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.failures import fail_together
-from ringdance.training.same_function import (
+from ringdance.training.converting.same_function import (
     GROUP_IMAGES,
     Size,
     conversion_difference,

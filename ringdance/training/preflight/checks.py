@@ -8,10 +8,10 @@ from ringdance.data.readers.source import is_own_dataset
 from ringdance.data.splits import Data
 from ringdance.parallel import Group
 from ringdance.runs.initial_weights import model_errors
-from ringdance.training.combinations import check_combination
-from ringdance.training.memory_needs import refuse_oversized_synthetic_data
-from ringdance.training.optimizer_check import check_optimizer
 from ringdance.training.own_data import check_dataset_settings
+from ringdance.training.preflight.combinations import check_combination
+from ringdance.training.preflight.memory_needs import refuse_oversized_synthetic_data
+from ringdance.training.preflight.optimizer_check import check_optimizer
 from ringdance.training.run_data import source_of
 from ringdance.training.sharded_head import refuse_oversized_head
 from ringdance.utils import UserError

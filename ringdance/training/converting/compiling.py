@@ -11,7 +11,7 @@ from ringdance.models import PatchWhitening
 from ringdance.parallel import Group
 from ringdance.registry import find_strategy
 from ringdance.runtime.failures import fail_together
-from ringdance.training.compile_check import compiled_difference
+from ringdance.training.converting.compile_check import compiled_difference
 from ringdance.utils import UserError, first_line, warn
 
 BACKEND = "inductor"

@@ -10,7 +10,7 @@ from ringdance.optim.sgd import MomentumOptimizer
 from ringdance.parallel import in_memory_order
 from ringdance.runtime.late_read import LateRead
 from ringdance.strategies.base import gradients_of
-from ringdance.training.overflow import SkipResult
+from ringdance.training.guards.overflow import SkipResult
 
 DEVICES = {"cuda"}
 """On a CPU the answer costs no wait, and the plain way is cheaper."""
