@@ -39,6 +39,9 @@ def fit_to_inputs(model: nn.Module, name: str, num_classes: int, inputs: Inputs)
     _refuse_complex_numbers(model, name)
     with running_custom_code(f"Moving {name} to {val_inputs.device}"):
         model.to(val_inputs.device, val_inputs.dtype)
+    for buffer in model.buffers():
+        if not is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+            buffer.data = buffer.contiguous()  # Nothing can be copied into an expanded tensor.
     return_plain_logits(model)
     trial = _Trial(model, name, num_classes)
     with _noting_outputs(model) as outputs:
@@ -64,9 +67,11 @@ class _Trial:
             return self._checked_logits(inputs)
 
     def train(self, inputs: Tensor) -> None:
+        buffers = dict(self._model.named_buffers())
         with self._running(inputs, training=True), torch.enable_grad():
             logits = self._checked_logits(inputs)
             gradients = self._gradients(logits)
+        self._refuse_replaced(buffers)
         if not gradients:
             raise ModelError(
                 f"{self._name} has no trainable parameter that its output depends on.\n"
@@ -77,6 +82,17 @@ class _Trial:
                 f"{self._name} has sparse gradients, which ringdance cannot reduce.\n"
                 "Make its embeddings with sparse=False."
             )
+
+    def _refuse_replaced(self, buffers: dict[str, Tensor]) -> None:
+        """The moving average and the undoing of a skipped step hold on to the tensors."""
+        saved = self._model.state_dict().keys() & buffers.keys()
+        for key, buffer in self._model.named_buffers():
+            if key in saved and buffer is not buffers[key]:
+                raise ModelError(
+                    f"{self._name} replaces its buffer {key} by a new tensor in each step.\n"
+                    "Update it in place, as with copy_(), or register a cache with "
+                    "persistent=False."
+                )
 
     def bears_channels_last(self, val_inputs: Tensor, train_inputs: Sequence[Tensor]) -> bool:
         try:

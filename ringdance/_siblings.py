@@ -91,4 +91,5 @@ class _SiblingFinder:
 
 def share_siblings() -> None:
     """Install the finder. It must come before Python's own, which would load the files again."""
-    sys.meta_path.insert(0, _SiblingFinder())
+    if not any(isinstance(finder, _SiblingFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _SiblingFinder())

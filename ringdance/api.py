@@ -13,8 +13,8 @@ from ringdance.config.keywords import flags_from_keywords
 from ringdance.config.settings import Overrides
 from ringdance.parallel import collect_state_dict
 from ringdance.registry.table import Registry, object_name
+from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.library_call import ranks_for_call
-from ringdance.runtime.stop import ASKED_BY_CALLBACK, TIME_LIMIT
 from ringdance.training.run import Result, open_trainer, run_trainer
 from ringdance.training.trainer import Trainer
 from ringdance.utils import RunError, UserError, quietly
@@ -76,9 +76,13 @@ def train(
         }
         with _running(_merged(flags, parts | names.of_data(data, val))) as trainer:
             result = run_trainer(trainer)
-            if isinstance(model, nn.Module) and result.summary and trainer.plan.will_train:
+            if not result.summary or not trainer.plan.will_train:
+                return result
+            if isinstance(model, nn.Module):
                 _copy_weights(trainer, model)
-    _pass_on_signal(trainer.stop.cause, result)
+            # A signal may also have come after the ranks' last vote, as during the final save.
+            signals = trainer.group.allgather_object(HEARTBEAT.stop_cause)
+    _pass_on_signal(next(filter(None, signals), None), result)
     return result
 
 
@@ -123,7 +127,9 @@ def _running(keywords: Overrides) -> Iterator[Trainer]:
 
 def _merged(flags: Overrides, others: Overrides) -> Overrides:
     given = {name: value for name, value in others.items() if value is not None}
-    for name in given.keys() & flags.keys():
+    repeated = given.keys() & flags.keys()
+    if repeated:
+        name = min(repeated)
         raise UserError(f"{name} is given twice, once by another argument.\nLeave out {name}=.")
     return flags | given
 
@@ -201,5 +207,5 @@ def _pass_on_signal(cause: str | None, result: Result) -> None:
     """A program that trains many runs must not start the next one after it was told to end."""
     if cause == "SIGINT":
         raise KeyboardInterrupt
-    if cause and cause not in (ASKED_BY_CALLBACK, TIME_LIMIT):
+    if cause:
         raise Interrupted(cause, result)

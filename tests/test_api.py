@@ -1,7 +1,9 @@
 """`ringdance.train` and `ringdance.evaluate`, with a user's losses, metrics and callbacks."""
 
 import copy
+import functools
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -139,6 +141,46 @@ def test_label_smoothing_that_a_loss_cannot_take_is_announced(train, capsys):
     assert "--label-smoothing 0.1 is not applied" in capsys.readouterr().out
 
 
+def smoothed(logits, targets, label_smoothing=0.3):
+    return F.cross_entropy(logits, targets, reduction="none", label_smoothing=label_smoothing)
+
+
+@pytest.mark.parametrize(
+    "loss", [smoothed, functools.partial(F.cross_entropy, reduction="none", label_smoothing=0.3)]
+)
+def test_a_loss_keeps_its_own_label_smoothing(train, loss):
+    train(loss=loss, stop_after_steps=2)
+    train(label_smoothing=0.3, stop_after_steps=2, out="typed")
+    assert_close(load("run")["model"], load("typed")["model"], 1e-12)
+
+
+def test_a_loss_with_running_statistics_is_refused(train):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(()))
+
+        def forward(self, logits, targets):
+            self.seen += len(targets)
+            return focal(logits, targets) / self.seen
+
+    with pytest.raises(UserError, match="changes its buffer seen"):
+        train(loss=Counting())
+
+
+def test_draws_from_python_and_numpy_repeat_and_resume(train):
+    def noisy(logits, targets):
+        return focal(logits, targets) * random.random() * np.random.rand()
+
+    train(loss=noisy, stop_after_steps=4, out="whole")
+    random.seed(1), np.random.seed(1)
+    train(loss=noisy, stop_after_steps=2)
+    ringdance.train(resume="run", loss=noisy, stop_after_steps=4)
+    assert_close(load("run")["model"], load("whole")["model"], 0)
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(1).rand()
+
+
 def test_metrics_are_scored_logged_and_not_needed_to_validate(train, capsys):
     seen = []
 
@@ -230,6 +272,28 @@ def test_a_signal_saves_and_then_raises(train, name, raised):
     assert ringdance.train(resume="run").summary["status"] == "finished"
 
 
+def test_a_signal_after_the_last_step_raises_too(train):
+    class Signal:
+        def on_end(self, run):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(ringdance.Interrupted) as raised:
+        train(callbacks=[Signal], epochs=1)
+    assert raised.value.result.summary["status"] == "finished"
+
+
+def test_a_call_within_a_call_is_refused_and_leaves_the_outer_one_alone(train):
+    class Nested:
+        def on_step(self, run):
+            with pytest.raises(UserError, match="another call is running"):
+                ringdance.evaluate("run")
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(ringdance.Interrupted):
+        train(callbacks=[Nested])
+    assert load("run")["progress"]["step"] == 1
+
+
 def users_program(cifar, out):
     """Several calls in one process, of which one fails on all ranks."""
     parts = {"loss": focal, "metrics": {"balanced": "balanced_accuracy"}, "quiet": True}
@@ -257,8 +321,13 @@ def program_that_connects_by_itself():
 
 
 def program(cifar, out, ending):
+    if ending == "leave":  # The first call must not tune Horovod for its own strategy alone.
+        ringdance.train(cifar, strategy="gossip", dry_run=True, **LENET)
+        assert os.environ["HOROVOD_CYCLE_TIME"] == "2"
     result = users_program(cifar, out)
     print(f"rank {result.rank} goes on", flush=True)
+    if ending == "leave" and result.rank == 1:
+        ringdance.evaluate(result)
     if ending == "fail":
 
         class Fail:
@@ -272,9 +341,10 @@ def program(cifar, out, ending):
 @pytest.mark.parametrize(
     ("launcher", "ending"),
     [
-        pytest.param(horovodrun(2), "return", id="horovodrun"),
+        pytest.param(horovodrun(2), "leave", id="horovodrun"),
         pytest.param(mpirun(2), "fail", id="mpirun"),
         pytest.param(torchrun(2), "return", id="torchrun"),
+        pytest.param(torchrun(2), "leave", id="torchrun-leaves", marks=pytest.mark.long),
         pytest.param(torchrun(2), "fail", id="torchrun-fails", marks=pytest.mark.long),
         pytest.param(horovodrun(2, "--gloo"), "return", id="gloo", marks=pytest.mark.long),
         pytest.param(PYTHON, "return", id="python", marks=pytest.mark.long),
@@ -288,6 +358,8 @@ def test_the_same_program_trains_on_all_ranks(cifar, launcher, ending):
     assert_same_run("run", "alone")
     if ending == "fail":
         assert outcome.code != 0 and "the first cause" in outcome.err
+    elif ending == "leave":
+        assert outcome.code != 0 and "ended on rank 0, while rank 1 calls" in outcome.err
     else:
         outcome.succeeded()
 

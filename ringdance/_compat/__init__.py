@@ -92,4 +92,5 @@ class _OldNamesFinder:
 
 def keep_old_names() -> None:
     """Install the finder. It must come before Python's own, which would load the files again."""
-    sys.meta_path.insert(0, _OldNamesFinder())
+    if not any(isinstance(finder, _OldNamesFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _OldNamesFinder())

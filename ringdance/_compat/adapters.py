@@ -1,7 +1,7 @@
 """Calls of an earlier release whose arguments have changed, each passed on to today's code."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +19,7 @@ from ringdance.runs.background_write import BackgroundWrite
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
+from ringdance.runs.records import RunRecords
 from ringdance.runtime.stop import StopController
 from ringdance.strategies import Setup, Strategy, choose_strategy
 from ringdance.strategies.outline import Array, state_outline
@@ -161,6 +162,12 @@ def outline_of_all(
         name: {key: None if isinstance(entry, Array) else entry for key, entry in entries.items()}
         for name, entries in state_outline(state, group).items()
     }
+
+
+def differing_settings(runs: Sequence[RunRecords]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    rows = {name: [run.settings.get(name, "") for run in runs] for name in names}
+    return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
 
 
 def make_exchange(setup: Setup, call: Invocation) -> Strategy:

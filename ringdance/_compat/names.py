@@ -93,6 +93,7 @@ RENAMED = {
     },
     "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
     "ringdance.optim.optimizers": {"laid_out_as": "ringdance.optim.state:laid_out_as"},
+    "ringdance.reports.page": {"differing_settings": f"{_ADAPTERS}:differing_settings"},
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},
     "ringdance.runtime.failures": {"together": "fail_together"},
     "ringdance.runtime.heartbeat": {"Pulse": "Heartbeat", "PULSE": "HEARTBEAT"},

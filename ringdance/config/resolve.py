@@ -141,6 +141,8 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
         is_changed = wanted[name] != before[name]
         if name in _NAMES_OF_PARTS and _may_be_one_part(before[name], wanted[name]):
             is_changed = False
+        if name == "arch" and typed.get("evaluate") and _are_users(before[name], wanted[name]):
+            is_changed = False  # Loading the weights shows whether it is the run's network.
         if traits(about)["fixed"] and is_changed:
             raise UserError(
                 f"This run has {flag(name)} {before[name]}, which cannot change to "
@@ -179,8 +181,11 @@ def _may_be_one_part(stored: str | None, typed: str | None) -> bool:
     """A part that was given as an object may come again as `module:name`, or the other way."""
     if stored is None or typed is None:
         return False
-    both_are_users = is_users_name(stored) and is_users_name(typed)
-    return both_are_users and is_object_name(stored) != is_object_name(typed)
+    return _are_users(stored, typed) and is_object_name(stored) != is_object_name(typed)
+
+
+def _are_users(*names: str) -> bool:
+    return all(map(is_users_name, names))
 
 
 def _idle_settings(wanted: Overrides) -> dict[str, str]:

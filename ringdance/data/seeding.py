@@ -25,6 +25,12 @@ def seed_generators(key: int, purpose: int = 0) -> None:
     random.seed(key)
 
 
+def seed_step(seed: int, rank: int, step: int) -> None:
+    """Seed Python and numpy for one training step, so that their states need not be saved."""
+    random.seed(f"{seed} {rank} {step}")
+    np.random.seed(random.getrandbits(32))
+
+
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     """After this block, the global generators go on as if nothing had been drawn or seeded."""

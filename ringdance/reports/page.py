@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 from PIL import Image
@@ -51,13 +51,6 @@ def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> byt
         chosen=_chosen_settings(runs),
     )
     return page.encode(errors="backslashreplace")
-
-
-def differing_settings(runs: Sequence[RunRecords]) -> dict[str, list[Any]]:
-    """Return every setting that differs, with each run's value, or "" where a run has none."""
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    rows = {name: [run.settings.get(name, "") for run in runs] for name in names}
-    return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
 
 
 def _settings_of_groups(groups: Sequence[RunGroup]) -> dict[str, list[str]]:

@@ -20,8 +20,12 @@ def _announce(rank: int, size: int) -> None:
         say(f"connecting {size} ranks")
 
 
-def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
-    """Initialise Horovod, and return the group of all ranks. All ranks must call it."""
+def join_horovod(flags: Overrides, watchdog: Watchdog, for_one_run: bool = True) -> "Group":
+    """Initialise Horovod, and return the group of all ranks. All ranks must call it.
+
+    `for_one_run` tunes Horovod for the run that `flags` describe, and may exit on an error. Without
+    it, the connection suits any run, since Horovod cannot start a second time.
+    """
     launch = flags.get("launch", Launch())
     if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
         raise UserError(
@@ -40,17 +44,18 @@ def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
     from ringdance.parallel import HorovodUnavailable, UnsuitableMpi, start_horovod
     from ringdance.runs.early_settings import guess_settings, may_split_ranks, sums_gradients
 
-    guess = guess_settings(flags)
+    guess = guess_settings(flags) if for_one_run else None
     known = guess or flags
     try:
         with watchdog.connecting():
             group = start_horovod(
-                sums_gradients=sums_gradients(known),
+                sums_gradients=sums_gradients(known) or not for_one_run,
                 sums_in_layers=bool(known.get("sync_bn")),
                 may_split=may_split_ranks(guess),
             )
     except UnsuitableMpi as cause:
-        if launcher_rank() != 0:  # All ranks have this error, and MPI ends when rank 0 has said it.
+        # All ranks have this error, and MPI ends when rank 0 has said it.
+        if for_one_run and launcher_rank() != 0:
             raise SystemExit(UserError.exit_code) from cause
         raise UserError(str(cause)) from cause
     except HorovodUnavailable as cause:
@@ -68,13 +73,15 @@ def join_horovod(flags: Overrides, watchdog: Watchdog) -> "Group":
     return group
 
 
-def join_as_launched(watchdog: Watchdog, flags: Overrides | None = None) -> "Group":
+def join_as_launched(
+    watchdog: Watchdog, flags: Overrides | None = None, for_one_run: bool = True
+) -> "Group":
     """Join through torch.distributed if the launcher has set its variables, or else Horovod."""
     flags = flags or {}
     meeting = find_rendezvous(Launch())
     if meeting:
         return join_torch(meeting, None, flags.get("device") == "cpu", watchdog)
-    return join_horovod(flags, watchdog)
+    return join_horovod(flags, watchdog, for_one_run)
 
 
 def join_torch(

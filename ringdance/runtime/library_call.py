@@ -8,12 +8,14 @@ import atexit
 import contextlib
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 
 import torch
 
 from ringdance.config.launcher import launcher_size
 from ringdance.config.settings import Overrides, Stopping, pick
+from ringdance.data.seeding import keeping_random_state
 from ringdance.parallel import Group, SoloGroup
 from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.failures import AgreedFailure
@@ -22,7 +24,7 @@ from ringdance.runtime.joining import join_as_launched
 from ringdance.runtime.known_errors import explained
 from ringdance.runtime.signals import catching_signals, keeping_signals
 from ringdance.runtime.watchdog import Watchdog
-from ringdance.utils import RunError, UserError
+from ringdance.utils import RunError, UserError, say
 
 
 class _Connection:
@@ -43,9 +45,10 @@ class _Connection:
         if self._group is None:
             _refuse_callers_connection()
             with keeping_signals():
-                self._group = join_as_launched(watchdog, flags)
+                self._group = join_as_launched(watchdog, flags, for_one_run=False)
             atexit.register(self._close)
         self._has_failed_alone = True  # Until all ranks are known to have left the block.
+        _meet(self._group, is_ending=False)
         watchdog.attach(self._group)
         try:
             yield self._group
@@ -64,11 +67,27 @@ class _Connection:
         assert self._group is not None
         if self._has_failed_alone:
             self._group.abort(1)  # The others wait in a collective that will never end.
-        self._group.barrier()  # The first rank to exit may get the others killed.
+        try:
+            _meet(self._group, is_ending=True)  # The first rank to exit may get the others killed.
+        except RunError as error:
+            say(f"error: {error}", sys.stderr)
+            self._group.abort(1)
         self._group.close()
 
 
+def _meet(group: Group, is_ending: bool) -> None:
+    """Wait until all ranks begin a call, or until all end the program. Anything else would hang."""
+    endings = group.allgather_object(is_ending)
+    if any(endings) and not all(endings):
+        raise RunError(
+            f"The program has ended on rank {endings.index(True)}, while rank "
+            f"{endings.index(False)} calls ringdance again.\nLet all ranks make the same calls of "
+            "train and evaluate. If an exception has ended that rank, it is shown above."
+        )
+
+
 _CONNECTION = _Connection()
+_RUNNING = threading.Lock()
 
 
 def _refuse_callers_connection() -> None:
@@ -89,9 +108,12 @@ def _refuse_callers_connection() -> None:
 @contextlib.contextmanager
 def ranks_for_call(flags: Overrides) -> Iterator[Group]:
     """Give the launcher's ranks, or this process alone. Known failures become `RunError`s."""
-    HEARTBEAT.reset()
-    HEARTBEAT.stall_seconds = Stopping(**pick(flags, Stopping)).stall_timeout
-    with _raising_plainly(), _keeping_torch_state(), catching_signals() as new_signals:
+    with (
+        _only_call(flags),
+        _raising_plainly(),
+        _keeping_torch_state(),
+        catching_signals() as new_signals,
+    ):
         if launcher_size() == 1:
             # With no watchdog, which would end the whole program, or a notebook's kernel.
             yield SoloGroup()
@@ -101,6 +123,22 @@ def ranks_for_call(flags: Overrides) -> Iterator[Group]:
             _CONNECTION.watched(flags, watchdog) as group,
         ):
             yield group
+
+
+@contextlib.contextmanager
+def _only_call(flags: Overrides) -> Iterator[None]:
+    """A process has one heartbeat, one set of signal handlers and one random state."""
+    if not _RUNNING.acquire(blocking=False):
+        raise UserError(
+            "train or evaluate was called while another call is running in this process.\n"
+            "Call it after that one has returned. A callback can score run.model itself."
+        )
+    try:
+        HEARTBEAT.reset()
+        HEARTBEAT.stall_seconds = Stopping(**pick(flags, Stopping)).stall_timeout
+        yield
+    finally:
+        _RUNNING.release()
 
 
 @contextlib.contextmanager
@@ -124,7 +162,7 @@ def _keeping_torch_state() -> Iterator[None]:
     threads, tunes_cudnn = torch.get_num_threads(), torch.backends.cudnn.benchmark
     try:
         # Training needs gradients, also where the caller has switched them off.
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with keeping_random_state(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)

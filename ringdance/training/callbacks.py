@@ -190,7 +190,7 @@ def _check_storable(value: Any, name: str) -> None:
     """A checkpoint is read without running code, so any other type would make it unreadable."""
     if isinstance(value, dict):
         value = [*value.keys(), *value.values()]
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         for item in value:
             _check_storable(item, name)
     elif type(value) not in (bool, int, float, str, type(None), Tensor, nn.Parameter):

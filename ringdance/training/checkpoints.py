@@ -72,7 +72,7 @@ class Checkpointer:
     def _broadcast_training_state(self, checkpoint: Checkpoint) -> None:
         """As objects, so that the optimizer's state reaches every rank bit for bit."""
         sections = cast(dict[str, Any], checkpoint)
-        names = sections.keys() & BULKY_SECTIONS - {"model"}
+        names = sections.keys() & (BULKY_SECTIONS - {"model"})
         sections.update(self._group.broadcast_object({name: sections[name] for name in names}))
 
     def _load_shared_state(self, checkpoint: Checkpoint) -> None:

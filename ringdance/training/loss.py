@@ -86,13 +86,21 @@ class TrainingLoss:
 
 
 def _further_arguments(function: Any) -> set[str]:
-    """The names after the first two, which are the logits and the targets under any name."""
+    """The names after the logits and the targets, unless the user has given them a value."""
     if isinstance(function, nn.Module):
         function = function.forward
     try:
-        return set(list(inspect.signature(function).parameters)[2:])
+        arguments = list(inspect.signature(function).parameters.values())[2:]
     except (TypeError, ValueError):  # Functions that are written in C may have no signature.
         return set()
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    return {argument.name for argument in arguments if _is_open(argument)} - bound.keys()
+
+
+def _is_open(argument: inspect.Parameter) -> bool:
+    default = argument.default
+    is_zero = isinstance(default, int | float) and default == 0
+    return default is argument.empty or default is None or is_zero
 
 
 def make_loss(settings: Settings, batches: Batches, device: torch.device) -> TrainingLoss:
@@ -113,8 +121,22 @@ def make_loss(settings: Settings, batches: Batches, device: torch.device) -> Tra
         labels = torch.as_tensor(batches.data.train.labels).long()
         class_counts = labels.bincount(minlength=settings.num_classes).to(device)
     loss = TrainingLoss(function, settings.label_smoothing, class_counts)
+    buffers_before = _copy_of_buffers(function)
     _try_loss(loss, settings, batches.first_inputs(_TRIAL_IMAGES))
+    for name, buffer in _copy_of_buffers(function).items():
+        if name in buffers_before and not torch.equal(buffer, buffers_before[name]):
+            raise UserError(
+                f"The loss {settings.loss} changes its buffer {name}, which is neither saved nor "
+                "shared by the ranks.\nCall eval() on a teacher, and keep running statistics in "
+                "the network. An argument class_counts gets the sizes of the classes."
+            )
     return loss
+
+
+def _copy_of_buffers(function: Any) -> dict[str, Tensor]:
+    if not isinstance(function, nn.Module):
+        return {}
+    return {name: buffer.clone() for name, buffer in function.named_buffers()}
 
 
 def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:

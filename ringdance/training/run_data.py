@@ -134,4 +134,11 @@ def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
     elif is_changed:
         note = "the training files' names or labels have changed, and with them the run's course"
         data = replace(data, notes=(*data.notes, note))
+    scored_count = (checkpoint["progress"].get("val") or {}).get("count", 0)
+    # For image files the count may differ anyway, since broken ones are not scored.
+    if not evaluate and isinstance(data, DatasetData) and scored_count not in (0, len(data.val)):
+        warn(
+            f"the validation Dataset has {len(data.val):,} items, and the run had "
+            f"{scored_count:,}, so best.pt is chosen among scores of different images."
+        )
     return with_classes(data, classes)

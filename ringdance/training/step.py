@@ -13,6 +13,7 @@ from ringdance.config.settings import Invocation, Settings
 from ringdance.data import uploads
 from ringdance.data.batches import Batch
 from ringdance.data.loaders.prefetch import Prefetcher
+from ringdance.data.seeding import seed_step
 from ringdance.optim.ema import Average
 from ringdance.optim.whitening_bias import WhiteningBias
 from ringdance.parallel import Group, ShardedLinear
@@ -99,8 +100,12 @@ class TrainStep:
             if self._prefetcher:
                 self._prefetcher.prefetch()  # The GPU is still busy with backward now.
 
+            # Reduce: wait until the gradients are summed over the ranks.
             self._unused.find()
             self.strategy.finish_reduction(scale)
+
+            # Clip and step: the guard multiplies the gradients by `factor`, and calls the
+            # optimizer's step unless they are not finite.
             guard = self._guards.choose(scale, largest_norm)
             norm = guard.gradient_norm() / scale
             factor = clip_factor(norm, largest_norm) / scale
@@ -111,6 +116,7 @@ class TrainStep:
 
     def _begin_step(self, batch: Batch, lr: float) -> contextlib.AbstractContextManager[Any]:
         """Set the learning rate and clear the gradients. Returns the context for the step."""
+        seed_step(self._settings.seed, self._group.rank, self.steps_taken)
         share = self._settings.head_sample_rate
         if self.head and share < 1:
             labels = torch.cat([target for one in batch.passes for target, _ in one.targets])

@@ -149,7 +149,7 @@ def _loss_rows(settings: Settings, step: TrainStep) -> list[tuple[str, str]]:
     rows = [("loss", settings.loss)]
     if settings.label_smoothing and "label_smoothing" not in step.loss.asks_for:
         unused = f"--label-smoothing {settings.label_smoothing:g} is not applied"
-        rows.append(("note", f"{unused}, since this loss has no argument label_smoothing"))
+        rows.append(("note", f"{unused}, since this loss has its own value or takes none"))
     return rows
 
 

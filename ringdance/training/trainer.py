@@ -52,7 +52,7 @@ class Trainer:
         self._is_published = False
 
     def broadcast_optimizer_state(self) -> None:
-        """Give every rank rank 0's optimizer state and the rest of a resumed run's state."""
+        """Seed each rank, and give it the optimizer's and all other state of a resumed run."""
         if self.plan.will_train and not self.job.options.dry_run:
             self.checkpointer.restore()
 

@@ -265,6 +265,16 @@ def with_mask(persistent):
     return changed(lambda model: model.register_buffer("mask", mask, persistent))
 
 
+class ReplacesBuffer(Plain):
+    def __init__(self, num_classes):
+        super().__init__(num_classes)
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, images):
+        self.level = 0.9 * self.level + 0.1 * images.mean()
+        return super().forward(images)
+
+
 SHARDS = {"enable_model_parallel": True}
 REFUSED = [
     (raising, {}, r"(?s)Calling <raising>\(4\).*test_own_network.py.*no such backbone"),
@@ -274,6 +284,7 @@ REFUSED = [
     (Plain(5), {}, r"shape \[2, 5\] for 2 images, and the data has 4 classes"),
     (Plain, {"image_size": 12}, r"(?s)shape \[2, 3, 12, 12\] failed.*own_networks.py"),
     (Plain, {"train_size": 12}, r"Training <Plain> on a batch of shape \[2, 3, 12, 12\]"),
+    (ReplacesBuffer, {}, "replaces its buffer level"),
     (FailsInTraining, {}, "Training <FailsInTraining>"),
     (returning(lambda logits: {"a": logits, "b": logits}), {}, "dict, in which"),
     (returning(lambda logits: logits.argmax(1)), {}, "int64, in which"),
@@ -300,6 +311,21 @@ def test_what_cannot_work_is_refused_before_anything_is_written(network, flags, 
         fit(network, **flags)
     assert "\n" in str(refusal.value) and "custom_trial" not in str(refusal.value)
     assert not list(Path().iterdir())
+
+
+def test_an_expanded_buffer_is_saved_and_the_network_may_come_again_as_a_module():
+    factory = changed(lambda model: model.register_buffer("blur", torch.ones(3).expand(2, 3)))
+    result = fit(factory, precision="fp32")
+    assert load("run")["model"]["blur"].tolist() == [[1, 1, 1]] * 2
+    scored = ringdance.evaluate(result, model=factory(4), quiet=True)
+    assert scored.summary["val"] == result.summary["val"]
+
+
+def test_another_validation_set_on_a_resume_is_named(capsys):
+    data = tensors(12, (3, 8, 8))
+    ringdance.train(data, val=data, model=Plain, stop_after_steps=1, **WHOLE_BATCH)
+    ringdance.train(data, val=tensors(20, (3, 8, 8)), model=Plain, resume=True, **WHOLE_BATCH)
+    assert "has 20 items, and the run had 12" in capsys.readouterr().err
 
 
 def test_the_logits_are_the_first_of_a_tuple():
