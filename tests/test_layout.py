@@ -95,7 +95,8 @@ def test_no_files_import_one_another_in_a_circle(imports):
 
 def test_the_project_uses_no_path_of_an_earlier_release():
     folders = ("benchmarks", "scripts", "tests")
-    others = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    others = {file for folder in folders for file in (ROOT / folder).rglob("*.py")}
+    others.remove(ROOT / "tests/test_released.py")
     for file in (*FILES.values(), *others):
         assert not MOVED.keys() & set(imported(file)), file
 

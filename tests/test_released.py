@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,7 @@ def test_no_name_of_today_hides_an_old_one():
         assert not old_names.keys() & vars(importlib.import_module(module)).keys(), module
 
 
-def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, cifar):
+def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, lenet):
     from ringdance.training.flags import parse_flags
     from ringdance.training.history import History
     from ringdance.training.lifetime.alarms import Alarms
@@ -67,19 +68,20 @@ def test_a_loop_that_was_put_together_from_the_old_parts_trains_the_same(call, c
     from ringdance.training.dry_run import estimate_lines
     from ringdance.training.evaluation import evaluate
 
-    flags = f"{cifar} -a lenet --global-batch-size 50 --epochs 2 --lr 0.05"
-    call(flags, "--out new").succeeded()
+    lenet("--stop-after-steps 13 --out begun")
+    call("--resume begun --out new").succeeded()
     group = SoloGroup()
-    with prepared(parse_flags([*flags.split(), "--out", "old"]), group) as job:
+    with prepared(parse_flags(["--resume", "begun", "--out", "old"]), group) as job:
         settings, step, lead_steps = job.settings, job.strategy, job.strategy.exchange.lead_steps
         assert "memory" in estimate_lines(job)
-        folder = job.placement.claim("old")
         report = Report(settings, group, step.device, lead_steps)
-        checkpoints = Checkpoints(folder, job.start, job.batches, step, report, group)
+        checkpoints = Checkpoints(None, job.start, job.batches, step, report, group)
         checkpoints.restore()
+        folder = job.placement.claim("old")
+        checkpoints = replace(checkpoints, folder=folder)
         checkpoints.save(job.start.progress)
         job.placement.carry_over()
-        report.history = History(folder, 0, None, True)
+        report.history = History(folder, 13)
         stop, alarms = Stop(settings.epochs, None, None), Alarms(job.stopping, group, lead_steps)
         parts = (job.batches, step, report, checkpoints, group, alarms)
         progress = loop.train(job.start.progress, stop, settings, *parts)

@@ -30,18 +30,34 @@ from ringdance.training.guards.device_guard import DeviceGuard, Snapshot
 from ringdance.training.guards.overflow import SkipResult, clip_factor
 from ringdance.training.loss import TrainingLoss
 from ringdance.training.model import broadcast_parameters, build_model, prepare_model
-from ringdance.training.output import NoOutput
+from ringdance.training.output import NoOutput, RunOutput
 from ringdance.training.plan import RunPlan, decide_plan
 from ringdance.training.step import TrainStep
 from ringdance.training.train_metrics import TrainMetrics
 from ringdance.training.trainer import Trainer
 
 
+class _PublishingPlacement:
+    """A `Placement` for programs that write straight to the folder, and never `publish`."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._placement, name)
+
+    def claim(self, default_name: str) -> RunFolder:
+        folder = self._placement.claim(default_name)
+        self._placement.carry_over()
+        self._placement.publish()
+        return folder
+
+
 @dataclass(frozen=True)
 class Job:
     call: Invocation
     stopping: Stopping
-    placement: Placement | None
+    placement: Placement | _PublishingPlacement | None
     start: RunPlan
     batches: Batches
     strategy: TrainStep
@@ -63,7 +79,9 @@ def prepared(flags: Overrides, group: Group) -> Iterator[Job]:
         broadcast_parameters(model, group)
         strategy = choose_strategy(plan.settings, job.options, group.size)
         step = jobs.build_step(job, plan, batches, model, strategy)
-        placement = getattr(output, "placement", None)
+        placement = (
+            _PublishingPlacement(output.placement) if isinstance(output, RunOutput) else None
+        )
         yield Job(job.options, job.stopping, placement, plan, batches, step, group, job.cleanup)
 
 

@@ -26,14 +26,16 @@ class Loggers:
 
     def log_step(self, progress: Progress, record: Record) -> None:
         """Store and show the record of some steps."""
-        if self.history and self.console:
+        if self.history:
             self.history.add(record)
+        if self.console:
             self.console.step(progress, record)
 
     def log_epoch(self, progress: Progress, record: Record) -> None:
         """Store and show the record of an epoch and its validation."""
-        if self.history and self.console:
+        if self.history:
             self.history.add(record)
+        if self.console:
             self.console.epoch(progress, record)
 
     def close(self) -> None:
