@@ -34,6 +34,10 @@ class EarlyStopping(ringdance.Callback):
     def __init__(self) -> None:
         self.lowest_loss, self.bad_epochs = math.inf, 0
 
+    def on_start(self, run: ringdance.RunState) -> None:
+        if self.bad_epochs >= 2:  # A run that has stopped early stays so when it is resumed.
+            run.stop()
+
     def on_epoch(self, run: ringdance.RunState) -> None:
         if run.val["loss"] < self.lowest_loss:
             self.lowest_loss, self.bad_epochs = run.val["loss"], 0

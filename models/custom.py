@@ -5,9 +5,11 @@ Nothing here wraps the network, so the names in its state dict stay the user's.
 
 import contextlib
 import copy
+import functools
+import inspect
 import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,21 +46,44 @@ def build_custom(name: str, source: Any, num_classes: int) -> nn.Module:
         with running_custom_code(f"Copying the network {name}"):
             model = _copy(source)
     elif callable(source):
+        factory = _with_classes(source, num_classes, name)
         with running_custom_code(f"Calling {name}({num_classes}) to make the network"):
-            model = source(num_classes)
+            model = factory()
         if not isinstance(model, nn.Module):
             raise ModelError(
-                f"{name} returned a {type(model).__name__}, which is no network.\n"
+                f"{name} returned a {type(model).__name__}, which is not a network.\n"
                 "Let it return an nn.Module."
             )
         _refuse_wrapper(model, name)
     else:
         raise ModelError(
-            f"{name} is a {type(source).__name__}, which is no network.\n"
+            f"{name} is a {type(source).__name__}, which is not a network.\n"
             "Give an nn.Module, or a class or function that makes one from the number of classes."
         )
     _keep_frozen_layers(model)
     return model
+
+
+def _with_classes(factory: Any, num_classes: int, name: str) -> Callable[[], Any]:
+    """Give `factory` the number of classes in the argument that is meant for it, if it has one."""
+    try:
+        arguments = inspect.signature(factory).parameters
+    except (TypeError, ValueError):  # Functions that are written in C may have no signature.
+        return functools.partial(factory, num_classes)
+    if not arguments:
+        return factory
+    first, kind = next(iter(arguments.values())), inspect.Parameter
+    if "num_classes" in arguments and arguments["num_classes"].kind != kind.POSITIONAL_ONLY:
+        return functools.partial(factory, num_classes=num_classes)
+    is_positional = first.kind not in (kind.KEYWORD_ONLY, kind.VAR_KEYWORD)
+    if is_positional and (first.default is kind.empty or "class" in first.name):
+        return functools.partial(factory, num_classes)
+    if any(argument.kind == kind.VAR_KEYWORD for argument in arguments.values()):
+        return functools.partial(factory, num_classes=num_classes)  # As torchvision's take it.
+    raise ModelError(
+        f"It is not clear which argument of {name} is the number of classes.\n"
+        "Name that argument num_classes, or give a function of that number alone, or a module."
+    )
 
 
 def _copy(model: nn.Module) -> nn.Module:

@@ -15,7 +15,12 @@ from .weights import Weights
 
 def pretrained_weights(name: str) -> Weights:
     """torchvision's default weights, or timm's for `timm:<name>`, with their preprocessing."""
-    architecture(name)
+    if architecture(name).custom:
+        raise ModelError(
+            f"{name} is your own network, so it has no published weights for --pretrained, which "
+            "a recipe may set.\nAdd --no-pretrained (in Python, pretrained=False), and load its "
+            "weights in your own code or with --weights."
+        )
     if name.startswith(timm_models.PREFIX):
         return _from_timm(name)
     if name not in torchvision_models.names():

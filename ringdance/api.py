@@ -105,10 +105,9 @@ def evaluate(
         metrics: As for `train`.
         flags: As for `train`.
     """
-    source = run.folder if isinstance(run, Result) else run
-    if not _is_path(source):
-        raise UserError(f"{run!r} is no run.\nName a run's folder or one of its checkpoints.")
-    flags = _merged(flags, {"resume": source, "evaluate": True})
+    if not _is_path(run):
+        raise UserError(f"{run!r} is not a run.\nName a run's folder or one of its checkpoints.")
+    flags = _merged(flags, {"resume": run, "evaluate": True})
     if data is None or _is_path(data):
         return train(data, model=model, metrics=metrics, **flags)
     return train(val=data, model=model, metrics=metrics, **flags)
@@ -150,6 +149,8 @@ class _Names:
         return self._objects.enter_context(table.holding(name or object_name(part), part))
 
     def of_data(self, data: Any, val: Any) -> Overrides:
+        if isinstance(data, nn.Module):
+            raise UserError("The first argument is the data.\nGive the network as model=.")
         given = [split for split in (data, val) if split is not None]
         if all(map(_is_path, given)):
             return {"data": data, "val_dir": val}

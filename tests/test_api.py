@@ -202,9 +202,11 @@ def test_metrics_are_scored_logged_and_not_needed_to_validate(train, capsys):
 
 def test_a_resume_needs_the_loss_again_and_never_imports_it_unasked(call, lenet, train):
     train(loss=focal, stop_after_steps=1, out="object")
-    call("--resume object").refused("<focal> was given as an object")
+    train(loss=focal, optimizer=torch.optim.SGD, stop_after_steps=1, out="objects")
+    call("--resume objects").refused("<focal> was given as an object", "<SGD> was given")
     Path("own_loss.py").write_text(f"from {__name__} import focal\nopen('imported', 'w').close()")
-    lenet("--loss own_loss:focal --out run --stop-after-steps 1")
+    stopped = lenet("--loss own_loss:focal --out run --stop-after-steps 1")
+    assert "Go on with --resume run --plugin own_loss" in stopped.out
     del sys.modules["own_loss"]
     os.remove("imported")
     call("--resume run").refused("--plugin own_loss")
@@ -252,10 +254,61 @@ def test_a_callback_logs_stops_and_resumes_with_its_state(train, capsys):
 
 def test_a_state_that_would_spoil_the_checkpoint_is_refused(train):
     callback = Patience()
-    callback.steps = np.int64(0)
-    with pytest.raises(UserError, match="holds a int64"):
+    callback.steps = np.zeros(2)
+    with pytest.raises(UserError, match="holds a ndarray"):
         train(callbacks=[callback])
     assert not list(Path().rglob("*.pt"))
+    callback.steps = np.int64(0)
+    train(callbacks=[callback], stop_after_steps=1)
+    assert list(load("run")["callbacks"]["<Patience>"].values()) == [1]
+
+
+def test_a_callback_can_keep_a_stopped_run_stopped(train):
+    class StaysStopped(Patience):
+        def on_start(self, run):
+            assert run.folder == Path("run")
+            if self.steps == 20:
+                run.stop()
+
+    first, again = (train(callbacks=[StaysStopped], epochs=3, auto_resume=True) for _ in range(2))
+    assert (again.summary["status"], again.summary) == ("stopped", first.summary)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [("on_epoch_end", "would never call"), ("on_epoch", "one argument")]
+)
+def test_a_callback_written_for_another_trainer_is_refused(train, method, message):
+    callback = type("Mine", (ringdance.Callback,), {method: lambda self, epoch, logs: None})
+    with pytest.raises(UserError, match=message):
+        train(callbacks=[callback])
+    assert not Path("run").exists()
+
+
+def test_a_callback_leaves_the_network_training_and_is_told_that_it_cannot_unfreeze(train, capsys):
+    class Meddling:
+        def on_step(self, run):
+            assert run.model.training and run.model[1].bias.grad is None
+            run.model.eval().requires_grad_(True)
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10))
+    model[1].bias.requires_grad_(False)
+    train(model=model, callbacks=[Meddling], stop_after_steps=3)
+    assert capsys.readouterr().err.count("has unfrozen 1.bias") == 1
+
+
+def test_a_quiet_resume_warns_of_changes_and_a_finished_run_keeps_its_settings(train, capsys):
+    train(stop_after_steps=1)
+    result = train(lr=0.02, auto_resume=True, quiet=True)
+    assert "--lr changes from 0.05 to 0.02" in capsys.readouterr().err
+    before = [Path("run", name).read_bytes() for name in ("config.toml", "last.pt", "summary.json")]
+    train(lr=0.5, loss="class_weighted", auto_resume=True, quiet=True)
+    assert "keeps the --lr, --loss that it was trained with" in capsys.readouterr().err
+    after = [Path("run", name).read_bytes() for name in ("config.toml", "last.pt", "summary.json")]
+    assert after == before
+    train(weights=result, out="second", stop_after_steps=1)
+    assert load("second")["settings"]["weights"] == str(Path("run").absolute())
+    with pytest.raises(UserError, match="paths of image files, and got a Tensor"):
+        ringdance.predict(result, torch.zeros(1, 3, 32, 32))
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def _review(named: Path, records: RunRecords, typed: dict[str, Any]) -> "Review 
             return review(checkpoint, typed)
         except RunError as error:
             reason = _explain(error, records)
-    warn(printable(f"{named} gets its curves alone. {reason}"))
+    warn(printable(f"the report has only the curves of {named}. {reason}"))
     return reason
 
 

@@ -9,6 +9,9 @@ from ringdance.config.files import SETTING_OF_KEY
 from ringdance.config.settings import Overrides
 from ringdance.utils import UserError, did_you_mean
 
+# What other trainers call these.
+_USUAL_NAMES = {"learning_rate": "lr", "criterion": "loss", "loss_fn": "loss"}
+
 
 def flags_from_keywords(keywords: Mapping[str, Any]) -> Overrides:
     """Check the keywords, and return them as `parse_flags` does. None is the same as left out."""
@@ -19,8 +22,9 @@ def flags_from_keywords(keywords: Mapping[str, Any]) -> Overrides:
     typed: Overrides = {}
     for keyword, value in given.items():
         if keyword not in SETTING_OF_KEY:
+            suggestion = did_you_mean(_USUAL_NAMES.get(keyword, keyword), SETTING_OF_KEY)
             raise UserError(
-                f"There is no keyword {keyword}.{did_you_mean(keyword, SETTING_OF_KEY)}\n"
+                f"There is no keyword {keyword}.{suggestion}\n"
                 "The keywords are the flags of `ringdance-train --help`, with _ in place of -."
             )
         if SETTING_OF_KEY[keyword] in typed:

@@ -4,17 +4,17 @@ import contextlib
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ringdance.config.checking import check_derived
 from ringdance.config.files import read_config
 from ringdance.config.recipe_fit import RATE_RULE, RATES, Hints, fitted_recipe
 from ringdance.config.settings import Derivation, Options, Overrides, Settings, flag, pick, traits
 from ringdance.data.order import BatchPlan
-from ringdance.registry import STRATEGIES, find_strategy, plugins
+from ringdance.registry import BY_SETTING, STRATEGIES, find_strategy, plugins
 from ringdance.registry.table import is_object_name, is_users_name
 from ringdance.utils import UserError
 
-_NAMES_OF_PARTS = ("arch", "dataset", "augment", "loss", "optimizer", "strategy")
 _STARTS = {"weights", "pretrained"}
 _OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
 _PASSES = {"batch_size", "batches_per_allreduce"}
@@ -63,7 +63,7 @@ def combine_typed(flags: Overrides) -> Overrides:
 
 def users_code(typed: Overrides) -> contextlib.AbstractContextManager[None]:
     """Import the plugins and the `module:name` parts that the user has named, for this block."""
-    names = [typed[name] for name in _NAMES_OF_PARTS if typed.get(name)]
+    names = [typed[name] for name in BY_SETTING if typed.get(name)]
     names += [*typed.get("metrics", ()), *typed.get("callbacks", ())]
     return plugins.allowing(typed.get("plugin", ()), names)
 
@@ -139,7 +139,7 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
     global_size, rule = stored.settings.global_batch_size, stored.rate_rule
     for name, about in Settings.model_fields.items():
         is_changed = wanted[name] != before[name]
-        if name in _NAMES_OF_PARTS and _may_be_one_part(before[name], wanted[name]):
+        if may_be_one_part(name, before[name], wanted[name]):
             is_changed = False
         if name == "arch" and typed.get("evaluate") and _are_users(before[name], wanted[name]):
             is_changed = False  # Loading the weights shows whether it is the run's network.
@@ -177,9 +177,9 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
     return Resolved(settings, rule, derivation, notes)
 
 
-def _may_be_one_part(stored: str | None, typed: str | None) -> bool:
-    """A part that was given as an object may come again as `module:name`, or the other way."""
-    if stored is None or typed is None:
+def may_be_one_part(setting: str, stored: Any, typed: Any) -> bool:
+    """Whether a part that was given as an object comes again as `module:name`, or the other way."""
+    if setting not in BY_SETTING or stored is None or typed is None:
         return False
     return _are_users(stored, typed) and is_object_name(stored) != is_object_name(typed)
 

@@ -67,9 +67,20 @@ def predict(
     Raises:
         UserError: At once, for a mistake in the arguments.
     """
-    listed = Pictures([pictures] if isinstance(pictures, str | os.PathLike) else pictures)
+    listed = Pictures(_paths(pictures))
     trained = load_trained(Path(run), model, [plugin] if isinstance(plugin, str) else plugin)
     return label(with_normalisation(trained, mean, std), listed, top_k, find_device(device))
+
+
+def _paths(pictures: Any) -> Iterator[PathLike]:
+    is_single = isinstance(pictures, str | os.PathLike) or not isinstance(pictures, Iterable)
+    for picture in [pictures] if is_single else pictures:
+        if not isinstance(picture, str | os.PathLike):
+            raise UserError(
+                f"predict takes the paths of image files, and got a {type(picture).__name__}.\n"
+                "Name files or folders. To score a Dataset, use ringdance.evaluate."
+            )
+        yield picture
 
 
 def find_device(wanted: str) -> torch.device:

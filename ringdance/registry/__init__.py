@@ -5,10 +5,11 @@ here as `"module:name"`, which is imported only when a run uses it.
 """
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from ringdance.registry.optimizer_spec import OptimizerSpec
-from ringdance.registry.table import Registry
+from ringdance.registry.table import Registry, is_users_name
 from ringdance.utils import UserError
 
 NETWORKS: Registry[Any] = Registry("network", "-a", "model")
@@ -45,6 +46,16 @@ STRATEGIES.register("gossip", "ringdance.strategies.gossip:GossipStrategy")
 STRATEGIES.register("powersgd", "ringdance.strategies.powersgd:PowerSgdStrategy")
 STRATEGIES.register("zero", "ringdance.strategies.zero:ZeroStrategy")
 
+BY_SETTING = {
+    "arch": NETWORKS,
+    "dataset": DATASETS,
+    "augment": AUGMENTATIONS,
+    "loss": LOSSES,
+    "optimizer": OPTIMIZERS,
+    "strategy": STRATEGIES,
+}
+"""The table of each setting that names one part of a run."""
+
 register_model = NETWORKS.register
 register_dataset = DATASETS.register
 register_augmentation = AUGMENTATIONS.register
@@ -53,6 +64,17 @@ register_metric = METRICS.register
 register_callback = CALLBACKS.register
 register_optimizer = OPTIMIZERS.register
 register_strategy = STRATEGIES.register
+
+
+def refuse_missing_parts(settings: Mapping[str, Any]) -> None:
+    """Raise one `UserError` that names all parts of a stored run whose code was not given."""
+    errors = []
+    for setting, table in BY_SETTING.items():
+        name = settings.get(setting) or ""
+        if is_users_name(name) and name not in table:
+            errors.append(str(table.missing(name)))
+    if errors:
+        raise UserError("\n".join(errors))
 
 
 def find_optimizer(name: str) -> OptimizerSpec:

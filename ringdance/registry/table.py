@@ -95,7 +95,8 @@ class Registry(Generic[Part]):
         if is_object_name(name):
             return UserError(
                 f"The run's {self.kind} {shown} was given as an object, and a checkpoint holds no "
-                f"code.\nGive it again, in Python as {self.keyword}= or as {self.flag} module:name."
+                f"code.\nGive it again: as {self.keyword}= in Python, or as {self.flag} "
+                "module:name on the command line."
             )
         if plugins.is_reference(name):
             module = shown.partition(":")[0]

@@ -119,7 +119,9 @@ class RunRecords:
         """Read the run in the folder `path`. Raises a `UserError` if there is none."""
         if not is_run(path):
             problem = "holds no run" if os.path.isdir(path) else "is no folder"
-            raise UserError(f"{path} {problem}.\n`ringdance runs` lists the runs.")
+            raise UserError(
+                f"{path} {problem}.\nName each run's own folder. `ringdance runs` lists the runs."
+            )
         settings, records, summary = {}, [], {}
         with _unless_damaged():
             config = path / "config.toml"  # Users edit it, to give it to --config.

@@ -1,9 +1,11 @@
-"""A user's code within the loop: after each step, after each epoch, and at the end."""
+"""A user's code within the loop: at its start, after each step and epoch, and at its end."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,16 +21,16 @@ from ringdance.runtime.stop import StopController
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import StepOutcome, TrainStep
 from ringdance.training.train_metrics import TrainMetrics
-from ringdance.utils import UserError
+from ringdance.utils import UserError, warn
 
-_EVENTS = ("on_step", "on_epoch", "on_end")
+_EVENTS = ("on_start", "on_step", "on_epoch", "on_end")
 
 
 class RunState:
     """What a callback sees of the run on this rank, and how it logs or asks to stop."""
 
     model: nn.Module
-    """The network that is being trained. Changing it is at the callback's own risk."""
+    """The network that is being trained. Its frozen parameters cannot be unfrozen."""
     optimizers: list[torch.optim.Optimizer]
     """Its optimizer, and under Muon a second one. ringdance sets their learning rates."""
     settings: Settings
@@ -42,7 +44,7 @@ class RunState:
     record: Record
     """In `on_epoch`, the epoch's record as metrics.jsonl will have it."""
     folder: Path | None
-    """In `on_end`, the run's folder."""
+    """The run's folder."""
     summary: dict[str, Any]
     """In `on_end`, what summary.json holds."""
 
@@ -104,6 +106,9 @@ class Callback:
     A callback that also has `state_dict()` and `load_state_dict(state)` is saved and resumed.
     """
 
+    def on_start(self, run: RunState) -> None:
+        """Run before this call's first step. After a resume, the callback has its stored state."""
+
     def on_step(self, run: RunState) -> None:
         """Run after each optimizer step."""
 
@@ -128,6 +133,16 @@ class Callbacks:
     ) -> None:
         self._by_name = {name: _find(name) for name in names}
         self._run, self._stop = RunState(plan, step, log, stop, group), stop
+        self._frozen = {n: p for n, p in step.model.named_parameters() if not p.requires_grad}
+        self._may_warn = group.rank == 0
+
+    def on_start(self, folder: Path | None) -> None:
+        """Tell the callbacks that training begins or goes on. All ranks call it."""
+        self._run.folder = folder
+        if self._by_name:
+            with HEARTBEAT.doing("running callbacks", patient=True):
+                self._call("on_start")
+                self._stop.agree_now()
 
     def on_step(self, progress: Progress, lr: float, batch: Batch, outcome: StepOutcome) -> None:
         """Tell the callbacks of a step."""
@@ -145,9 +160,9 @@ class Callbacks:
                 self._call("on_epoch")
                 self._stop.agree_now()
 
-    def on_end(self, progress: Progress, folder: Path, summary: dict[str, Any]) -> None:
+    def on_end(self, progress: Progress, summary: dict[str, Any]) -> None:
         """Tell the callbacks that training is over."""
-        self._run.progress, self._run.folder, self._run.summary = progress, folder, summary
+        self._run.progress, self._run.summary = progress, summary
         with HEARTBEAT.doing("running callbacks", patient=True):
             self._call("on_end")
 
@@ -155,14 +170,29 @@ class Callbacks:
         for callback in self._by_name.values():
             if hasattr(callback, event):
                 getattr(callback, event)(self._run)
+        if not self._run.model.training:  # A callback has scored it.
+            self._run.model.train()
+        self._keep_frozen()
+
+    def _keep_frozen(self) -> None:
+        """The optimizer and the strategy hold only the parameters that were trainable at first."""
+        for name, parameter in self._frozen.items():
+            if not parameter.requires_grad:
+                continue
+            parameter.requires_grad_(False)
+            if self._may_warn:
+                self._may_warn = False
+                warn(
+                    f"a callback has unfrozen {name}, but it stays frozen for the whole run. "
+                    "To train more layers, start a second run with weights= of this one."
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of those callbacks that have one."""
         states = {}
         for name, callback in self._by_name.items():
             if hasattr(callback, "state_dict"):
-                states[name] = callback.state_dict()
-                _check_storable(states[name], name)
+                states[name] = _storable(callback.state_dict(), name)
         return states
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -178,6 +208,9 @@ def _find(name: str) -> Any:
             f"The callback {name} has none of the methods {', '.join(_EVENTS)}.\n"
             "Give a class or an object that has at least one, each with the argument run."
         )
+    for method in dir(callback):
+        if method.startswith("on_") and callable(getattr(callback, method)):
+            _check_method(callback, method, name)
     if hasattr(callback, "state_dict") and not hasattr(callback, "load_state_dict"):
         raise UserError(
             f"The callback {name} has a state_dict, but no load_state_dict to resume it.\n"
@@ -186,15 +219,32 @@ def _find(name: str) -> Any:
     return callback
 
 
-def _check_storable(value: Any, name: str) -> None:
+def _check_method(callback: Any, method: str, name: str) -> None:
+    if method not in _EVENTS:
+        raise UserError(
+            f"The callback {name} has a method {method}, which ringdance would never call.\n"
+            f"Name it one of {', '.join(_EVENTS)}, or without on_ if it is a helper."
+        )
+    try:
+        inspect.signature(getattr(callback, method)).bind(None)
+    except TypeError:
+        raise UserError(
+            f"The method {method} of the callback {name} does not take one argument.\n"
+            f"Write it as def {method}(self, run)."
+        ) from None
+
+
+def _storable(value: Any, name: str) -> Any:
     """A checkpoint is read without running code, so any other type would make it unreadable."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, dict):
-        value = [*value.keys(), *value.values()]
+        return {_storable(key, name): _storable(item, name) for key, item in value.items()}
     if type(value) in (list, tuple):
-        for item in value:
-            _check_storable(item, name)
-    elif type(value) not in (bool, int, float, str, type(None), Tensor, nn.Parameter):
+        return type(value)(_storable(item, name) for item in value)
+    if type(value) not in (bool, int, float, str, type(None), Tensor, nn.Parameter):
         raise UserError(
             f"The state of the callback {name} holds a {type(value).__name__}, which a checkpoint "
             "cannot.\nReturn only numbers, text, tensors, and lists and dicts of them."
         )
+    return value

@@ -166,9 +166,9 @@ def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:
         )
     if len(leaves) > 1:
         raise UserError(
-            f"The loss {name} has parameters that need gradients, and only the network's are "
-            "trained and saved.\nRun a teacher under torch.no_grad(), and move parameters that "
-            "should learn into the network."
+            f"The loss {name} has parameters that need gradients, and a loss may pass gradients "
+            "only to the logits.\nRun a teacher under torch.no_grad(), and use parameters that "
+            "should learn only in the network. For a penalty on the weights, use --weight-decay."
         )
 
 

@@ -45,8 +45,8 @@ class MeanOfSamples:
         if not isinstance(values, Tensor) or values.shape != targets.shape:
             raise UserError(
                 "does not return a tensor with one value for each sample.\nReturn that, and "
-                "ringdance takes the mean. For a score that is no mean, give an object with the "
-                "methods sums(logits, targets) and compute(total)."
+                "ringdance takes the mean. For a score that is not a mean, give an object with "
+                "the methods sums(logits, targets) and compute(total)."
             )
         return torch.stack([values, torch.ones_like(values)]).sum(1, dtype=torch.float64)
 

@@ -10,6 +10,7 @@ import torch
 
 from ringdance import models
 from ringdance.config.checking import check_layer
+from ringdance.config.finished_runs import without_unused_changes
 from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings, pick
@@ -20,13 +21,14 @@ from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.disk.paths import real_path
 from ringdance.parallel import Group
+from ringdance.registry import refuse_missing_parts
 from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.console import wants_bar
 from ringdance.runs.head_files import StoredHead
 from ringdance.runs.initial_weights import InitialWeights, match_classes, read_initial_weights
 from ringdance.runs.placement import Placement
-from ringdance.runs.progress import Progress
+from ringdance.runs.progress import Progress, Stop
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
@@ -42,7 +44,7 @@ from ringdance.training.run_data import (
     with_validation,
     without_replaced_paths,
 )
-from ringdance.utils import UserError
+from ringdance.utils import UserError, warn
 
 BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd", "strategy"}
 """The parts of a checkpoint that are as large as the network."""
@@ -185,6 +187,10 @@ def _resume(
     if typed.get("precision") == "auto":
         typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
     resolved = resolve_resumed(stored, typed, ranks)
+    progress = Progress.from_state_dict(checkpoint["progress"])
+    if not call.evaluate:
+        resolved = _for_remaining_steps(stored, resolved, progress)
+        refuse_missing_parts(resolved.settings.model_dump())
     settings = resolved.settings
     check_settings(settings, call, group, device)
     data = _load(resumed_source(settings, call), placement, checkpoint["classes"])
@@ -198,13 +204,25 @@ def _resume(
     data = own_data.checked(data, settings, fraction, call)
     data = as_stored(data, checkpoint, call.evaluate)
     checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
-    progress = Progress.from_state_dict(checkpoint["progress"])
     if not call.evaluate:
         progress = replace(progress, best_top1=placement.best_top1)
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
+
+
+def _for_remaining_steps(stored: Resolved, resolved: Resolved, progress: Progress) -> Resolved:
+    goal = Stop(resolved.settings.epochs, resolved.settings.desired_acc)
+    if not goal.finished(progress):
+        return resolved
+    resolved, unused = without_unused_changes(stored, resolved)
+    if unused:
+        warn(
+            f"the run is finished, so it keeps the {', '.join(unused)} that it was trained with. "
+            "To train with other values, choose another --out, or raise --epochs."
+        )
+    return resolved
 
 
 def _with_typed_data(

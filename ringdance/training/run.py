@@ -11,6 +11,8 @@ from ringdance.config.files import format_config
 from ringdance.config.resolve import Ranks
 from ringdance.config.settings import Overrides
 from ringdance.parallel import Group
+from ringdance.registry import BY_SETTING
+from ringdance.registry.plugins import is_reference
 from ringdance.runs.folder import RunFolder, to_json
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
@@ -23,6 +25,7 @@ from ringdance.training.output import NoOutput
 from ringdance.training.summary import closing_line, opening_lines, summarise
 from ringdance.training.train_metrics import MetricSums
 from ringdance.training.trainer import Trainer
+from ringdance.utils import UserError, warn
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
@@ -38,6 +41,12 @@ class Result:
     folder: Path | None
     summary: dict[str, Any]
     rank: int = 0
+
+    def __fspath__(self) -> str:
+        """Let the result stand for its folder, as in `predict(result, ...)` or `weights=result`."""
+        if self.folder is None:
+            raise UserError("That result has no folder.\nName a run's folder or a checkpoint.")
+        return str(self.folder)
 
     @property
     def exit_code(self) -> int:
@@ -99,6 +108,10 @@ def _claim_folder(trainer: Trainer) -> None:
     with fail_together(trainer.group):
         output.claim(trainer.plan)
     output.say(_opening_lines(trainer, _path_of(output.folder)))
+    plan = trainer.plan
+    if trainer.job.options.quiet and plan.checkpoint and plan.will_train and output.folder:
+        for change in plan.resolved.notes:  # A changed run must not go unnoticed.
+            warn(f"{change} for the rest of the run in {output.folder.path}.")
 
 
 def _path_of(folder: RunFolder | None) -> Path | None:
@@ -133,6 +146,7 @@ def _train(trainer: Trainer) -> Result:
     # taken, it validates and saves before that step.
     if plan.progress.epoch_is_trained or not changes_a_run:
         trainer.publish()
+    trainer.callbacks.on_start(group.broadcast_object(_path_of(output.folder)))
     with HEARTBEAT.doing("training"):
         progress = trainer.fit()
     output.loggers.close()
@@ -153,10 +167,19 @@ def _finish(trainer: Trainer) -> Result:
     result = _result(trainer, _path_of(output.folder), summary)
     assert result.folder
     reached, first = trainer.goal.reached_accuracy(progress), trainer.plan.progress
-    output.say(closing_line(summary, reached, first, result.folder, trainer.stop.cause))
+    plugins = _modules_of_parts(trainer)
+    output.say(closing_line(summary, reached, first, result.folder, trainer.stop.cause, plugins))
     output.finish(summary)
-    trainer.callbacks.on_end(progress, result.folder, result.summary)
+    trainer.callbacks.on_end(progress, result.summary)
     return result
+
+
+def _modules_of_parts(trainer: Trainer) -> list[str]:
+    """The modules that a resume of this run must be given."""
+    settings = trainer.settings
+    names = [*(getattr(settings, setting) or "" for setting in BY_SETTING), *settings.metrics]
+    modules = [name.partition(":")[0] for name in names if is_reference(name)]
+    return list(dict.fromkeys([*trainer.job.options.plugin, *modules]))
 
 
 def _status(trainer: Trainer) -> str:

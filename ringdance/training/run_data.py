@@ -121,6 +121,8 @@ def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
         )
         raise UserError(f"{printable(cause)}\n{remedy}")
     if not evaluate and len(data.train) != train_count:
+        if isinstance(data, DatasetData) and not data.surveys.val:
+            remedy += " If the run had a validation Dataset, give that again too."
         raise UserError(
             f"The data has {len(data.train)} training images, and the run had {train_count}.\n"
             f"{remedy}"

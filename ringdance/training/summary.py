@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import platform
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -195,6 +196,7 @@ def closing_line(
     first: Progress,
     folder: Path,
     cause: str | None = None,
+    plugins: Sequence[str] = (),
 ) -> str:
     """Say how the run has ended and how to go on. `first` is where this call began."""
     parts = [f"{summary['status']} at step {summary['steps']}"]
@@ -215,4 +217,5 @@ def closing_line(
     where = f"Results: {folder}"
     if summary["status"] != "finished":
         where = f"Go on with --resume {shlex.quote(str(folder))}"
+        where += "".join(f" --plugin {module}" for module in plugins)
     return printable(f"{', '.join(parts)}. {where}")

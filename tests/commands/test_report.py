@@ -46,7 +46,7 @@ def test_unfinished_and_damaged_runs_are_compared(call, tool, own_photos, traine
     with open("moved/metrics.jsonl", "a") as file:
         file.write('{"step": 3, "ti')
     outcome = tool("report begun moved", trained / "run").succeeded()
-    assert outcome.err.count("curves alone") == 2
+    assert outcome.err.count("only the curves") == 2
     texts = Page().texts
     differing = texts[texts.index("Settings that differ") : texts.index("All settings")]
     assert differing[differing.index("arch") :][:4] == ["arch", "lenet", "lenet", "quicknet"]

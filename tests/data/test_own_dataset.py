@@ -245,7 +245,7 @@ IMAGE, NAMED = torch.zeros(3, 32, 32), {"classes": ["x", "y"]}
         (tensors().tensors, {}, r"TensorDataset\(images, labels\)"),
         (3, {}, "of type int, and no Dataset"),
         (Items(small_picture, 0), {}, "no item in the training Dataset"),
-        (Items(lambda _: {"image": IMAGE}), {}, "Item 0 .* of type dict, and no pair"),
+        (Items(lambda _: {"image": IMAGE}), {}, "Item 0 .* of type dict, and not a pair"),
         (always("cat.jpg"), {}, "image of item 0 .* of type str"),
         (always(IMAGE.long()), {}, r"a tensor of int64 and shape \(3, 32, 32\)"),
         (always(IMAGE.permute(1, 2, 0)), {}, r"floats of shape \(32, 32, 3\)"),

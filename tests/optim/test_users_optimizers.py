@@ -109,7 +109,7 @@ def test_it_resumes_bit_for_bit(train, optimizer):
 
 def test_a_resume_needs_the_same_optimizer_again_and_validation_needs_none(train):
     train(optimizer=lambda groups: Adam(groups), stop_after_steps=1)
-    with pytest.raises(UserError, match="Give it again, in Python as optimizer="):
+    with pytest.raises(UserError, match="Give it again: as optimizer= in Python"):
         ringdance.train(resume="run")
     with pytest.raises(UserError, match="the state of another optimizer"):
         ringdance.train(

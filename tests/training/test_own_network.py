@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ringdance
+from models.custom import build_custom
 from ringdance import models, registry
 from ringdance.inference.trained import load_trained
 from ringdance.training import head_state
@@ -278,9 +279,10 @@ class ReplacesBuffer(Plain):
 SHARDS = {"enable_model_parallel": True}
 REFUSED = [
     (raising, {}, r"(?s)Calling <raising>\(4\).*test_own_network.py.*no such backbone"),
-    (lambda: Plain(4), {}, "takes 0 positional arguments"),
+    (lambda width=8: Plain(4), {}, "which argument of <lambda> is the number of classes"),
+    (Plain, {"pretrained": True}, "pretrained=False"),
     (lambda num_classes: None, {}, "returned a NoneType"),
-    (3, {}, "which is no network"),
+    (3, {}, "which is not a network"),
     (Plain(5), {}, r"shape \[2, 5\] for 2 images, and the data has 4 classes"),
     (Plain, {"image_size": 12}, r"(?s)shape \[2, 3, 12, 12\] failed.*own_networks.py"),
     (Plain, {"train_size": 12}, r"Training <Plain> on a batch of shape \[2, 3, 12, 12\]"),
@@ -326,6 +328,20 @@ def test_another_validation_set_on_a_resume_is_named(capsys):
     ringdance.train(data, val=data, model=Plain, stop_after_steps=1, **WHOLE_BATCH)
     ringdance.train(data, val=tensors(20, (3, 8, 8)), model=Plain, resume=True, **WHOLE_BATCH)
     assert "has 20 items, and the run had 12" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda width=4, num_classes=1000: nn.Linear(width, num_classes),
+        lambda *, weights=None, **more: nn.Linear(4, more["num_classes"]),
+        lambda n_classes=10: nn.Linear(4, n_classes),
+        lambda count, width=4: nn.Linear(width, count),
+        lambda: nn.Linear(4, 7),
+    ],
+)
+def test_a_factory_gets_the_classes_in_the_argument_that_is_meant(factory):
+    assert build_custom("mine", factory, 7).weight.shape == (7, 4)
 
 
 def test_the_logits_are_the_first_of_a_tuple():

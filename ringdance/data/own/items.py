@@ -100,7 +100,7 @@ class ItemReader:
             raise self._failure(index, error) from error
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise UserError(
-                f"Item {index} of {self.title} is {describe_value(item)}, and no pair.\n"
+                f"Item {index} of {self.title} is {describe_value(item)}, and not a pair.\n"
                 "Let __getitem__ return (image, class number)."
             )
         return item[0], item[1]
