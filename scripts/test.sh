@@ -18,4 +18,6 @@ fi
 ruff check .
 ruff format --check .
 mypy
+# Otherwise each of the many processes compiles the project anew under PYTHONDONTWRITEBYTECODE.
+python -m compileall -q ./*.py benchmarks models parallel ringdance tests
 pytest -n 2 --dist worksteal "$@"

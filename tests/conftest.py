@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("RINGDANCE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import gc
 import shutil
 import uuid
 from pathlib import Path
@@ -24,6 +25,10 @@ from utils import cache_home
 # Shared, since each build takes seconds.
 KERNELS = cache_home() / "kernels"
 KERNELS.mkdir(parents=True, exist_ok=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects would slow every collection, also in forked children.
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
 from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.imports import lasting_imports
 from ringdance.runtime.signals import catching_signals, keeping_signals
 from ringdance.runtime.watchdog import Watchdog
 from ringdance.utils import RunError, say
@@ -30,7 +31,7 @@ def supervised(
     HEARTBEAT.stall_seconds = stall_seconds
     with catching_signals() as new_signals, Watchdog(new_signals, Lineage(is_spawned)) as watchdog:
         try:
-            with keeping_signals():
+            with keeping_signals(), lasting_imports("torch"):
                 group = join(watchdog)
         except RunError as error:
             failure = error

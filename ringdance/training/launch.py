@@ -1,6 +1,7 @@
 """From the command line to an exit code. It imports no torch, so a mistyped flag fails at once."""
 
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ringdance.config.foreign_flags import Launch
 from ringdance.config.settings import Overrides, Stopping, pick
+from ringdance.runtime.imports import lasting_imports
 from ringdance.runtime.joining import join_torch
 from ringdance.runtime.rendezvous import find_rendezvous
 from ringdance.runtime.signals import stop_signals
@@ -35,8 +37,15 @@ def launch(flags: Overrides, join: Join, is_spawned: bool = False, work: Work = 
     Signals stop the run at a checkpoint, and a failure or a stall of any rank ends all of them.
     """
     stall_seconds = Stopping(**pick(flags, Stopping)).stall_timeout
+
+    def import_and_work(group: "Group") -> int:
+        # torch's optimizers import this when the first is made. Here all ranks do so at once.
+        with lasting_imports("torch._dynamo"):
+            importlib.import_module("torch._dynamo")
+        return work(flags, group)
+
     with quietly(flags.get("quiet", False)):
-        return supervised(join, lambda group: work(flags, group), stall_seconds, is_spawned)
+        return supervised(join, import_and_work, stall_seconds, is_spawned)
 
 
 def launch_on_torch(flags: Overrides, per_node: int = 1, place: int = 0) -> int:
