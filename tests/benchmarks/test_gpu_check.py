@@ -56,7 +56,7 @@ def own(function, *arguments, **options):
     return Check(function.__name__, f"{__name__}:{function.__name__}", arguments, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fallback_a_crash_and_a_hang_hide_no_other_row(capsys):
     nccl, allreduce = PARTS["horovod"][:2]
     on_ranks = [own(function, launcher=HOROVODRUN) for function in (falls_back, passes, crashes)]

@@ -216,16 +216,16 @@ def extremes_on_ranks(group):
                 assert code == 0, word
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_extreme_values_on_two_ranks():
     on_ranks(mpirun(2), extremes_on_ranks).succeeded()
     assert all(summary(f"{name}-0")["steps"] == 2 for name in ("bucket_mb", "powersgd_rank"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("launcher", "script", "seconds"),
-    [(mpirun, MAIN_HOROVOD, "1e10"), pytest.param(torchrun, MAIN, "1e100", marks=pytest.mark.long)],
+    [(mpirun, MAIN_HOROVOD, "1e10"), (torchrun, MAIN, "1e100")],
 )
 def test_a_huge_stall_timeout_on_two_ranks(launcher, script, seconds):
     launch(launcher(2), script, SMALL, SHORT, NOISE, "--stall-timeout", seconds).succeeded()
