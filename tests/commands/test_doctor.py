@@ -8,7 +8,7 @@ from ringdance.commands import doctor
 from tests.support.launch import BIN, launch, mpirun, shadowing
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_lists_what_is_built_and_under_a_launcher_tests_the_ranks():
     shown = launch(mpirun(2, "--bind-to none"), BIN / "ringdance", "doctor").out
     rows = [" ".join(line.split()) for line in shown.splitlines()]

@@ -13,12 +13,12 @@ from ringdance.bench import plots
 from ringdance.data.packs.manifest import open_pack, read_manifest
 from ringdance.data.packs.preload import copy_folder, preload
 from ringdance.reports import page
-from tests.support.file_faults import FAULTS, after_each_fault
+from tests.support.file_faults import COMMAND_FAULTS, after_each_fault
 from tests.support.launch import Outcome
 from tests.support.pictures import TINY
 from utils import UserError, say
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fault", FAULTS)]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fault", COMMAND_FAULTS)]
 OLD = b"an earlier result"
 LINES = {
     "labels.csv": "predict {run} {data}",

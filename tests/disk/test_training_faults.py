@@ -8,12 +8,12 @@ import pytest
 import main
 from ringdance.runs.open_checkpoint import open_checkpoint
 from tests.support.cifar_files import write_cifar
-from tests.support.file_faults import FAULTS, after_each_fault
+from tests.support.file_faults import COMMAND_FAULTS, after_each_fault
 from tests.support.launch import Outcome
 from tests.support.runs import assert_bit_equal, assert_close, load, records, snapshot, summary
 from tests.training.test_sharded_runs import treat_the_head_as_large
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fault", FAULTS)]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("fault", COMMAND_FAULTS)]
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,8 @@ if __name__ == "__main__":
     flags = dict(recipe="cifar", image_size=8, global_batch_size=12, epochs=1, workers=1)
     result = ringdance.train(sys.argv[1], model=build, precision="fp64", out="script", **flags)
     if result.rank == 0:
-        print("labelled", len(list(ringdance.predict("script", sys.argv[1], model=build))))
+        found = list(ringdance.predict("script", sys.argv[1], model=build))
+        print(f"labelled {len(found)}")  # In one piece, since horovodrun tags each write.
 """,
 }
 

@@ -18,7 +18,11 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 FAULTS = ("kill", "fail")
+# For whole commands, where a sweep takes long. The usual run fails their parts, such as `Staging`.
+COMMAND_FAULTS = ("kill", pytest.param("fail", marks=pytest.mark.long))
 _EVENTS = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "os.truncate")
 _ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS)
 _CRASHED = 99

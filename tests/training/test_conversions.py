@@ -225,7 +225,7 @@ def check_two_ranks(group):
         train(group, EXACT, flag, "--out", name)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_two_ranks_a_timm_network_trains_as_on_one_and_predicts_as_logged(call, timm):
     write_splits("small", 24, 5, size=(32, 32), suffix=".png")
     outcome = on_ranks(horovodrun(2), check_two_ranks).succeeded()

@@ -150,7 +150,7 @@ def on_two_ranks(group, photos):
     "launcher",
     [
         pytest.param(mpirun(2), id="mpi"),
-        pytest.param(torchrun(2), id="torchrun"),
+        pytest.param(torchrun(2), id="torchrun", marks=pytest.mark.long),
         pytest.param(horovodrun(2, "--gloo"), id="gloo", marks=pytest.mark.long),
     ],
 )
