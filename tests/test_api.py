@@ -376,7 +376,7 @@ def program_that_connects_by_itself():
 def program(cifar, out, ending):
     if ending == "leave":  # The first call must not tune Horovod for its own strategy alone.
         ringdance.train(cifar, strategy="gossip", dry_run=True, **LENET)
-        assert os.environ["HOROVOD_CYCLE_TIME"] == "2"
+        assert os.environ.get("HOROVOD_CYCLE_TIME") in ("2", None)  # torchrun sets none.
     result = users_program(cifar, out)
     print(f"rank {result.rank} goes on", flush=True)
     if ending == "leave" and result.rank == 1:
