@@ -17,6 +17,7 @@ from ringdance.config.schema import (
 )
 
 Side = Annotated[int, Field(ge=8, le=2048)]
+PixelValue = Annotated[float, Field(ge=-1e38, le=1e38)]  # About the range of a float32.
 StandardDeviation = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -27,9 +28,9 @@ class DataSettings(SettingsGroup):
 
     data: Text | None = setting(
         None,
-        "The folder or archive that holds the images: one folder for each class, a pack made by "
-        "`ringdance data pack`, or CIFAR. Without it, CIFAR-10 is read from ./data, and downloaded "
-        "if it is missing.",
+        "The images: a folder or zip with one folder for each class or with a table of labels, "
+        "such a table itself, a pack made by `ringdance data pack`, or CIFAR. Without it, CIFAR-10 "
+        "is read from ./data, and downloaded if it is missing.",
         reads_as="path",
     )
     dataset: Text | None = setting(
@@ -55,11 +56,36 @@ class DataSettings(SettingsGroup):
         "or ImageNet's devkit.",
         reads_as="path",
     )
+    test_dir: Text | None = setting(
+        None,
+        "The folder of test images, with one subfolder for each class. They are scored once, with "
+        "best.pt, when the run has finished.",
+        reads_as="path",
+    )
+    class_folders: Literal["top", "leaf"] = setting(
+        "top",
+        "Which level of nested folders gives the class: the first (top), or the one that holds the "
+        "images (leaf).",
+        fixed=True,
+    )
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None,
         "Hold out this fraction of each training class for validation. The default is 0.1 if the "
         "data has no validation images.",
         fixed=True,
+    )
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = setting(
+        None,
+        "Hold out this fraction of each training class as a test split, which is scored once, with "
+        "best.pt, when the run has finished.",
+        fixed=True,
+    )
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = setting(
+        None,
+        "The random seed that draws the held-out splits. The default is --seed. Give it to compare "
+        "runs of several seeds on the same images.",
+        fixed=True,
+        metavar="SEED",
     )
     max_broken: Count | None = setting(
         None,
@@ -74,6 +100,13 @@ class DataSettings(SettingsGroup):
         32,
         "The height and width of the network's input, in pixels. Images of another size are "
         "resized.",
+        fixed=True,
+        metavar="PIXELS",
+    )
+    image_width: Side | None = setting(
+        None,
+        "The width of the network's input, in pixels, if it is not square. --image-size is then "
+        "its height.",
         fixed=True,
         metavar="PIXELS",
     )
@@ -107,11 +140,62 @@ class DataSettings(SettingsGroup):
     )
 
 
+class TableSettings(SettingsGroup):
+    """These settings read labels from a table. Name a column by its header or its number."""
+
+    heading = "Tables of labels"
+
+    labels: Text | None = setting(
+        None,
+        "The table that gives each image its label, if DATA has none or several. It may be CSV, "
+        "TSV, a plain list, JSON lines or xlsx.",
+        reads_as="path",
+        metavar="FILE",
+    )
+    image_column: Text | None = setting(
+        None, "The column with the images' file names, if that is not obvious."
+    )
+    label_column: Text | None = setting(None, "The column with the labels, if that is not obvious.")
+    group_column: Text | None = setting(
+        None,
+        "The column that names each image's subject, such as a patient or a site. All images of "
+        "one subject go into the same split.",
+        fixed=True,
+    )
+    split_column: Text | None = setting(
+        None, "The column that says whether an image is for training, validation or the test."
+    )
+    ignore_labels: tuple[Text, ...] = setting(
+        (),
+        "Leave out the rows with these labels, which are separated by commas.",
+        reads_as="names",
+        fixed=True,
+        metavar="NAMES",
+    )
+    multi_label: bool = setting(
+        False,
+        "Let an image have any number of labels, given as columns of 0 and 1 or as names in one "
+        "cell. The loss is then binary cross-entropy.",
+        fixed=True,
+    )
+    label_separator: Text | None = setting(
+        None,
+        "The character between the names in one cell under --multi-label, if that is not obvious.",
+        metavar="CHARACTER",
+    )
+
+
 class PreprocessingSettings(SettingsGroup):
     """These settings turn an image into the network's input. Checkpoints store them."""
 
     heading = "Preprocessing"
 
+    resize_mode: Literal["crop", "squash", "pad"] = setting(
+        "crop",
+        "How an image gets the shape of the network's input: by cutting out its centre (crop), by "
+        "stretching it (squash), or by adding borders (pad).",
+        fixed=True,
+    )
     val_resize: Annotated[int, Field(ge=8, le=4096)] | None = setting(
         None,
         "Resize the shorter side of each validation image to this many pixels, before a centre "
@@ -141,11 +225,26 @@ class PreprocessingSettings(SettingsGroup):
     exif_rotation: bool = setting(
         True, "Turn each photograph upright, as its EXIF orientation says.", fixed=True
     )
+    pixel_range: tuple[PixelValue, PixelValue] | None = setting(
+        None,
+        "The values that become black and white in files of more than 8 bits, such as 0,4095. By "
+        "default they are measured on the training images.",
+        fixed=True,
+        reads_as="list",
+        metavar="LOW,HIGH",
+    )
     tta: Literal["none", "flip", "flip-shift"] = setting(
         "none",
         "Test-time augmentation: also score the final model on the averaged logits of 2 views "
         "(flip) or 6 views (flip-shift) of each image. The score is reported as val_tta.",
     )
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _range_ascends(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("the second value must be larger than the first")
+        return ends
 
 
 class AugmentationSettings(SettingsGroup):

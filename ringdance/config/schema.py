@@ -1,5 +1,6 @@
 """The building blocks of the settings: the types of values, `setting` and `SettingsGroup`."""
 
+import csv
 import math
 import os
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ def setting(
     help: str,
     *aliases: str,
     fixed: bool = False,
-    reads_as: Literal["path", "list", "pairs"] | None = None,
+    reads_as: Literal["path", "list", "names", "pairs"] | None = None,
     repeatable: bool = False,
     per_host: bool = False,
     metavar: str | None = None,
@@ -47,7 +48,8 @@ def setting(
         aliases: More flags for it, such as "-b".
         fixed: It cannot change when a run is resumed.
         reads_as: How a value that is given as text is read. In a path, ~ is expanded. A list is
-            split at commas, and pairs are a list whose items are split at colons.
+            split at commas and spaces, and names at commas alone. Pairs are a list whose items are
+            split at colons.
         repeatable: The flag of this list may be given several times, and each adds to it.
         per_host: The ranks of one job may be started with different values. Rank 0's is used.
         metavar: The word that stands for the value in `--help`.
@@ -94,6 +96,12 @@ def split_at_commas(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
+def split_names(text: str) -> list[str]:
+    """Split a list of names, which may hold spaces. Double quotes keep a comma within a name."""
+    cells = next(csv.reader(text.splitlines(), skipinitialspace=True), [])
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
 def _check_text(text: str, field: FieldInfo) -> None:
     if "\0" in text:
         raise ValueError("it holds a NUL character")
@@ -122,6 +130,8 @@ class SettingsGroup(BaseModel):
             return os.path.expanduser(value)  # No shell does it in TOML or after --flag=.
         if reads_as == "list":
             return split_at_commas(value)
+        if reads_as == "names":
+            return split_names(value)
         if reads_as == "pairs":
             return [item.split(":") for item in split_at_commas(value)]
         return value

@@ -13,6 +13,7 @@ from ringdance.config.data_settings import (
     AugmentationSettings,
     DataSettings,
     PreprocessingSettings,
+    TableSettings,
 )
 from ringdance.config.durations import parse_duration
 from ringdance.config.ranges import (
@@ -138,10 +139,24 @@ class LengthSettings(SettingsGroup):
         "never stops early.",
         metavar="ACCURACY",
     )
+    best_metric: Text | None = setting(
+        None,
+        "The validation score that picks best.pt: top1 (the default), top5, loss, "
+        "balanced_accuracy, precision, recall, macro_f1, auc, map (the default under "
+        "--multi-label), or one of your --metrics.",
+        fixed=True,
+        metavar="NAME",
+    )
+    patience: Count = setting(
+        0,
+        "Stop early after this many validations in a row with no better --best-metric. 0 never "
+        "stops early.",
+        metavar="N",
+    )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = setting(
         0,
-        "The random seed for the initial weights, the order of the images, their augmentation and "
-        "a held-out validation split.",
+        "The random seed for the initial weights, the order of the images and their augmentation. "
+        "Without --split-seed, it also draws the held-out splits.",
         fixed=True,
     )
 
@@ -271,8 +286,15 @@ class StepSettings(SettingsGroup):
 
     loss: Text = setting(
         "cross_entropy",
-        "The training loss: cross_entropy, class_weighted, or module:function for your own.",
+        "The training loss: cross_entropy, class_weighted, binary_cross_entropy (the default under "
+        "--multi-label), or module:function for your own.",
         metavar="NAME",
+    )
+    class_balance: Literal["none", "loss", "sampler"] = setting(
+        "none",
+        "Make uneven classes count alike in training: by weighting each image's loss (loss), or by "
+        "drawing all classes equally often (sampler).",
+        fixed=True,
     )
     metrics: tuple[Text, ...] = setting(
         (),
@@ -447,6 +469,7 @@ class Settings(
     ModelSettings,
     AugmentationSettings,
     PreprocessingSettings,
+    TableSettings,
     DataSettings,
 ):
     """Holds all the settings that a run stores. The defaults are neutral: recipes override them."""
@@ -651,6 +674,7 @@ class Options(Stopping, Invocation, Derivation, Settings):
 # The sections of --help, of docs/settings.md and of a run's config.toml, in their order.
 GROUPS: tuple[type[SettingsGroup], ...] = (
     DataSettings,
+    TableSettings,
     PreprocessingSettings,
     AugmentationSettings,
     ModelSettings,

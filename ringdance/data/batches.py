@@ -1,19 +1,21 @@
 """One rank's batches for training and validation."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ringdance.data.images import ImageData
+from ringdance.data.images import ImageData, Split
 from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
-from ringdance.data.splits import Data
+from ringdance.data.splits import Data, Samples, host_labels, targets_of
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
@@ -21,7 +23,10 @@ from ringdance.utils import chunks
 
 
 class MicroBatch(NamedTuple):
-    """What one forward pass takes: `inputs` (N x C x H x W) and `labels` (N)."""
+    """What one forward pass takes: `inputs` (N x C x H x W) and `labels` (N).
+
+    In multi-label data, `labels` (N x C) has 1 for each class of an image, and otherwise 0.
+    """
 
     inputs: Tensor
     labels: Tensor
@@ -77,6 +82,7 @@ class Batches:
     repeats: int = 1
     train_sizes: SizeSchedule | None = None
     uploader: Uploader | None = None
+    balanced: bool = False
 
     def train(self, epoch: int, samples_done: int) -> Iterator[Batch]:
         """What is left of `epoch` after `samples_done`. Its last partial batch is dropped."""
@@ -110,24 +116,54 @@ class Batches:
         draws = self.augmentation.draw_at(self.seed, share.epoch, share.views)
         uploader = self.uploader or Uploader(split.labels.device)
         on_device = (uploader.upload(torch.from_numpy(array)) for array in (share.samples, draws))
-        for samples, shifts in zip(*on_device, strict=True):
+        for step, (samples, shifts) in enumerate(zip(*on_device, strict=True)):
             images, labels = split.take(samples)
+            if self.data.label_sets is not None:
+                labels = self._multi_hot(self._train_labels[share.samples[step]], uploader)
             yield self.augmentation.apply(images, shifts), labels
+
+    @functools.cached_property
+    def _train_labels(self) -> NDArray[np.integer]:
+        """A copy on the host, so that no step has to wait for the device."""
+        return host_labels(self.data.train)
+
+    def _multi_hot(self, labels: NDArray[np.integer], uploader: Uploader) -> Tensor:
+        return uploader.upload(torch.from_numpy(targets_of(self.data, labels)))
 
     def val(self) -> Iterator[MicroBatch]:
         """This rank's turns among the validation batches.
 
         The batches are the same on any number of ranks, so that even their rounding is.
         """
-        turns = chunks(range(len(self.data.val)), self.val_batch_size)[self.rank :: self.plan.ranks]
-        taken = self.loader.val(turns) if self.loader else map(self._take_val, turns)
+        turns = self._turns(self.data.val)
+        taken = self.loader.val(turns) if self.loader else self._take_turns(self.data.val, turns)
+        return self._preprocessed(taken)
+
+    def test(self) -> Iterator[MicroBatch]:
+        """As `val`, for the test split."""
+        turns = self._turns(self.data.test)
+        taken = self.loader.test(turns) if self.loader else self._take_turns(self.data.test, turns)
+        return self._preprocessed(taken)
+
+    def _turns(self, split: Samples) -> Sequence[range]:
+        return chunks(range(len(split)), self.val_batch_size)[self.rank :: self.plan.ranks]
+
+    def _preprocessed(self, taken: Iterable[tuple[Tensor, Tensor]]) -> Iterator[MicroBatch]:
         for images, labels in taken:
             yield MicroBatch(self.preprocess(images), labels)
 
-    def _take_val(self, turn: range) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.data, ImageData)
-        split = self.data.val
-        return split.take(torch.arange(turn.start, turn.stop, device=split.labels.device))
+    def _take_turns(
+        self, split: Samples, turns: Sequence[range]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        assert isinstance(split, Split)
+        device = split.labels.device
+        set_numbers = None if self.data.label_sets is None else host_labels(split)
+        for turn in turns:
+            images, labels = split.take(torch.arange(turn.start, turn.stop, device=device))
+            if set_numbers is not None:
+                uploader = self.uploader or Uploader(device)
+                labels = self._multi_hot(set_numbers[turn.start : turn.stop], uploader)
+            yield images, labels
 
     def first_inputs(self, count: int) -> Tensor:
         """The first training images without augmentation, for layers that start from the data."""

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ringdance.data.files.class_map import used_classes
+from ringdance.data.files.class_map import numbers_under
+from ringdance.data.label_sets import LabelSets
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.utils import UserError
 
@@ -18,7 +19,11 @@ class Samples(Protocol):
 
     @property
     def labels(self) -> Any:
-        """The class number of each sample, as an array or a tensor."""
+        """The number of each sample's class or set of classes, as an array or a tensor."""
+
+    @property
+    def groups(self) -> NDArray[np.int32] | None:
+        """The number of each sample's subject, if the data names subjects."""
 
     def select(self, keep: NDArray[np.bool_]) -> Self:
         """Return the samples for which `keep` is true."""
@@ -30,7 +35,7 @@ class Samples(Protocol):
 class Data(Protocol):
     """A run's data: `ImageData` in memory, `FileData` on disk, or a user's `DatasetData`.
 
-    Each is a frozen dataclass. Either split may be empty.
+    Each is a frozen dataclass. Any split may be empty.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
@@ -47,6 +52,17 @@ class Data(Protocol):
 
     @property
     def val(self) -> Samples: ...
+
+    @property
+    def test(self) -> Samples: ...
+
+    @property
+    def label_sets(self) -> LabelSets | None:
+        """In multi-label data, the sets of classes that the samples' labels number."""
+
+    @property
+    def val_is_test(self) -> bool:
+        """Whether the data's test split stands in for a validation split that it lacks."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -104,14 +120,39 @@ def validation_only(data: AnyData) -> AnyData:
 
 
 def classes_with_images(data: Data) -> set[str]:
-    """Return the names of the classes that occur in either split."""
-    splits = (data.train, data.val)
-    return {name for split in splits for name in used_classes(split.labels, data.classes)}
+    """Return the names of the classes that occur in any split."""
+    counts = sum(class_counts(data, split) for split in (data.train, data.val, data.test))
+    return {data.classes[number] for number in np.flatnonzero(counts).tolist()}
+
+
+def host_labels(split: Samples) -> NDArray[np.integer]:
+    """Return a split's labels as an array, also if they lie on a device."""
+    labels = split.labels
+    return labels if isinstance(labels, np.ndarray) else labels.numpy(force=True)
+
+
+def class_counts(data: Data, split: Samples) -> NDArray[np.int64]:
+    """Count the images of each class in one of the data's splits."""
+    labels = host_labels(split)
+    if data.label_sets is None:
+        return np.bincount(labels, minlength=len(data.classes))
+    return data.label_sets.class_counts(labels, len(data.classes))
+
+
+def targets_of(data: Data, labels: NDArray[np.integer]) -> NDArray[Any]:
+    """Return what a loss compares with: class numbers (N), or 0 and 1 for each class (N x C)."""
+    if data.label_sets is None:
+        return labels.astype(np.int64)
+    return data.label_sets.multi_hot(labels, len(data.classes)).astype(np.float32)
 
 
 def with_classes(data: AnyData, classes: list[str]) -> AnyData:
     """Numbered by another map, which holds all of `classes_with_images`."""
     if classes == data.classes:
         return data
-    train, val = (split.renumbered(data.classes, classes) for split in (data.train, data.val))
-    return replace(data, classes=classes, train=train, val=val)
+    if data.label_sets is not None:
+        members = numbers_under(data.classes, classes)[data.label_sets.members]
+        return replace(data, classes=classes, label_sets=replace(data.label_sets, members=members))
+    splits = (data.train, data.val, data.test)
+    train, val, test = (split.renumbered(data.classes, classes) for split in splits)
+    return replace(data, classes=classes, train=train, val=val, test=test)

@@ -1,58 +1,25 @@
 """The files that a user names, as the inputs that validation would make of them."""
 
-import contextlib
 import functools
 import itertools
-import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ringdance.data.files.file_list import FileList, Location
-from ringdance.data.files.listing import list_images
-from ringdance.data.pixels.decoding import Decoding, Pixels
+from ringdance.data.files.file_list import Location
+from ringdance.data.pixels.decoding import Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.transforms.augment import Preprocessor
 from ringdance.data.workers import Workers
-from ringdance.disk.reading import cannot_read
+from ringdance.inference.listed import Pictures
 from ringdance.inference.trained import Trained
 from ringdance.runtime.precision import weight_type
-from ringdance.utils import UserError, printable, some_of
 
-
-class Pictures:
-    """Files, and the images in and below folders, in that order. Each costs its name."""
-
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        names = [os.fspath(path) for path in paths]
-        absent = [name for name in names if not os.path.lexists(name)]
-        if absent:
-            raise UserError(f"{printable(some_of(absent))} does not exist.\nCorrect the path.")
-        self._parts = [_listed(name) if os.path.isdir(name) else name for name in names]
-
-    def __len__(self) -> int:
-        return sum(1 if isinstance(part, str) else len(part) for part in self._parts)
-
-    def __iter__(self) -> Iterator[str]:
-        for part in self._parts:
-            if isinstance(part, str):
-                yield part
-            else:
-                yield from (part.location(sample).path for sample in range(len(part)))
-
-
-def _listed(folder: str) -> FileList:
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # The labels may be going to stdout.
-            return replace(list_images(Path(folder)).files, root=folder)
-    except OSError as error:
-        raise cannot_read(error, folder, "Check its permissions.") from error
+__all__ = ["Inputs", "Pictures", "input_batches"]
 
 
 class Inputs(NamedTuple):
@@ -68,11 +35,8 @@ def input_batches(
 ) -> Iterator[Inputs]:
     """Decode and preprocess `pictures` as the run's validation did, a batch at a time."""
     steps, small = trained.preprocessing, trained.decoded_size
-    decoding = Decoding(steps.exif_rotation, trained.settings.max_pixels)
-    final = Rendering(
-        steps.resize or steps.image_size, steps.image_size, steps.interpolation, decoding=decoding
-    )
-    first = Rendering(small, small, decoding=decoding) if small else final
+    final = steps.rendering(trained.settings.max_pixels)
+    first = Rendering(small, small, decoding=final.decoding) if small else final
     # As in training: small images are decoded at their own size, and then resized once more.
     training = replace(
         final,

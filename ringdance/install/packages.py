@@ -24,7 +24,7 @@ from ringdance.install.gpus import find_gpus, parse_architectures
 from ringdance.install.torch_builds import NEWEST_CUDA, choose_torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ALL_EXTRAS = ("dali", "dev", "onnx", "parquet", "plots", "timm", "wandb")
+ALL_EXTRAS = ("dali", "dev", "heic", "onnx", "parquet", "plots", "timm", "wandb")
 BRING_TORCH = ("torch", "torchvision", "timm")
 """Beside an existing torch, these are taken alone. ringdance itself brings timm's other needs."""
 

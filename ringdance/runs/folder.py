@@ -47,6 +47,7 @@ class RunFolder:
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
+        self.splits = path / "splits.csv"
         self.tensorboard = path / "tensorboard"
         self.lock_file = path / ".lock"
         self._lock: BinaryIO | None = None

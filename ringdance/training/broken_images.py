@@ -4,13 +4,17 @@ import torch
 
 from ringdance.data.batches import Batches
 from ringdance.data.files.broken import refuse_over_budget
-from ringdance.data.loaders.loader import TRAINING, VALIDATION
+from ringdance.data.loaders.loader import TEST, TRAINING, VALIDATION
 from ringdance.parallel import Group
 from ringdance.runtime.deferred_sums import DeferredSums
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.utils import UserError, printable, warn
 
-_CONSEQUENCE = {TRAINING: "is passed over", VALIDATION: "is left out of validation"}
+_CONSEQUENCE = {
+    TRAINING: "is passed over",
+    VALIDATION: "is left out of validation",
+    TEST: "is left out of the test",
+}
 _MOST_NAMED = 100
 
 
@@ -26,8 +30,9 @@ class BrokenImages:
     ) -> None:
         self._late_counts, self._has_news = DeferredSums(group, "broken", lead_steps), False
         self._loader, self._budget, self._group = batches.loader, budget, group
-        self._counts = {TRAINING: len(batches.data.train), VALIDATION: len(batches.data.val)}
-        self._known: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
+        data = batches.data
+        self._counts = {TRAINING: len(data.train), VALIDATION: len(data.val), TEST: len(data.test)}
+        self._known: dict[str, dict[str, str]] = {split: {} for split in self._counts}
 
     def after_step(self, step: int, is_due: bool) -> None:
         """As `check`, but the ranks wait for each other only once one of them has news."""

@@ -62,8 +62,9 @@ def share_data(data: Data | None, settings: Settings, call: Invocation, group: G
         return share_datasets(cast(DatasetData | None, data), outline, source, group)
     files = cast(FileData, outline)
     if copy:
-        train, val = (replace(split, root=str(copy)) for split in (files.train, files.val))
-        files = replace(files, train=train, val=val)
+        splits = (files.train, files.val, files.test)
+        train, val, test = (replace(split, root=str(copy)) for split in splits)
+        files = replace(files, train=train, val=val, test=test)
     _compare_files(files, group)
     return files
 
@@ -90,7 +91,8 @@ def _preload(settings: Settings, call: Invocation, group: Group) -> Path:
 
 
 def _compare_files(files: FileData, group: Group) -> None:
-    paths = [at.path for split in (files.train, files.val) for at in split.spread(_FILES_COMPARED)]
+    splits = (files.train, files.val, files.test)
+    paths = [at.path for split in splits for at in split.spread(_FILES_COMPARED)]
     sizes = [os.path.getsize(path) if os.path.exists(path) else None for path in paths]
     first_ranks = group.broadcast_object(sizes)
     with fail_together(group):
@@ -152,6 +154,7 @@ def make_batches(
         repeats=settings.repeats,
         train_sizes=train_sizes(settings),
         uploader=uploader,
+        balanced=settings.class_balance == "sampler",
     )
 
 
@@ -160,13 +163,10 @@ def _rendering(start: RunPlan, call: Invocation) -> Rendering:
     augment = None
     if settings.augment and not call.evaluate:
         augment = OwnAugmentation.named(settings.augment)
-    return Rendering(
-        resize=steps.resize or steps.image_size,
-        crop=steps.image_size,
-        interpolation=steps.interpolation,
+    return replace(
+        steps.rendering(settings.max_pixels),
         min_crop_area=settings.min_crop_area,
         trivial_augment=settings.trivial_augment,
-        decoding=source_of(settings, call).decoding,
         augment=augment,
     )
 
@@ -182,7 +182,7 @@ def _loader(
     uploader: Uploader,
 ) -> Loader | DatasetLoader:
     train_count = 0 if call.evaluate else math.ceil(settings.global_batch_size / group.size)
-    val_count = min(settings.val_batch_size, len(data.val))
+    val_count = min(settings.val_batch_size, max(len(data.val), len(data.test)))
     largest_batches = [(train_count, train_sizes(settings).final), (val_count, rendering.crop)]
     if isinstance(data, DatasetData):
         dtype = weight_type(settings.precision)

@@ -31,9 +31,15 @@ def score_sums(loss: Tensor, labels: Tensor, first: Tensor, best: Tensor | None)
     """Return the loss, the right answers, the samples, and the labels among the best five.
 
     `first` (N) is each sample's answer, and `best` (N x 5) its best five, or None if unknown.
+    With several labels for each sample (N x C), an answer is right if it is one of them.
     """
-    in_best = loss.new_full((), torch.nan) if best is None else best == labels[:, None]
-    parts = (loss.detach(), first == labels, torch.ones_like(labels), in_best)
+    if labels.ndim == 2:
+        assert best is not None
+        is_right, in_best = labels.gather(1, first[:, None]), labels.gather(1, best).amax(1)
+    else:
+        is_right = first == labels
+        in_best = loss.new_full((), torch.nan) if best is None else best == labels[:, None]
+    parts = (loss.detach(), is_right, torch.ones_like(first), in_best)
     return torch.stack([part.sum(dtype=torch.float64) for part in parts])
 
 

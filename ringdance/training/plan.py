@@ -193,7 +193,7 @@ def _resume(
         refuse_missing_parts(resolved.settings.model_dump())
     settings = resolved.settings
     check_settings(settings, call, group, device)
-    data = _load(resumed_source(settings, call), placement, checkpoint["classes"])
+    data = _load(resumed_source(settings, call, steps), placement, checkpoint["classes"])
     is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
     is_other_data |= call.evaluate and isinstance(data, DatasetData) and not len(data.train)
     fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
@@ -287,6 +287,8 @@ def _with_facts(
     facts = {"dataset": data.name, "num_classes": len(data.classes), "val_fraction": val_fraction}
     if source.location:
         facts["data"] = str(real_path(source.location))
+    if settings.best_metric is None:
+        facts["best_metric"] = "map" if settings.multi_label else "top1"
     if settings.stem == "auto":
         facts["stem"] = models.stem_for(settings.image_size)
     return settings.model_copy(update=facts)
@@ -303,4 +305,7 @@ def _preprocessing(settings: Settings, data: Data) -> Preprocessing:
         settings.val_resize,
         settings.interpolation,
         settings.exif_rotation,
+        resize_mode=settings.resize_mode,
+        image_width=settings.image_width,
+        pixel_range=settings.pixel_range,
     )

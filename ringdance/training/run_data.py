@@ -1,6 +1,6 @@
 """The run's data on rank 0: where it comes from, its validation split, and a resume's checks."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from ringdance.config.settings import Invocation, Overrides, Settings
@@ -8,18 +8,22 @@ from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.source import CIFAR, GENERATED, Source, is_own_dataset
 from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
+from ringdance.data.tables.options import TableOptions
+from ringdance.data.transforms.augment import Preprocessing
 from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.utils import UserError, printable, some_of, warn
 
 DEFAULT_VAL_FRACTION = 0.1
-PATHS = ("data", "train_dir", "val_dir", "val_labels")
+PATHS = ("data", "train_dir", "val_dir", "val_labels", "test_dir", "labels")
 
 
 def source_of(settings: Settings, call: Invocation) -> Source:
     """Describe where the settings say that the data is."""
     texts = [getattr(settings, name) for name in PATHS]
-    path, train_dir, val_dir, val_labels = (Path(text) if text else None for text in texts)
+    paths = [Path(text) if text else None for text in texts]
+    path, train_dir, val_dir, val_labels, test_dir, labels = paths
+    table = {field.name: getattr(settings, field.name) for field in fields(TableOptions)}
     return Source(
         path=path,
         dataset=settings.dataset,
@@ -32,16 +36,23 @@ def source_of(settings: Settings, call: Invocation) -> Source:
         val_dir=val_dir,
         val_labels=val_labels,
         val_only=call.evaluate and settings.val_fraction is None,
-        decoding=Decoding(settings.exif_rotation, settings.max_pixels),
+        decoding=Decoding(settings.exif_rotation, settings.max_pixels, settings.pixel_range),
         max_broken=settings.max_broken,
         may_download=not call.dry_run,
         seed=settings.seed,
+        test_dir=test_dir,
+        class_folders=settings.class_folders,
+        table=replace(TableOptions(**table), labels=labels),
     )
 
 
-def resumed_source(settings: Settings, call: Invocation) -> Source:
+def resumed_source(
+    settings: Settings, call: Invocation, steps: Preprocessing | None = None
+) -> Source:
     """Folders and CIFAR's own files can stand in for each other, since classes match by name."""
     source = source_of(settings, call)
+    if steps:
+        source = replace(source, decoding=steps.decoding(settings.max_pixels))
     if source.dataset in (*CIFAR, *GENERATED) or is_own_dataset(source.dataset):
         return source
     return replace(source, dataset=None)

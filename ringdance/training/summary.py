@@ -21,6 +21,7 @@ from ringdance.parallel import Group, ShardedLinear
 from ringdance.runs.progress import Progress
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.strategies.transport import transport_line
+from ringdance.training.data_lines import data_rows
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
 from ringdance.training.train_metrics import MetricSums
@@ -51,7 +52,7 @@ def opening_lines(
         ranks = len(start.checkpoint.get("ranks", ())) or group.size
         moved = f", saved on {_count(ranks, 'rank')}" if ranks != group.size else ""
         rows.append(("resumed", f"{source} at step {start.progress.step}{moved}"))
-    rows.append(("data", _data_line(settings, batches)))
+    rows += data_rows(settings, data)
     if batches.loader:
         rows.append(("input", _input_line(start, batches.loader)))
     rows.append(("model", _model_line(settings, strategy)))
@@ -67,14 +68,6 @@ def opening_lines(
         rows += _loss_rows(settings, strategy)
     rows += [("note", note) for note in (*data.notes, *start.notes, *start.resolved.notes)]
     return "\n".join(f"{label:<9} {printable(text)}" for label, text in rows)
-
-
-def _data_line(settings: Settings, batches: Batches) -> str:
-    data = batches.data
-    place = settings.data or settings.train_dir or settings.val_dir
-    name = f"{data.name} in {place}" if place else data.name
-    training = f"{len(data.train):,} training and " if len(data.train) else ""
-    return f"{name}: {training}{len(data.val):,} validation images, {len(data.classes):,} classes"
 
 
 def _model_line(settings: Settings, step: TrainStep) -> str:

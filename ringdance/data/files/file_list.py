@@ -3,13 +3,14 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ringdance.data.files.class_map import renumber
+from ringdance.data.label_sets import LabelSets
 from ringdance.data.pixels.decoding import BrokenImage, check_first_bytes
 from ringdance.disk import limits
 from ringdance.disk.reading import open_file, read_file, within_memory
@@ -37,6 +38,7 @@ class FileList:
     """File i lies in `containers[container[i]]`, a folder or a tar file below `root`.
 
     Its name ends at `name_ends[i]` of `names`. In tar files, `extents[i]` is its offset and length.
+    Files with the same number in `groups` show one subject, and must stay in one split.
     """
 
     root: str
@@ -46,6 +48,7 @@ class FileList:
     name_ends: NDArray[np.int64]
     labels: NDArray[np.int32]
     extents: NDArray[np.int64] | None = None
+    groups: NDArray[np.int32] | None = None
 
     @classmethod
     def of(
@@ -101,6 +104,7 @@ class FileList:
             name_ends=np.cumsum(lengths[keep]),
             labels=self.labels[keep],
             extents=None if self.extents is None else self.extents[keep],
+            groups=None if self.groups is None else self.groups[keep],
         )
 
     def with_labels(self, labels: ArrayLike) -> Self:
@@ -120,7 +124,11 @@ class FileList:
 
 @dataclass(frozen=True)
 class FileData:
-    """Images that stay on disk. Either split may be empty. `notes` are for the user."""
+    """Images that stay on disk. Any split may be empty. `notes` are for the user.
+
+    With `label_sets`, the files' labels number those sets, and not the classes. `val_is_test` says
+    that the data has no validation split, so that its test split stands in as `val`.
+    """
 
     name: str
     classes: list[str]
@@ -128,6 +136,9 @@ class FileData:
     val: FileList
     notes: tuple[str, ...] = ()
     digest: str = ""
+    test: FileList = field(default_factory=FileList.of)
+    label_sets: LabelSets | None = None
+    val_is_test: bool = False
 
     decoded_size = None
     statistics = None

@@ -79,8 +79,16 @@ class DatasetLoader:
 
     def val(self, batches: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
         """Give these batches of validation. An item is seeded by (seed, item)."""
-        split = self._data.val
-        views = (_fixed_views(split, _VAL_READER, batch) for batch in batches)
+        return self._unchanged(self._data.val, _VAL_READER, batches)
+
+    def test(self, batches: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `val`, for the test split, which is a part of the training `Dataset`."""
+        return self._unchanged(self._data.test, _TRAIN_READER, batches)
+
+    def _unchanged(
+        self, split: DatasetSplit, place: int, batches: Sequence[range]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        views = (_fixed_views(split, place, batch) for batch in batches)
         for images, labels in self.engine.render(Request(v, self._val_size) for v in views):
             yield images, self._classes(split, labels)
 

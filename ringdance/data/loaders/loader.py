@@ -15,11 +15,12 @@ from ringdance.data.loaders.slots import Request
 from ringdance.data.order import Draw, Share, hashes_at, sample_integers
 from ringdance.data.pixels.decoding import Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
+from ringdance.data.splits import targets_of
 from ringdance.data.transforms.augment import Augmentation
 from ringdance.data.uploads import Uploader
 from ringdance.utils import UserError, printable
 
-TRAINING, VALIDATION = "training", "validation"
+TRAINING, VALIDATION, TEST = "training", "validation", "test"
 _MOST_STAND_INS = 200
 
 
@@ -50,7 +51,7 @@ class Loader:
         device: torch.device,
         uploader: Uploader | None = None,
     ) -> None:
-        self.broken: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}}
+        self.broken: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}, TEST: {}}
         self.engine = engine
         self._data, self._device = data, device
         self._uploader = uploader or Uploader(device)
@@ -81,12 +82,20 @@ class Loader:
 
     def val(self, batches: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
         """Broken images are left out."""
-        split = self._data.val
+        return self._unchanged(self._data.val, VALIDATION, batches)
+
+    def test(self, batches: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `val`, for the test split."""
+        return self._unchanged(self._data.test, TEST, batches)
+
+    def _unchanged(
+        self, split: Split | FileList, name: str, batches: Sequence[range]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         requests = (Request(_views(split, batch), self._val_size) for batch in batches)
         for (images, failures), batch in zip(self.engine.render(requests), batches, strict=True):
             samples = np.array(batch)
             for row, cause in failures.items():
-                self.broken[VALIDATION][str(_sources(split)(batch[row]))] = cause
+                self.broken[name][str(_sources(split)(batch[row]))] = cause
             if failures:
                 sound = np.delete(np.arange(len(batch)), list(failures))
                 images, samples = images[self._upload(sound)], samples[sound]
@@ -127,7 +136,8 @@ class Loader:
         return self._upload(shifts)
 
     def _labels(self, split: Split | FileList, samples: NDArray[np.int64]) -> Tensor:
-        return self._upload(np.asarray(split.labels)[samples].astype(np.int64))
+        labels = np.asarray(split.labels)[samples]
+        return self._upload(targets_of(self._data, labels))
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._uploader.upload(torch.from_numpy(array))

@@ -23,6 +23,8 @@ class DatasetSplit:
     indices: NDArray[np.int64]
     class_numbers: NDArray[np.int32]
 
+    groups = None
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -57,6 +59,7 @@ class DatasetData:
     classes: list[str]
     train: DatasetSplit
     val: DatasetSplit
+    test: DatasetSplit
     surveys: Surveys
     has_names: bool
     notes: tuple[str, ...] = ()
@@ -64,6 +67,8 @@ class DatasetData:
 
     decoded_size = None
     statistics = None
+    label_sets = None
+    val_is_test = False
 
     @property
     def tensor_shape(self) -> tuple[int, ...] | None:
@@ -82,7 +87,8 @@ class DatasetData:
             assert survey
             return replace(split, survey=survey)
 
-        return replace(self, train=moved(self.train), val=moved(self.val), surveys=surveys)
+        train, val, test = map(moved, (self.train, self.val, self.test))
+        return replace(self, train=train, val=val, test=test, surveys=surveys)
 
 
 def _with_dataset(survey: Survey | None, other: Survey | None) -> Survey | None:
@@ -103,6 +109,7 @@ def dataset_data(surveys: Surveys, default_classes: list[str] | None) -> Dataset
         classes=classes,
         train=splits[0] if surveys.train else nothing,
         val=splits[-1] if surveys.val else nothing,
+        test=nothing,
         surveys=surveys,
         has_names=names is not None,
         notes=tuple(note for survey in surveys.present for note in survey.notes),

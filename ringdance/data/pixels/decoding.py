@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import simplejpeg
@@ -16,6 +16,7 @@ Pixels = NDArray[np.uint8]
 
 BACKGROUND = (255, 255, 255)
 DEFAULT_MAX_PIXELS = 100_000_000
+READING_VERSION = 2
 # Pillow knows more formats, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TURNS = {
@@ -38,10 +39,17 @@ class BrokenImage(Exception):
 
 @dataclass(frozen=True)
 class Decoding:
-    """Whether photographs are turned upright, and above how many pixels a file is broken."""
+    """Whether photographs are turned upright, and above how many pixels a file is broken.
+
+    `pixel_range` has the values that become black and white in files of more than 8 bits.
+    `version` is 1 for a run of the first release, which must find and decode its files as it did.
+    """
 
     exif_rotation: bool = True
     max_pixels: int = DEFAULT_MAX_PIXELS
+    # Not in the repr, by which packs on users' disks are recognised.
+    pixel_range: tuple[float, float] | None = field(default=None, repr=False)
+    version: int = field(default=READING_VERSION, repr=False)
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def size_if_small(images: Iterable[Sequence[int]]) -> int | None:
 
 def fits_in_memory(data: FileData, size: int) -> bool:
     """Whether the decoded images are few enough to be held in memory."""
-    return (len(data.train) + len(data.val)) * size * size * 3 <= _MOST_BYTES
+    return (len(data.train) + len(data.val) + len(data.test)) * size * size * 3 <= _MOST_BYTES
 
 
 def into_memory(
@@ -60,8 +60,21 @@ def into_memory(
     with Workers(make_job, count if count > 1 else 0) as workers:
         train = _decode(data.train, size, workers, "training", max_broken)
         val = _decode(data.val, size, workers, "validation", max_broken)
+        test = _decode(data.test, size, workers, "test", max_broken)
     mean, std = _statistics((train if len(train) else val).images)
-    return ImageData(data.name, data.classes, mean, std, train, val, data.notes, data.digest)
+    return ImageData(
+        data.name,
+        data.classes,
+        mean,
+        std,
+        train,
+        val,
+        data.notes,
+        data.digest,
+        test,
+        data.label_sets,
+        data.val_is_test,
+    )
 
 
 def _decode(
@@ -82,7 +95,8 @@ def _decode(
     refuse_over_budget(causes, split, len(files), max_broken)
     for name, cause in causes.items():
         warn(f"{printable(name)} is left out: {cause}.")
-    return Split(torch.from_numpy(images), torch.from_numpy(files.labels).long()).select(sound)
+    labels = torch.tensor(files.labels, dtype=torch.int64)
+    return Split(torch.from_numpy(images), labels, files).select(sound)
 
 
 def _statistics(images: torch.Tensor) -> tuple[tuple[float, ...], tuple[float, ...]]:

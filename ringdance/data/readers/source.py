@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from ringdance.data.files.file_list import FileData
 from ringdance.data.files.folders import read_folders
@@ -12,6 +13,7 @@ from ringdance.data.files.layouts import Places, find_places
 from ringdance.data.packs.manifest import MANIFEST, is_pack, open_pack
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.cifar_layouts import looks_like_cifar, names_cifar
+from ringdance.data.tables.options import TableOptions
 from ringdance.disk.reading import cannot_read
 from ringdance.utils import UserError
 
@@ -48,6 +50,9 @@ class Source:
     max_broken: int | None = None
     may_download: bool = True
     seed: int = 0
+    test_dir: Path | None = None
+    class_folders: Literal["top", "leaf"] = "top"
+    table: TableOptions = field(default_factory=TableOptions)
 
     @property
     def location(self) -> Path | None:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringdance.data.order import Draw, integers_at
-from ringdance.data.pixels.decoding import BACKGROUND
+from ringdance.data.pixels.decoding import BACKGROUND, READING_VERSION, Decoding
 from ringdance.data.pixels.resizing import Interpolation
+from ringdance.data.pixels.views import Rendering
 from ringdance.utils import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -82,11 +83,24 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     exif_rotation: bool = True
     tensor_shape: tuple[int, ...] | None = None
+    resize_mode: Literal["crop", "squash", "pad"] = "crop"
+    image_width: int | None = None
+    pixel_range: tuple[float, float] | None = None
+    reading_version: int = READING_VERSION
+
+    def decoding(self, max_pixels: int) -> Decoding:
+        """Return how the run's files are decoded."""
+        return Decoding(self.exif_rotation, max_pixels, self.pixel_range, self.reading_version)
+
+    def rendering(self, max_pixels: int) -> Rendering:
+        """Return how validation makes the network's input of a file."""
+        resize, decoding = self.resize or self.image_size, self.decoding(max_pixels)
+        return Rendering(resize, self.image_size, self.interpolation, decoding=decoding)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The channels, height and width of one input of the network."""
-        return self.tensor_shape or (3, self.image_size, self.image_size)
+        return self.tensor_shape or (3, self.image_size, self.image_width or self.image_size)
 
     def require_for_images(self) -> None:
         """Raise `UserError` unless it is known how an RGB image becomes the network's input."""
@@ -115,6 +129,10 @@ class Preprocessing:
             interpolation=steps["interpolation"],
             exif_rotation=steps.get("exif_rotation", True),
             tensor_shape=tuple(steps.get("tensor_shape") or ()) or None,
+            resize_mode=steps.get("resize_mode", "crop"),
+            image_width=steps.get("image_width"),
+            pixel_range=tuple(steps.get("pixel_range") or ()) or None,
+            reading_version=steps.get("reading_version", 1),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -129,6 +147,10 @@ class Preprocessing:
             "std": list(self.std) or None,
             "exif_rotation": self.exif_rotation,
             "background": list(BACKGROUND),
+            "resize_mode": self.resize_mode,
+            "image_width": self.image_width,
+            "pixel_range": list(self.pixel_range or ()) or None,
+            "reading_version": self.reading_version,
         }
         if self.tensor_shape:
             steps["tensor_shape"] = list(self.tensor_shape)

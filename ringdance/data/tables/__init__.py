@@ -1,0 +1,1 @@
+"""Tables that give images their labels, splits and groups."""
