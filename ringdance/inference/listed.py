@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ringdance.data.files.file_list import FileList
+from ringdance.data.files.file_list import FileList, Location
 from ringdance.data.files.listing import list_images
 from ringdance.disk.reading import cannot_read
 from ringdance.utils import UserError, printable, some_of
@@ -32,6 +32,10 @@ class Pictures:
                 yield part
             else:
                 yield from (part.location(sample).path for sample in range(len(part)))
+
+    def located(self) -> Iterator[tuple[str, Location]]:
+        """Yield each image's name, and where its bytes are."""
+        return ((name, Location(name)) for name in self)
 
 
 def _listed(folder: str) -> FileList:
