@@ -209,7 +209,7 @@ def test_small_images_are_held_in_memory(call, capsys):
 
 def test_the_list_is_made_once_and_again_after_a_change(own_photos, list_cache, monkeypatch):
     walks, walk = [], listing._walk
-    monkeypatch.setattr(listing, "_walk", lambda root: walks.append(root) or walk(root))
+    monkeypatch.setattr(listing, "_walk", lambda *given: walks.append(given) or walk(*given))
 
     def count_and_walks():
         time.sleep(0.02)

@@ -1,8 +1,9 @@
 """A list of image files as a few flat arrays: 16 bytes and its name for each, and no objects."""
 
+import functools
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, BinaryIO, NamedTuple, Self
 
@@ -12,24 +13,32 @@ from numpy.typing import ArrayLike, NDArray
 from ringdance.data.files.class_map import renumber
 from ringdance.data.label_sets import LabelSets
 from ringdance.data.pixels.decoding import BrokenImage, check_first_bytes
+from ringdance.data.pixels.kinds import FIRST_BYTES
 from ringdance.disk import limits
 from ringdance.disk.reading import open_file, read_file, within_memory
+from ringdance.disk.zip_members import Member, read_member, read_start
 
 _MOST_OPEN_FILES = 700  # All shards of ImageNet, and well below the usual limit of 1,024.
 # A larger file is read only if it begins as an image. A smaller one is not worth the extra call.
 _LARGE_FILE_BYTES = 32 * limits.MIB
-_FIRST_BYTES = 32
+_FILES_AT_ONCE = 65_536
 
 
 class Location(NamedTuple):
-    """A whole file, or `length` bytes at `offset` of a tar file, in which they are `member`."""
+    """A whole file, or `length` bytes at `offset` of a tar file, in which they are `member`.
+
+    In a zip file, `zipped` says how to unpack those bytes.
+    """
 
     path: str
     member: str = ""
     offset: int = 0
     length: int = 0
+    zipped: Member | None = None
 
     def __str__(self) -> str:
+        if self.zipped:
+            return f"{self.path}/{self.member}"
         return f"{self.member} in {self.path}" if self.member else self.path
 
 
@@ -38,6 +47,7 @@ class FileList:
     """File i lies in `containers[container[i]]`, a folder or a tar file below `root`.
 
     Its name ends at `name_ends[i]` of `names`. In tar files, `extents[i]` is its offset and length.
+    If `root` is or leads into the zip file `archive`, `extents[i]` has the fields of a `Member`.
     Files with the same number in `groups` show one subject, and must stay in one split.
     """
 
@@ -49,6 +59,7 @@ class FileList:
     labels: NDArray[np.int32]
     extents: NDArray[np.int64] | None = None
     groups: NDArray[np.int32] | None = None
+    archive: str = ""
 
     @classmethod
     def of(
@@ -80,8 +91,40 @@ class FileList:
         start = self.name_ends[sample - 1] if sample else 0
         return os.fsdecode(self.names[start : self.name_ends[sample]].tobytes())
 
+    def all_names(self) -> Iterator[str]:
+        """Yield each file's `name`, several times faster than asking for them one by one."""
+        start = 0
+        for first in range(0, len(self), _FILES_AT_ONCE):
+            ends = self.name_ends[first : first + _FILES_AT_ONCE]
+            # No name holds a zero, so zeros can part them.
+            parted = np.insert(self.names[start : ends[-1]], ends[:-1] - start, 0)
+            yield from os.fsdecode(parted.tobytes()).split("\0")
+            start = ends[-1]
+
+    def relative_path(self, sample: int) -> str:
+        """Return a file's folder and name below `root`."""
+        return os.path.join(self.containers[self.container[sample]], self.name(sample))
+
+    def relative_paths(self) -> Iterator[str]:
+        """Yield each file's `relative_path`."""
+        return self._paths_below("")
+
+    def paths(self) -> Iterator[str]:
+        """Yield each file's whole path. An archive is like a folder, as in data.zip/cat/1.jpg."""
+        return self._paths_below(self.root)
+
+    def _paths_below(self, root: str) -> Iterator[str]:
+        folders = [os.path.join(root, container, "") for container in self.containers]
+        for container, name in zip(self.container.tolist(), self.all_names(), strict=True):
+            yield folders[container] + name
+
     def location(self, sample: int) -> Location:
         """Return where a file's bytes are."""
+        if self.archive and self.extents is not None:
+            zipped = Member(*self.extents[sample].tolist())
+            path = f"{self.root}/{self.relative_path(sample)}"
+            member = path.removeprefix(f"{self.archive}/")
+            return Location(self.archive, member, zipped.offset, zipped.size, zipped)
         container = os.path.join(self.root, self.containers[self.container[sample]])
         if self.extents is None:
             return Location(os.path.join(container, self.name(sample)))
@@ -105,6 +148,28 @@ class FileList:
             labels=self.labels[keep],
             extents=None if self.extents is None else self.extents[keep],
             groups=None if self.groups is None else self.groups[keep],
+        )
+
+    def take(self, samples: ArrayLike) -> Self:
+        """Return the files with these numbers, in this order. A number may occur again."""
+        samples = np.asarray(samples, np.int64)
+        lengths = np.diff(self.name_ends, prepend=0)[samples]
+        ends = np.cumsum(lengths)
+        names = np.empty(lengths.sum(), np.uint8)
+        # In parts, since the positions of the names' bytes take eight times their memory.
+        for first in range(0, len(samples), _FILES_AT_ONCE):
+            part = slice(first, first + _FILES_AT_ONCE)
+            start, stop = ends[first] - lengths[first], ends[part][-1]
+            shifts = np.repeat(self.name_ends[samples[part]] - ends[part], lengths[part])
+            names[start:stop] = self.names[np.arange(start, stop) + shifts]
+        return replace(
+            self,
+            container=self.container[samples],
+            names=names,
+            name_ends=ends,
+            labels=self.labels[samples],
+            extents=None if self.extents is None else self.extents[samples],
+            groups=None if self.groups is None else self.groups[samples],
         )
 
     def with_labels(self, labels: ArrayLike) -> Self:
@@ -147,12 +212,12 @@ class FileData:
 
 def _check_if_large(file: IO[bytes], size: int) -> None:
     if size > _LARGE_FILE_BYTES:
-        check_first_bytes(file.read(_FIRST_BYTES))
+        check_first_bytes(file.read(FIRST_BYTES))
         file.seek(0)
 
 
 class FileReader:
-    """Keeps tar files open, because opening is the costly call on a network file system."""
+    """Keeps tar and zip files open, because opening is the costly call on a network file system."""
 
     def __init__(self) -> None:
         self._open: dict[str, BinaryIO] = {}
@@ -168,15 +233,23 @@ class FileReader:
         except OSError as error:
             raise BrokenImage(f"it cannot be read: {error.strerror}") from error
         if len(content) < location.length:
-            raise BrokenImage("the tar file ends before it")
+            raise BrokenImage(f"the {'zip' if location.zipped else 'tar'} file ends before it")
         return content
 
     def _read_member(self, location: Location) -> bytes:
         limits.IMAGE_FILE.check(location.length, location.path)
+        if location.zipped:
+            return self._read_zipped(location, location.zipped)
         if location.length > _LARGE_FILE_BYTES:
-            check_first_bytes(self._read_range(location.path, location.offset, _FIRST_BYTES))
+            check_first_bytes(self._read_range(location.path, location.offset, FIRST_BYTES))
         with within_memory(location.path):
             return self._read_range(location.path, location.offset, location.length)
+
+    def _read_zipped(self, location: Location, member: Member) -> bytes:
+        read_range = functools.partial(self._read_range, location.path)
+        if member.size > _LARGE_FILE_BYTES:
+            check_first_bytes(read_start(read_range, member, location.member, FIRST_BYTES))
+        return read_member(read_range, member, location.member)
 
     def _read_range(self, path: str, offset: int, length: int) -> bytes:
         tar = self._tar(path)

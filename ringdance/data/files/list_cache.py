@@ -84,13 +84,17 @@ def _is_consistent(files: FileList) -> bool:
     )
 
 
-def cached(root: Path, make: Callable[[], Listing]) -> Listing:
-    """The list of `root`, a folder or a tar file. It is made again if a container has changed."""
+def cached(root: Path, make: Callable[[], Listing], variant: str = "") -> Listing:
+    """The list of `root`, a folder or a tar file. It is made again if a container has changed.
+
+    Each `variant` of the rules for what is an image has a list of its own.
+    """
     root = real_path(root)
     # A stored list that fails in any way is made again, and replaced.
     with contextlib.suppress(OSError, ValueError, TypeError):
         is_folder = root.is_dir()
-        files, (stamps, facts) = read_list(_place(root), str(root if is_folder else root.parent))
+        above = root if is_folder else root.parent
+        files, (stamps, facts) = read_list(_place(root, variant), str(above))
         if (files.extents is None) == is_folder and stamps == _stamps(files):
             return Listing(files, facts)
         del files
@@ -99,7 +103,7 @@ def cached(root: Path, make: Callable[[], Listing]) -> Listing:
     try:
         stamps = _stamps(listing.files)
         if max(changed for changed, *_ in stamps) < began - _SETTLING_SECONDS * 10**9:
-            _store(_place(root), Listing(listing.files, (stamps, listing.facts)))
+            _store(_place(root, variant), Listing(listing.files, (stamps, listing.facts)))
     except OSError as error:
         place = error.filename or "the cache"
         warn(
@@ -109,10 +113,10 @@ def cached(root: Path, make: Callable[[], Listing]) -> Listing:
     return listing
 
 
-def _place(root: Path) -> Path:
+def _place(root: Path, variant: str = "") -> Path:
     """Where the list of `root` is kept. Raises OSError for a user with no home."""
     key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
-    return cache_home() / "lists" / f"{key}.v{FORMAT_VERSION}.npz"
+    return cache_home() / "lists" / f"{key}{variant}.v{FORMAT_VERSION}.npz"
 
 
 def _stamps(files: FileList) -> list[list[int]]:
