@@ -23,6 +23,9 @@ AUGMENTATIONS: Registry[Any] = Registry("augmentation", "--augment", "augment")
 LOSSES: Registry[Any] = Registry("loss", "--loss", "loss")
 LOSSES.register("cross_entropy", "ringdance.objectives.cross_entropy:cross_entropy")
 LOSSES.register("class_weighted", "ringdance.objectives.class_weighted:class_weighted")
+LOSSES.register(
+    "binary_cross_entropy", "ringdance.objectives.binary_cross_entropy:binary_cross_entropy"
+)
 
 METRICS: Registry[Any] = Registry("metric", "--metrics", "metrics")
 METRICS.register("balanced_accuracy", "ringdance.objectives.balanced_accuracy:BalancedAccuracy")
