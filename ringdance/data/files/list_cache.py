@@ -22,7 +22,7 @@ from ringdance.utils import Busy, atomic_write, cache_home, chunks, warn
 
 FORMAT_VERSION = 1
 IO_THREADS = 16
-_ARRAYS = ("container", "names", "name_ends", "labels", "extents")
+_ARRAYS = ("container", "names", "name_ends", "labels", "extents", "groups")
 # File systems keep times coarsely, so a change just after a listing may leave them as they were.
 _SETTLING_SECONDS = 2
 
@@ -73,6 +73,8 @@ def _is_consistent(files: FileList) -> bool:
     if files.extents is not None:
         offsets, lengths = files.extents.T
         columns += [offsets, lengths]
+    if files.groups is not None:
+        columns.append(files.groups)
     for column in columns:
         if column.shape != (len(files),) or column.dtype.kind != "i" or column.min(initial=0) < 0:
             return False
