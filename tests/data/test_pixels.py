@@ -96,7 +96,7 @@ def test_broken_exif_and_trailing_bytes_change_nothing(exif):
     [
         (b"", "empty"),
         (b"<html>404</html>", "no image"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "no image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "PostScript"),
         (encoded(ORIGINAL)[:-300], "truncated"),
         (encoded(ORIGINAL, "PNG")[:-300], "truncated"),
     ],

@@ -2,8 +2,9 @@
 
 import hashlib
 import io
+import json
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +40,8 @@ class Files:
 class Encoding:
     """Images whose shorter side is above `short_side` become JPEGs of that size and `quality`.
 
-    An image that would still be too long for a JPEG stays as it is.
+    An image that would still be too long for a JPEG stays as it is. So does one of more than
+    8 bits, since the range of its values is for each run to choose.
     """
 
     short_side: int | None = None
@@ -60,7 +62,7 @@ class Encoding:
 
     def _smaller_size(self, picture: Picture) -> tuple[int, int] | None:
         shorter = min(picture.width, picture.height)
-        if self.short_side is None or shorter <= self.short_side:
+        if self.short_side is None or shorter <= self.short_side or picture.is_deep:
             return None
         scale = self.short_side / shorter
         size = round(picture.width * scale), round(picture.height * scale)
@@ -70,9 +72,11 @@ class Encoding:
 
 
 class ShardTask(NamedTuple):
+    """A label is a class's number, or for multi-label data the list of an image's classes."""
+
     path: Path
     samples: list[int]
-    labels: list[int]
+    labels: Sequence[int | list[int]]
     originals: Iterable[Original]
     encoding: Encoding
 
@@ -105,7 +109,8 @@ def write_shard(task: ShardTask) -> Shard:
             except BrokenImage as cause:
                 broken[name] = str(cause)
                 extension, content = "broken", original if isinstance(original, bytes) else b""
-            write(_member(f"{sample:09d}.cls", str(label).encode()))
+            label_extension = "json" if isinstance(label, list) else "cls"
+            write(_member(f"{sample:09d}.{label_extension}", json.dumps(label).encode()))
             extents.append((file.tell() + tarfile.BLOCKSIZE, len(content)))
             write(_member(f"{sample:09d}.{extension}", content))
         write(bytes(2 * tarfile.BLOCKSIZE))

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ringdance.data.pixels.decoding import Pixels, to_rgb
+from ringdance.data.pixels.bands import Bands
+from ringdance.data.pixels.decoding import Decoding, Pixels, to_rgb
 
 _CHANNEL_COUNTS = (1, 2, 3, 4)  # Grey and colour, each without and with transparency.
 ACCEPTED_IMAGES = "a PIL image, or a uint8 array or tensor of H x W, H x W x C or C x H x W"
@@ -20,10 +21,17 @@ def describe_value(value: object) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
 
 
-def as_pixels(image: object) -> Pixels | None:
-    """Convert one of `ACCEPTED_IMAGES` as a file would be. Returns None for anything else."""
+def as_pixels(image: object, decoding: Decoding | None = None) -> Pixels | None:
+    """Convert one of `ACCEPTED_IMAGES` as a file would be. Returns None for anything else.
+
+    Without `decoding`, a PIL image of more than 8 bits is scaled as under its version 1.
+    """
     if isinstance(image, Image.Image):
-        return np.asarray(to_rgb(image)) if image.width and image.height else None
+        if not (image.width and image.height):
+            return None
+        if decoding and decoding.version >= 2 and image.mode.startswith(("I", "F")):
+            image = Bands(np.atleast_3d(np.asarray(image))).to_image(decoding.pixel_range)
+        return np.asarray(to_rgb(image))
     if isinstance(image, torch.Tensor) and image.dtype == torch.uint8:
         return _of_bytes(image.numpy(force=True), usually_channels_first=True)
     if isinstance(image, np.ndarray) and image.dtype == np.uint8:

@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from ringdance.data.pixels.bands import BandFile, Bands
+from ringdance.data.pixels.deep_files import open_deep_file
+from ringdance.data.pixels.kinds import FIRST_BYTES, HEIC, heic_is_available, kind_by_first_bytes
 
 Pixels = NDArray[np.uint8]
 """H x W x 3 bytes."""
@@ -28,6 +32,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _END_OF_JPEG = b"\xff\xd9"
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _NO_IMAGE = "it is no image, or its header is damaged"
@@ -70,32 +75,73 @@ def _guarded() -> Iterator[None]:
 
 
 class Picture:
-    """An image file whose header is read. `width` and `height` are those of the upright image."""
+    """An image file whose header is read. `width` and `height` are those of the upright image.
+
+    `band_file` is None unless another library than Pillow decodes it.
+    """
+
+    _image: ImageFile.ImageFile
 
     def __init__(self, content: bytes, decoding: Decoding) -> None:
         if not content:
             raise BrokenImage("the file is empty")
-        self.content = content
+        self.content, self._decoding = content, decoding
+        self.band_file: BandFile | None = None
         with _guarded():
-            self._image = image = Image.open(io.BytesIO(content), formats=_known_formats())
-        if image.width * image.height > decoding.max_pixels:
+            self.format = self._open()
+        width, height = size = self.band_file.size if self.band_file else self._image.size
+        if width * height > decoding.max_pixels:
             raise BrokenImage(
-                f"it has {image.width:,} x {image.height:,} pixels, more than --max-pixels "
+                f"it has {width:,} x {height:,} pixels, more than --max-pixels "
                 f"{decoding.max_pixels:,}"
             )
-        self.format = "JPEG" if image.format == "MPO" else str(image.format)
-        orientation = self._orientation() if decoding.exif_rotation else 1
+        orientation = self._orientation()
         self._turn = _TURNS.get(orientation)
-        self.width, self.height = image.size[::-1] if orientation >= 5 else image.size
+        self.width, self.height = size[::-1] if orientation >= 5 else size
+
+    def _open(self) -> str:
+        """Read the header, and return the format's name."""
+        content, is_current = self.content, self._decoding.version >= 2
+        if is_current and content.startswith(_TIFF_STARTS):
+            from ringdance.data.pixels.tiff import open_tiff
+
+            self.band_file = open_tiff(content, self._decoding.max_pixels)
+            if self.band_file:
+                return "TIFF"
+        if is_current and _is_readable_heic(content):
+            from pillow_heif import HeifImageFile
+
+            self._image = HeifImageFile(io.BytesIO(content))
+            return "HEIC"
+        try:
+            self._image = Image.open(io.BytesIO(content), formats=_known_formats())
+        except UnidentifiedImageError:
+            raise _unread(content) from None
+        if is_current:
+            self.band_file = open_deep_file(self._image, content)
+        return "JPEG" if self._image.format == "MPO" else str(self._image.format)
 
     def _orientation(self) -> int:
-        # Pillow turns a TIFF by itself.
-        if self.format == "TIFF" or "exif" not in self._image.info:
+        if self.format == "TIFF":  # Pillow turns one by itself, whatever `exif_rotation` says.
+            orientation = self.band_file.orientation if self.band_file else 1
+            return int(orientation) if orientation in range(1, 9) else 1
+        if not self._decoding.exif_rotation or "exif" not in self._image.info:
             return 1
         with contextlib.suppress(BrokenImage), _guarded():  # Broken EXIF spoils no pixel.
-            orientation = self._image.getexif().get(ExifTags.Base.Orientation)
-            return int(orientation) if orientation in _TURNS else 1
+            tag = self._image.getexif().get(ExifTags.Base.Orientation)
+            return int(tag) if tag in _TURNS else 1
         return 1
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether its values have more than 8 bits, and so depend on `Decoding.pixel_range`."""
+        return self.band_file is not None and self.band_file.depth is not None
+
+    def bands(self) -> Bands:
+        """Decode the values of a `band_file` as they are stored."""
+        assert self.band_file
+        with _guarded():
+            return self.band_file.read()
 
     @property
     def is_plain_jpeg(self) -> bool:
@@ -115,7 +161,11 @@ class Picture:
             with contextlib.suppress(ValueError, MemoryError):
                 return self._decode_plain_jpeg(factor, rows or self.height), factor
         with _guarded():
-            image: Image.Image = self._image
+            image: Image.Image
+            if self.band_file:
+                image = self.band_file.read().to_image(self._decoding.pixel_range)
+            else:
+                image = self._image
             if factor > 1:
                 stored_width = image.width
                 drafted = image.draft(None, (image.width // factor, image.height // factor))
@@ -146,6 +196,18 @@ def _known_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
+def _is_readable_heic(start: bytes) -> bool:
+    return start[4:8] == b"ftyp" and kind_by_first_bytes(start) is HEIC and heic_is_available()
+
+
+def _unread(start: bytes) -> BrokenImage:
+    """The error for a file that no decoder takes. It may be a sound one of another kind."""
+    if _is_readable_heic(start):
+        return BrokenImage("its format is HEIC, which a run of an earlier release does not read")
+    kind = kind_by_first_bytes(start)
+    return BrokenImage(kind.cause if kind else _NO_IMAGE)
+
+
 def _height_field(jpeg: bytes) -> int | None:
     """Where a sequential JPEG states its height. A progressive one must be read to its end."""
     at = 2
@@ -157,7 +219,10 @@ def _height_field(jpeg: bytes) -> int | None:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Convert an image of any mode. Deep values are scaled, and transparent pixels are white."""
+    """Convert an image of any mode. Transparent pixels are white.
+
+    Deep values are scaled as `Decoding.version` 1 has it, which stored runs rely on.
+    """
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))
         brightest = values.max()
@@ -175,12 +240,17 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def check_first_bytes(start: bytes) -> None:
     """Raise `BrokenImage` unless a file that begins with `start` may be an image."""
     tests = (Image.OPEN[name][1] for name in _known_formats())
-    if not any(accepts and accepts(start) for accepts in tests):
-        raise BrokenImage(_NO_IMAGE)
+    if not (any(accepts and accepts(start) for accepts in tests) or _is_readable_heic(start)):
+        raise _unread(start)
 
 
-def looks_like_image(path: str) -> bool:
-    """By its first bytes, for a file whose name does not say."""
+def looks_like_image(path: str, version: int = 1) -> bool:
+    """By its first bytes, for a file whose name does not say. `version` is `Decoding`'s."""
+    if version >= 2:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            start = file.read(FIRST_BYTES)
+            if start.startswith(_TIFF_STARTS) or _is_readable_heic(start):
+                return True
     with contextlib.suppress(BrokenImage), _guarded(), Image.open(path, formats=_known_formats()):
         return True
     return False

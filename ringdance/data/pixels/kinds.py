@@ -49,6 +49,10 @@ _KINDS = (
     Kind("NIfTI", (".nii", ".nii.gz"), rb".{344}n[+i]1\x00|....n[+i]2\x00\r\n", "save the slices"),
     Kind("FITS", (".fits", ".fit", ".fts"), rb"SIMPLE  = "),
     Kind("JPEG XL", (".jxl",), rb"\xff\x0a|\x00\x00\x00\x0cJXL "),
+    Kind("JPEG of more than 8 bits", (), rb"\xff\xd8.*\xff[\xc1-\xc3]\x00[\x0b\x11][\x09-\x10]"),
+    Kind("JPEG-LS", (".jls",), rb"\xff\xd8.*\xff\xf7\x00[\x0b\x11]"),
+    Kind("PAM or colour PFM", (".pam",), rb"P7\nWIDTH|PF\n\d"),
+    Kind("TGA", (".tga",), rb"(?!)"),  # Its first bytes say nothing.
     Kind("JPEG XR", (".jxr", ".wdp"), rb"II\xbc\x01"),
     Kind("OpenEXR", (".exr",), rb"v/1\x01"),
     Kind("Radiance HDR", (".hdr",), rb"#\?(?:RADIANCE|RGBE)"),
