@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .custom_trial import CLASSIFIER_KINDS
 from .errors import ModelError
+from .image_sizes import ImageSize, sides, size_text
 from .registry import Architecture, architecture, create_meta_model
 from .weights import Weights, first_few, load_weights, mismatches, unwrapped
 
@@ -14,7 +15,7 @@ State = dict[str, Tensor]
 
 
 def fit_weights(
-    weights: Weights, name: str, stems: Sequence[str], image_size: int
+    weights: Weights, name: str, stems: Sequence[str], image_size: ImageSize
 ) -> tuple[str, int | None]:
     """Return the first of `stems` that the weights fit, and their number of classes.
 
@@ -36,6 +37,8 @@ def fit_weights(
             else:
                 own[key] = own[key].expand(rows, *own[key].shape[1:])
         problems = mismatches(own, given)
+        if not problems:
+            problems = _moved_positions(weights, own, image_size)
         if not problems:
             return stem, rows
         failures.append((problems, stem))
@@ -122,8 +125,25 @@ def _in_our_terms(state: Mapping[str, Tensor], own: State, chosen: Architecture)
     } | given
 
 
+def _trained_size(weights: Weights) -> tuple[int, int] | None:
+    steps = weights.preprocessing or {}
+    if not steps.get("image_size"):
+        return None
+    return steps["image_size"], steps.get("image_width") or steps["image_size"]
+
+
+def _moved_positions(weights: Weights, own: Mapping[str, Tensor], size: ImageSize) -> list[str]:
+    """A grid of 7 x 28 patches has as many positions as one of 14 x 14, but not the same ones."""
+    trained, (height, width) = _trained_size(weights), sides(size)
+    if trained is None or trained[0] * width == trained[1] * height:
+        return []
+    tables = [key for key in own if key.endswith(("pos_embed", "pos_embedding"))]
+    return [f"{key} is for images of other proportions" for key in tables]
+
+
 def _misfit(weights: Weights, name: str, problems: list[str], variant: str = "") -> ModelError:
-    size = (weights.preprocessing or {}).get("image_size")
+    trained = _trained_size(weights)
+    size = size_text(trained) if trained else None
     if architecture(name).custom:
         remedy = "Give the network that they were trained with, as its code was then."
     elif weights.arch and weights.arch != name:

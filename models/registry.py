@@ -29,6 +29,7 @@ from .classifier import classifier_like
 from .custom import build_custom, seeded
 from .custom_trial import Inputs, fit_to_inputs
 from .errors import ModelError, first_line
+from .image_sizes import ImageSize, sides, size_text
 from .lenet import lenet
 from .meta import on_meta
 from .mobilenet import mobilenet_v2
@@ -173,14 +174,15 @@ def _external(build: Callable[..., nn.Module], name: str) -> Architecture:
     if not found:
         raise ModelError(f"{name} has no classifier.\nChoose another from `ringdance models`.")
 
-    def build_for(small_stem: bool, image_size: int | None = None) -> nn.Module:
+    def build_for(small_stem: bool, image_size: ImageSize | None = None) -> nn.Module:
         try:
             return build(name, 1, image_size)
         except (AssertionError, TypeError, ValueError, RuntimeError) as error:
             if image_size is None:
                 raise
             raise ModelError(
-                f"{name} cannot be built for images of {image_size} pixels: {first_line(error)}.\n"
+                f"{name} cannot be built for images of {size_text(image_size)} pixels: "
+                f"{first_line(error)}.\n"
                 "Use the --image-size that it was designed for, most often 224."
             ) from error
 
@@ -188,9 +190,10 @@ def _external(build: Callable[..., nn.Module], name: str) -> Architecture:
     return Architecture(build_for, found[0], True, tuple(found[1:]), ignored_keys)
 
 
-def stem_for(image_size: int) -> str:
-    """Return the stem that suits images of this size."""
-    return "small" if image_size <= _LARGEST_SMALL_IMAGE else "large"
+def stem_for(image_size: ImageSize) -> str:
+    """Return the stem that suits images of this size, by their number of pixels."""
+    height, width = sides(image_size)
+    return "small" if height * width <= _LARGEST_SMALL_IMAGE**2 else "large"
 
 
 def create_model(
@@ -199,7 +202,7 @@ def create_model(
     stem: str = "small",
     seed: int = 0,
     *,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     zero_init_residual: bool = False,
     classifier_std: float = 0.0,
     inputs: Inputs | None = None,
@@ -243,7 +246,7 @@ def create_model(
 
 
 def create_meta_model(
-    name: str, num_classes: int, stem: str, image_size: int | None = None
+    name: str, num_classes: int, stem: str, image_size: ImageSize | None = None
 ) -> nn.Module:
     """Make the network of `create_model` on the meta device, for its names and shapes.
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from . import densenet, dla, preact_resnet, resnet, resnext, senet, wide_resnet
 from .errors import ModelError, first_line
+from .image_sizes import ImageSize
 
 PREFIX = "timm:"
 
@@ -52,7 +53,7 @@ def exists(name: str) -> bool:
         return False
 
 
-def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Module:
+def build(name: str, num_classes: int, image_size: ImageSize | None = None) -> nn.Module:
     """Build one of timm's networks, without pretrained weights."""
     timm = library()
     config, options = timm.get_pretrained_cfg(name), {}

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from .image_sizes import ImageSize, sides
+
 # Left out of the network, so that it returns plain logits, and so ignored in weights.
 AUXILIARY_HEADS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.",)}
 
@@ -15,7 +17,7 @@ def names() -> list[str]:
     return torchvision.models.list_models(torchvision.models)
 
 
-def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Module:
+def build(name: str, num_classes: int, image_size: ImageSize | None = None) -> nn.Module:
     """Build one of torchvision's networks, without pretrained weights."""
     import torchvision
 
@@ -24,7 +26,9 @@ def build(name: str, num_classes: int, image_size: int | None = None) -> nn.Modu
         # Their published weights expect transform_input, and a state dict does not record it.
         options = {"aux_logits": False, "transform_input": True, "init_weights": True}
     elif image_size and name.startswith("vit_"):
+        if not isinstance(image_size, int):
+            raise ValueError("torchvision's ViT takes only squares, and timm's takes any shape")
         options = {"image_size": image_size}
     elif image_size and name.startswith("maxvit_"):
-        options = {"input_size": (image_size, image_size)}
+        options = {"input_size": sides(image_size)}
     return torchvision.models.get_model(name, num_classes=num_classes, **options)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .image_sizes import ImageSize, sides
+
 _SAMPLE_SIDE = 32  # Of larger images, fewer give as many patches.
 
 
@@ -50,10 +52,11 @@ class PatchWhitening(nn.Conv2d):
 
 
 def initialise_from_data(
-    model: nn.Module, first_inputs: Callable[[int], Tensor], image_size: int
+    model: nn.Module, first_inputs: Callable[[int], Tensor], image_size: ImageSize
 ) -> None:
     """Fit the layers that start from the data. `first_inputs(n)` gives up to n training inputs."""
+    height, width = sides(image_size)
     for layer in model.modules():
         if isinstance(layer, PatchWhitening):
-            count = layer.sample_images * _SAMPLE_SIDE**2 // max(image_size, _SAMPLE_SIDE) ** 2
+            count = layer.sample_images * _SAMPLE_SIDE**2 // max(height * width, _SAMPLE_SIDE**2)
             layer.fit(first_inputs(max(1, count)))

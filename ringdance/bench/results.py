@@ -3,6 +3,7 @@
 from typing import Any
 
 from ringdance.bench.projection import fit_link, project
+from ringdance.data.pixels.frames import Frame
 
 FORMAT_VERSION = 1
 PARTS = ("data", "compute", "communication")
@@ -50,8 +51,9 @@ def _projection(row: Row) -> Row | None:
 def describe(results: Row) -> str:
     """Format the document from `collect` as tables for the console."""
     settings = results["settings"]
+    size = Frame(settings["image_size"], settings.get("image_width") or settings["image_size"])
     lines = [
-        f"{settings['arch']} at {settings['image_size']} px on {settings['dataset']} data, "
+        f"{settings['arch']} at {size} px on {settings['dataset']} data, "
         f"{settings['precision']}, {settings['strategy']}, on {results['device']}"
     ]
     if results["training"]:

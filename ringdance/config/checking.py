@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from ringdance.config.frames import with_separate_sides
 from ringdance.config.ranges import MOST_AMOUNT, MOST_COUNT, MOST_FACTOR, quoted
 from ringdance.config.schema import Overrides, SettingsGroup, range_of
 from ringdance.config.settings import Options, Settings, flag, pick
@@ -49,6 +50,7 @@ def check_layer(layer: Mapping[str, Any], file: str | None = None) -> Overrides:
         file = printable(file)
     if file and layer.keys() >= _IN_EVERY_STORED_RUN:
         layer = _cut_to_bounds(layer)
+    layer = with_separate_sides(layer, file)
     try:
         options = Options.model_validate(layer)
     except ValidationError as error:

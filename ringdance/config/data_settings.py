@@ -98,8 +98,8 @@ class DataSettings(SettingsGroup):
     )
     image_size: Side = setting(
         32,
-        "The height and width of the network's input, in pixels. Images of another size are "
-        "resized.",
+        "The height and width of the network's input, in pixels: one number for a square, or "
+        "height x width, such as 96x384. Images of another size are resized.",
         fixed=True,
         metavar="PIXELS",
     )
@@ -138,6 +138,13 @@ class DataSettings(SettingsGroup):
         "Flip training images horizontally: at random, in every second epoch (alternating), or "
         "never (none).",
     )
+
+    @property
+    def input_size(self) -> int | tuple[int, int]:
+        """The side of the network's input, or its height and width if they differ."""
+        if self.image_width is None or self.image_width == self.image_size:
+            return self.image_size
+        return self.image_size, self.image_width
 
 
 class TableSettings(SettingsGroup):
@@ -199,7 +206,8 @@ class PreprocessingSettings(SettingsGroup):
     val_resize: Annotated[int, Field(ge=8, le=4096)] | None = setting(
         None,
         "Resize the shorter side of each validation image to this many pixels, before a centre "
-        "crop of --image-size. Without it, the shorter side becomes --image-size.",
+        "crop of --image-size. Without it, the shorter side becomes --image-size. For an input "
+        "that is not square it is a height. It goes only with --resize-mode crop.",
         fixed=True,
         metavar="PIXELS",
     )
@@ -255,7 +263,7 @@ class AugmentationSettings(SettingsGroup):
     min_crop_area: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0,
         "Train on random resized crops that cover at least this fraction of the image's area. With "
-        "1, training uses the same centre crop as validation.",
+        "1, training uses the same part of the image as validation.",
         metavar="FRACTION",
     )
     trivial_augment: bool = setting(
@@ -295,13 +303,13 @@ class AugmentationSettings(SettingsGroup):
     )
     train_size: Side | None = setting(
         None,
-        "The height and width of training images, in pixels. The default is --image-size, which "
-        "validation always uses.",
+        "The height of training images, in pixels. Their width follows from the proportions of "
+        "--image-size. The default is --image-size, which validation always uses.",
         metavar="PIXELS",
     )
     start_size: Side | None = setting(
         None,
-        "Progressive resizing: training images begin at this size in pixels, and grow to "
+        "Progressive resizing: training images begin at this height in pixels, and grow to "
         "--train-size.",
         metavar="PIXELS",
     )

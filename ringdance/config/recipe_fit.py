@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ringdance.config.checking import check_layer
 from ringdance.config.files import read_recipe
+from ringdance.config.frames import without_replaced_width
 from ringdance.config.settings import OptimizerSettings, Overrides
 from ringdance.registry import find_optimizer
 from ringdance.utils import UserError
@@ -13,6 +14,8 @@ RATES = {"peak_lr", "base_lr", "reference_lr"}
 RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling", "warmup_from_reference"}
 _SIZES = ("val_resize", "train_size", "start_size")
 _SMALLEST_SIZE = 8
+# Who asks for the whole picture expects the class anywhere in it, and a small crop would miss it.
+_LEAST_AREA_OF_WHOLE = 0.8
 _OF_OPTIMIZER = {*OptimizerSettings.model_fields, *RATE_RULE} - {"optimizer"}
 
 
@@ -32,9 +35,15 @@ class Hints:
 
 def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
     """Return the recipe at the run's length and image size. It imports no optimizer's code."""
+    recipe, _ = _for_resize_mode(_scaled(typed, hints), typed)
+    return recipe
+
+
+def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
     recipe = _resized(_resized(recipe, hints.published) | hints.published, typed)
+    recipe = without_replaced_width(recipe, typed)
     if "weights" in typed:
         recipe.pop("pretrained", None)
     if "ema_decay" in typed:
@@ -47,9 +56,32 @@ def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
     return recipe
 
 
+def _for_resize_mode(recipe: Overrides, typed: Overrides) -> tuple[Overrides, list[str]]:
+    """Under squash and pad, validation cuts nothing from an image, and training little."""
+    mode = (recipe | typed).get("resize_mode", "crop")
+    if mode == "crop":
+        return recipe, []
+    recipe = {name: value for name, value in recipe.items() if name != "val_resize"}
+    area = recipe.get("min_crop_area", 1)
+    if area >= _LEAST_AREA_OF_WHOLE or "min_crop_area" in typed:
+        return recipe, []
+    note = (
+        f"under --resize-mode {mode}, random crops keep at least {_LEAST_AREA_OF_WHOLE:.0%} of an "
+        f"image; --min-crop-area {area:g} gives the recipe's smaller ones"
+    )
+    return recipe | {"min_crop_area": _LEAST_AREA_OF_WHOLE}, [note]
+
+
 def fitted_recipe(typed: Overrides, hints: Hints) -> tuple[Overrides, list[str]]:
     """Return the settings below the typed ones, and what to tell the user."""
-    recipe = scaled_recipe(typed, hints)
+    recipe, crop_notes = _for_resize_mode(_scaled(typed, hints), typed)
+    recipe, optimizer_notes = _for_optimizer(recipe, typed, hints)
+    return recipe, crop_notes + optimizer_notes
+
+
+def _for_optimizer(
+    recipe: Overrides, typed: Overrides, hints: Hints
+) -> tuple[Overrides, list[str]]:
     optimizer = (recipe | typed)["optimizer"]
     if optimizer == recipe["optimizer"] and find_optimizer(optimizer).built_in:
         return recipe, []

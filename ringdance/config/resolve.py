@@ -8,9 +8,11 @@ from typing import Any
 
 from ringdance.config.checking import check_derived
 from ringdance.config.files import read_config
+from ringdance.config.frames import frame_of, without_replaced_width
 from ringdance.config.recipe_fit import RATE_RULE, RATES, Hints, fitted_recipe
 from ringdance.config.settings import Derivation, Options, Overrides, Settings, flag, pick, traits
 from ringdance.data.order import BatchPlan
+from ringdance.data.pixels.frames import Frame
 from ringdance.registry import BY_SETTING, STRATEGIES, find_strategy, plugins
 from ringdance.registry.table import is_object_name, is_users_name
 from ringdance.utils import UserError
@@ -57,6 +59,7 @@ def combine_typed(flags: Overrides) -> Overrides:
         if "global_batch_size" in typed | layer:
             synonyms.append(_PASSES)
         replaced = {name for names in synonyms if layer.keys() & names for name in names}
+        typed = without_replaced_width(typed, layer)
         typed = {name: value for name, value in typed.items() if name not in replaced} | layer
     return typed
 
@@ -81,6 +84,8 @@ def resolve_new(typed: Overrides, ranks: Ranks, hints: Hints | None = None) -> R
     is_larger = global_size > options.reference_batch_size
     if options.warmup_from_reference and is_larger and "warmup_start_factor" not in typed:
         resolved["warmup_start_factor"] = options.reference_batch_size / global_size
+    if options.image_width == options.image_size:  # A square is stored in one way only.
+        merged["image_width"] = None
     resolved |= _left_behind(options.model_dump(), typed)
     settings = check_derived(Settings, pick(merged, Settings) | resolved)
     _refuse_idle_settings(settings, typed)
@@ -135,6 +140,8 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
         find_strategy(typed["strategy"])  # It raises the error for an unknown name.
     before = stored.settings.model_dump()
     wanted = before | {k: v for k, v in pick(typed, Settings).items() if v != "auto"}
+    _refuse_other_shape(stored.settings, wanted)
+    wanted["image_width"] = before["image_width"]
     new_rules = {k: v for k, v in pick(typed, Derivation).items() if stored.derivation.get(k) != v}
     global_size, rule = stored.settings.global_batch_size, stored.rate_rule
     for name, about in Settings.model_fields.items():
@@ -144,11 +151,7 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
         if name == "arch" and typed.get("evaluate") and _are_users(before[name], wanted[name]):
             is_changed = False  # Loading the weights shows whether it is the run's network.
         if traits(about)["fixed"] and is_changed:
-            raise UserError(
-                f"This run has {flag(name)} {before[name]}, which cannot change to "
-                f"{wanted[name]}.\n"
-                "Leave that setting out to resume, or start a new run without a resume flag."
-            )
+            raise _cannot_change(name, before[name], wanted[name])
     wanted |= _left_behind(wanted, typed)
     if "model_parallel_size" not in typed and ranks.count % (wanted["model_parallel_size"] or 1):
         wanted["model_parallel_size"] = None
@@ -175,6 +178,22 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
     if "peak_lr" in changed and "peak_lr" in typed:
         derivation.pop("base_lr", None)
     return Resolved(settings, rule, derivation, notes)
+
+
+def _refuse_other_shape(stored: Settings, wanted: Overrides) -> None:
+    """Compares the shapes, since a square can be typed with and without its width."""
+    before = frame_of(stored)
+    height = wanted["image_size"]
+    after = Frame(height, wanted["image_width"] or height)
+    if after.shape != before.shape:
+        raise _cannot_change("image_size", before, after)
+
+
+def _cannot_change(name: str, before: object, after: object) -> UserError:
+    return UserError(
+        f"This run has {flag(name)} {before}, which cannot change to {after}.\n"
+        "Leave that setting out to resume, or start a new run without a resume flag."
+    )
 
 
 def may_be_one_part(setting: str, stored: Any, typed: Any) -> bool:

@@ -16,7 +16,7 @@ class SizeSchedule:
     grow_until: float = 0
 
     def at(self, epochs_done: float) -> int:
-        """Return the side of the training images at this position."""
+        """Return the height of the training images at this position."""
         if epochs_done >= self.grow_until:
             return self.final
         if epochs_done <= self.grow_from:

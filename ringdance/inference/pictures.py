@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringdance.data.files.file_list import Location
 from ringdance.data.pixels.decoding import Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.transforms.augment import Preprocessor
@@ -36,7 +35,7 @@ def input_batches(
     """Decode and preprocess `pictures` as the run's validation did, a batch at a time."""
     steps, small = trained.preprocessing, trained.decoded_size
     final = steps.rendering(trained.settings.max_pixels)
-    first = Rendering(small, small, decoding=final.decoding) if small else final
+    first = Rendering.into(steps.frame.at(small), final.decoding) if small else final
     # As in training: small images are decoded at their own size, and then resized once more.
     training = replace(
         final,
@@ -46,12 +45,13 @@ def input_batches(
     is_plain = training.is_plain and not trained.settings.augment
     again = Renderer.for_batches(final) if small and not is_plain else None
     preprocess = Preprocessor(steps, weight_type(trained.settings.precision), device)
-    names = iter(pictures)
-    asked, remembered = itertools.tee(iter(lambda: list(itertools.islice(names, batch_size)), []))
+    files = pictures.located()
+    asked, remembered = itertools.tee(iter(lambda: list(itertools.islice(files, batch_size)), []))
     pool: Workers[list[View], tuple[Pixels, Failures]]
     with Workers(functools.partial(Renderer.for_batches, first), workers) as pool:
-        rendered = pool.map([View(Location(path)) for path in paths] for paths in asked)
-        for (images, failures), paths in zip(rendered, remembered, strict=True):
+        rendered = pool.map([View(location) for _, location in batch] for batch in asked)
+        for (images, failures), batch in zip(rendered, remembered, strict=True):
+            paths = [name for name, _ in batch]
             images[np.fromiter(failures, int)] = 0
             images = again(list(map(View, images)))[0] if again else images
             yield Inputs(paths, preprocess(torch.from_numpy(images).to(device)), failures)

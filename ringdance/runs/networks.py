@@ -48,7 +48,7 @@ def create_network(
             class_count,
             settings.stem,
             settings.seed,
-            image_size=settings.image_size,
+            image_size=settings.input_size,
             zero_init_residual=settings.zero_init_residual,
             classifier_std=settings.classifier_std,
             inputs=models.Inputs(device, dtype, val_shape, train_shapes),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ringdance.config.frames import train_frames
 from ringdance.data.batches import Batches
 from ringdance.parallel import Group
 from ringdance.runtime.cpu import peak_resident_mib
@@ -32,8 +33,8 @@ def estimate_needs(plan: RunPlan, batches: Batches, step: TrainStep, group: Grou
     """Return the lines on steps and memory. All ranks call it, as a forward pass may sum."""
     settings, progress = plan.settings, plan.progress
     resident = peak_resident_mib()
-    image, side = batches.first_inputs(1), settings.train_size or settings.image_size
-    shape = plan.preprocessing.tensor_shape or (3, side, side)
+    image, (_, final) = batches.first_inputs(1), train_frames(settings)
+    shape = plan.preprocessing.tensor_shape or (3, *final.shape)
     fewer, more = (_saved_bytes(step, image.new_zeros(n, *shape)) for n in _PROBE_IMAGES)
     activations = (more - fewer) * batches.plan.pass_sizes[-1] / _MIB
     whole = sum(parameter.nbytes for parameter in step.model.parameters()) / _MIB

@@ -106,7 +106,7 @@ def _compare_files(files: FileData, group: Group) -> None:
 
 
 def train_sizes(settings: Settings) -> SizeSchedule:
-    """Return the side of the training images over the run."""
+    """Return the height of the training images over the run."""
     final = settings.train_size or settings.image_size
     growth = settings.growth_epochs or (0, 0.75 * settings.epochs)
     return SizeSchedule(settings.start_size or final, final, *growth)
@@ -194,7 +194,9 @@ def _loader(
 
         engine = DaliBatches(rendering, max(1, workers), max(train_count, val_count), device)
     else:
-        batch_bytes = max(count * side * side * 3 for count, side in largest_batches)
+        batch_bytes = max(
+            count * math.prod(rendering.image_shape(height)) for count, height in largest_batches
+        )
         engine = SharedBatches(rendering, workers, batch_bytes, device, uploader)
     return Loader(data, rendering, engine, device, uploader)
 

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ringdance import models
+from ringdance.config.frames import train_frames
 from ringdance.config.settings import Overrides, flag
 from ringdance.data.batches import Batches
+from ringdance.data.pixels.frames import Frame
 from ringdance.models import ghost_groups
 from ringdance.parallel import (
     Group,
@@ -59,7 +61,7 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
         if initial:
             models.apply_weights(model, settings.arch, initial.weights, initial.keep_classifier)
         elif group.rank == 0 and not plan.checkpoint:
-            models.initialise_from_data(model, batches.first_inputs, settings.image_size)
+            models.initialise_from_data(model, batches.first_inputs, settings.input_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
     if is_custom:
         _refuse_differing_networks(model, settings.arch, group)
@@ -121,8 +123,7 @@ def _train_shapes(plan: RunPlan) -> list[tuple[int, ...]]:
         return []
     if plan.preprocessing.tensor_shape:
         return [plan.preprocessing.tensor_shape]
-    final = settings.train_size or settings.image_size
-    return [(3, size, size) for size in sorted({settings.start_size or final, final})]
+    return [(3, *frame.shape) for frame in sorted(set(train_frames(settings)))]
 
 
 def _create(plan: RunPlan, class_count: int, device: torch.device) -> nn.Module:
@@ -202,7 +203,7 @@ def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
 @torch.no_grad()
 def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool) -> object:
     """Try one image now, so that a size that cannot work is refused before anything is written."""
-    size = image.shape[-1]
+    size = Frame(*image.shape[-2:])
 
     def check_norm(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if lone_samples and inputs[0].numel() == inputs[0].shape[1]:
@@ -225,6 +226,12 @@ def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool)
             raise UserError(
                 f"{arch} takes images of 3 channels, and the data's have {image.shape[1]}.\n"
                 "Convert them to RGB, or give a network of your own."
+            ) from error
+        if not size.is_square:
+            raise UserError(
+                f"{arch} cannot take images of {size} pixels.\nUse a larger --image-size, or a "
+                "square one with --resize-mode squash or pad. A network that is built for one size "
+                "takes no other --train-size or --start-size."
             ) from error
         raise UserError(
             f"{arch} cannot take images of {size} pixels.\nUse a larger --image-size, or the one "

@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 
+from ringdance.config.frames import frame_of
 from ringdance.config.settings import Invocation, Overrides, Settings, flag
 from ringdance.data.own.dataset_data import DatasetData
 from ringdance.data.own.items import describe_kind
 from ringdance.data.own.survey import Survey, Surveys, survey_datasets
+from ringdance.data.pixels.frames import Frame
 from ringdance.data.readers.source import Source
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Preprocessing
@@ -15,7 +17,7 @@ from ringdance.registry.table import is_object_name
 from ringdance.runtime.failures import fail_together
 from ringdance.utils import UserError, warn
 
-DESCRIBING_TRANSFORM = ("mean", "std", "val_resize", "interpolation")
+DESCRIBING_TRANSFORM = ("mean", "std", "val_resize", "interpolation", "resize_mode")
 """With float tensors, these settings only tell the tools what the user's transform does."""
 
 # These change images, and a user's finished tensors are left as they are.
@@ -48,14 +50,20 @@ def check_dataset_settings(settings: Settings, call: Invocation) -> None:
 
 def with_tensor_size(typed: Overrides, tensor_shape: tuple[int, ...]) -> Overrides:
     """Return the typed settings with the image size of the tensors, which are never resized."""
-    size = min(max(*tensor_shape[1:], _SMALLEST_IMAGE_SIZE), _LARGEST_IMAGE_SIZE)
-    if typed.get("image_size", size) != size:
+    _, height, width = tensor_shape
+    size = min(max(height, width, _SMALLEST_IMAGE_SIZE), _LARGEST_IMAGE_SIZE)
+    actual = Frame(size, size)
+    if typed.get("image_width") and min(height, width) >= _SMALLEST_IMAGE_SIZE:
+        actual = Frame(height, width)  # The tools may then make such inputs of images.
+    typed_height = typed.get("image_size", actual.height)
+    wanted = Frame(typed_height, typed.get("image_width") or typed_height)
+    if wanted != actual:
         raise UserError(
-            f"--image-size is {typed['image_size']}, but each item is "
+            f"--image-size is {wanted}, but each item is "
             f"{describe_kind(tensor_shape)}, which ringdance does not resize.\n"
             "Leave out --image-size, and resize in the Dataset's transform."
         )
-    return typed | {"image_size": size}
+    return typed | {"image_size": actual.height}
 
 
 def without_image_changes(settings: Settings, typed: Overrides) -> Settings:
@@ -73,8 +81,8 @@ def checked(data: Data, settings: Settings, fraction: float | None, call: Invoca
     if call.evaluate or not data.tensor_shape:
         return data
     _check_tensor_settings(settings)
-    is_square_rgb = data.tensor_shape == (3, settings.image_size, settings.image_size)
-    if settings.mean or not is_square_rgb:
+    is_like_images = data.tensor_shape == (3, *frame_of(settings).shape)
+    if settings.mean or not is_like_images:
         return data
     note = "to predict on image files, ringdance will need your transform's mean= and std="
     return replace(data, notes=(*data.notes, note))
@@ -105,6 +113,8 @@ def tensor_preprocessing(settings: Settings, tensor_shape: tuple[int, ...]) -> P
         interpolation=settings.interpolation,
         exif_rotation=settings.exif_rotation,
         tensor_shape=tensor_shape,
+        resize_mode=settings.resize_mode,
+        image_width=settings.image_width,
     )
 
 

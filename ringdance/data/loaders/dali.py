@@ -15,10 +15,12 @@ from ringdance.data.files.file_list import Location
 from ringdance.data.files.pooled_reader import PooledReader
 from ringdance.data.loaders.shared_batches import Request
 from ringdance.data.pixels.decoding import BrokenImage, Picture
+from ringdance.data.pixels.frames import PAD_COLOUR, Frame
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.utils import UserError, warn
 
 _INPUTS = ("file", "anchor", "shape", "size", "mirrored")
+_PADDING_INPUTS = ("frame_start", "frame_shape")
 # Threads that read mostly wait, so there may be more of them than of cores.
 _FEWEST_READING_THREADS = 8
 
@@ -32,6 +34,7 @@ class DaliBatches:
         self.description = f"DALI with {threads} thread(s) per rank"
         self._renderer = Renderer(rendering)
         self._threads, self._largest_batch, self._device = threads, largest_batch, device
+        self._pads = rendering.resize_mode == "pad"
         try:
             self._pipeline = self._build()
         except ImportError as error:
@@ -82,6 +85,16 @@ class DaliBatches:
             )
             filter_type = types.INTERP_CUBIC if bicubic else types.INTERP_LINEAR
             images = fn.resize(images, size=size, interp_type=filter_type, antialias=True)
+            if self._pads:
+                frame_start, frame_shape = (fn.external_source(name=n) for n in _PADDING_INPUTS)
+                images = fn.slice(
+                    images,
+                    start=frame_start,
+                    shape=frame_shape,
+                    axis_names="HW",
+                    out_of_bounds_policy="pad",
+                    fill_values=PAD_COLOUR,
+                )
             pipeline.set_outputs(fn.flip(images, horizontal=mirrored))
         pipeline.build()
         return pipeline
@@ -102,6 +115,7 @@ class DaliBatches:
         self, request: Request, contents: Iterable[bytes | BrokenImage]
     ) -> tuple[Tensor, Failures]:
         rows, failures = [], {}
+        frame = self._renderer.rendering.frame.at(request.size)
         for row, (view, content) in enumerate(zip(request.views, contents, strict=True)):
             try:
                 file, edges = self._prepare(view, content)
@@ -111,17 +125,16 @@ class DaliBatches:
                     (0, 0, 1, 1),
                     str(cause),
                 )
-            corner, opposite = np.array(edges, np.int32).reshape(2, 2)
-            size, mirrored = np.full(2, request.size, np.float32), np.array(view.mirrored, np.int32)
-            rows.append((np.frombuffer(file, np.uint8), corner, opposite - corner, size, mirrored))
+            rows.append(_inputs(file, edges, frame, view.mirrored))
+        names = _INPUTS + _PADDING_INPUTS if self._pads else _INPUTS
         try:
-            for name, column in zip(_INPUTS, zip(*rows, strict=True), strict=True):
-                self._pipeline.feed_input(name, list(column))
+            for name in names:
+                self._pipeline.feed_input(name, [row[name] for row in rows])
             (images,) = self._pipeline.run()
         except RuntimeError as error:  # DALI fails as a whole, and does not say on which file.
             self._warn_once(error)
             self._pipeline = self._build()
-            pixels = np.empty((len(rows), request.size, request.size, 3), np.uint8)
+            pixels = np.empty((len(rows), *frame.shape, 3), np.uint8)
             failures = self._renderer.render_all(request.views, pixels)
             return torch.from_numpy(pixels).to(self._device), failures
         return torch.from_dlpack(images.as_tensor()), failures
@@ -151,6 +164,24 @@ class DaliBatches:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         self._reader.close()
+
+
+def _inputs(
+    file: bytes, edges: tuple[int, ...], frame: Frame, mirrored: bool
+) -> dict[str, np.ndarray]:
+    """What the pipeline is fed for one image, by name."""
+    left, top, right, bottom = edges
+    filled = frame.filled_shape(bottom - top, right - left)
+    return {
+        "file": np.frombuffer(file, np.uint8),
+        "anchor": np.array([left, top], np.int32),
+        "shape": np.array([right - left, bottom - top], np.int32),
+        "size": np.array(filled, np.float32),
+        "mirrored": np.array(mirrored, np.int32),
+        # A slice that begins outside the image is padded.
+        "frame_start": -np.array(frame.corner(*filled), np.int32),
+        "frame_shape": np.array(frame.shape, np.int32),
+    }
 
 
 def _location(view: View) -> Location:

@@ -20,9 +20,9 @@ _TRAIN_READER, _VAL_READER = 0, 1
 
 
 class DatasetLoader:
-    """Gives labels and images on the device: bytes (N x S x S x 3), or floats (N x C x H x W).
+    """Gives labels and images on the device: bytes (N x H x W x 3), or floats (N x C x H x W).
 
-    `largest_batches` has the count and the side of the largest batches. `broken` stays empty,
+    `largest_batches` has the count and the height of the largest batches. `broken` stays empty,
     because an item that cannot be loaded ends the run.
     """
 
@@ -54,6 +54,7 @@ class DatasetLoader:
             uploader,
             users_code="Your Dataset or augmentation" if rendering.augment else "Your Dataset",
             tensor_row=torch.empty(data.tensor_shape, dtype=dtype) if data.tensor_shape else None,
+            frame=rendering.frame,
         )
 
     def train(self, share: Share, augmentation: Augmentation) -> Iterator[tuple[Tensor, Tensor]]:
@@ -72,8 +73,9 @@ class DatasetLoader:
         for step, (images, labels) in enumerate(self.engine.render(requests)):
             if augmentation.crop_padding:
                 draws = augmentation.draw_at(share.seed, share.epoch, share.views[step])
-                largest = images.shape[1] - 1
-                shifts = (draws * [1, 1, 0]).clip(-largest, largest)  # The mirror is already done.
+                # The mirror is already done.
+                largest = np.array([images.shape[1] - 1, images.shape[2] - 1, 0])
+                shifts = draws.clip(-largest, largest)
                 images = augmentation.apply(images, self._uploader.upload(torch.from_numpy(shifts)))
             yield images, self._classes(split, labels)
 

@@ -35,7 +35,7 @@ class Engine(Protocol):
 
 
 class Loader:
-    """Gives bytes (N x S x S x 3) and labels on the device.
+    """Gives bytes (N x H x W x 3) and labels on the device.
 
     Workers are told which files to render, so none of them holds the list. `broken` has, for each
     split, the cause by file name.
@@ -77,7 +77,7 @@ class Loader:
                 samples[row] = self._stand_in(views[row], images[row])
             if augmentation.crop_padding:
                 draws = augmentation.draw_at(share.seed, share.epoch, share.views[step])
-                images = augmentation.apply(images, self._shifts(draws, images.shape[1]))
+                images = augmentation.apply(images, self._shifts(draws, *images.shape[1:3]))
             yield images, self._labels(split, samples)
 
     def val(self, batches: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -106,7 +106,7 @@ class Loader:
         """The first sound images, as validation sees them, rendered in this process."""
         split = self._data.train if len(self._data.train) else self._data.val
         views = _views(split, range(min(len(split), count + _MOST_STAND_INS)))
-        images = np.empty((count, self._val_size, self._val_size, 3), np.uint8)
+        images = np.empty((count, *self._renderer.rendering.image_shape(self._val_size)), np.uint8)
         filled, failures = 0, {}
         for view in views:
             failures = self._renderer.render_all([view], images[filled:])
@@ -129,10 +129,11 @@ class Loader:
             self.broken[TRAINING][str(view.source)] = failures[0]
         raise _nothing_readable(view, failures[0])
 
-    def _shifts(self, draws: NDArray[np.int64], size: int) -> Tensor:
+    def _shifts(self, draws: NDArray[np.int64], height: int, width: int) -> Tensor:
         """In the pixels of images in memory, as without a loader. The mirror is already done."""
-        scale = size / (self._data.decoded_size or size)
-        shifts = np.rint(draws * [scale, scale, 0]).astype(np.int64).clip(1 - size, size - 1)
+        scale = height / (self._data.decoded_size or height)
+        largest = np.array([height - 1, width - 1, 0])
+        shifts = np.rint(draws * scale).astype(np.int64).clip(-largest, largest)
         return self._upload(shifts)
 
     def _labels(self, split: Split | FileList, samples: NDArray[np.int64]) -> Tensor:

@@ -12,7 +12,7 @@ __all__ = ["Request", "SharedBatches"]
 
 
 class SharedBatches(BatchSlots[str]):
-    """Renders `View`s as bytes (N x S x S x 3), and gives the cause for each broken row."""
+    """Renders `View`s as bytes (N x H x W x 3), and gives the cause for each broken row."""
 
     def __init__(
         self,
@@ -24,4 +24,6 @@ class SharedBatches(BatchSlots[str]):
     ) -> None:
         make_job = functools.partial(ChunkRenderer, rendering)
         users_code = "Your augmentation" if rendering.augment else None
-        super().__init__(make_job, worker_count, batch_bytes, device, uploader, users_code)
+        super().__init__(
+            make_job, worker_count, batch_bytes, device, uploader, users_code, frame=rendering.frame
+        )

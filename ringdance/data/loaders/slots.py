@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ringdance.data.order import even_part
 from ringdance.data.parcel import Parcel, unpacked_job
+from ringdance.data.pixels.frames import SQUARE, Frame
 from ringdance.data.pixels.views import Chunk
 from ringdance.data.uploads import Uploader
 from ringdance.data.workers import Workers
@@ -27,7 +28,7 @@ _WANTED_BYTES = 512 * 2**20
 
 
 class Request(NamedTuple):
-    """One batch: what each row shows, and the side of its images."""
+    """One batch: what each row shows, and the height of its images."""
 
     views: list[Any]
     size: int
@@ -45,8 +46,8 @@ class BatchSlots(Generic[Remark]):
     The memory has a few slots of one batch each. A slot goes back to the workers once the device
     has copied it. `make_job` gets the memory's descriptor, and its result fills a `Chunk`.
 
-    If the job holds a user's objects, `users_code` names them. Rows are RGB bytes, unless
-    `tensor_row` is given, which has their shape and type.
+    If the job holds a user's objects, `users_code` names them. Rows are RGB bytes in the
+    proportions of `frame`, unless `tensor_row` is given, which has their shape and type.
     """
 
     def __init__(
@@ -58,10 +59,11 @@ class BatchSlots(Generic[Remark]):
         uploader: Uploader | None = None,
         users_code: str | None = None,
         tensor_row: Tensor | None = None,
+        frame: Frame = SQUARE,
     ) -> None:
         self._parts, self._slot_bytes = max(1, worker_count), batch_bytes
         self._uploader = uploader or Uploader(device)
-        self._tensor_row = tensor_row
+        self._tensor_row, self._frame = tensor_row, frame
         self._copy_events: dict[int, Any] = {}  # By slot, while the device may be reading it.
         self.description = f"{worker_count} loader worker(s) per rank"
         wanted = max(_FEWEST_SLOTS, min(_MOST_SLOTS, _WANTED_BYTES // batch_bytes))
@@ -90,7 +92,7 @@ class BatchSlots(Generic[Remark]):
     def _submit(self, request: Request, slot: int) -> _Submitted:
         self._wait_for_copy(slot)
         views, size = request
-        row_shape: tuple[int, ...] = (size, size, 3)
+        row_shape: tuple[int, ...] = (*self._frame.at(size).shape, 3)
         dtype = torch.uint8
         if self._tensor_row is not None:
             row_shape, dtype = self._tensor_row.shape, self._tensor_row.dtype

@@ -36,7 +36,7 @@ class ItemRenderer:
         """Make an unfilled batch, in new memory or at `offset` of `memory`."""
         if self.tensor_shape:
             return np.ndarray((count, *self.tensor_shape), self.tensor_type, memory, offset)
-        return np.ndarray((count, size, size, 3), np.uint8, memory, offset)
+        return np.ndarray((count, *self.rendering.image_shape(size)), np.uint8, memory, offset)
 
     def fill(self, batch: NDArray[Any], views: Sequence[ItemView]) -> dict[int, int]:
         """Fill each row of `batch` with its view. Returns the labels by row."""

@@ -12,6 +12,7 @@ import numpy as np
 from ringdance.data.files.file_list import FileReader, Location
 from ringdance.data.pixels.crops import Box, centre_box, random_box
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture, Pixels
+from ringdance.data.pixels.frames import PAD_COLOUR, Frame, ResizeMode
 from ringdance.data.pixels.resizing import Interpolation, decode_box, resize_box
 from ringdance.data.pixels.trivial_augment import trivial_augment
 from ringdance.data.seeding import keeping_random_state
@@ -32,6 +33,9 @@ class View(NamedTuple):
 class Rendering:
     """Validation's box is the centre `crop` of the shorter side's `resize`.
 
+    With a `width`, the views are not square, and those two are heights. Under the modes squash
+    and pad, validation's box is the whole image.
+
     `augment` is a user's function of a training view's pixels and key.
     """
 
@@ -42,22 +46,44 @@ class Rendering:
     trivial_augment: bool = False
     decoding: Decoding = field(default_factory=Decoding)
     augment: Callable[[Pixels, int], Pixels] | None = None
+    resize_mode: ResizeMode = "crop"
+    width: int | None = None
+
+    @classmethod
+    def into(cls, frame: Frame, decoding: Decoding) -> "Rendering":
+        """Make one that only brings images to the shape of `frame`."""
+        height, width, mode = frame
+        return cls(height, height, decoding=decoding, resize_mode=mode, width=width)
+
+    @property
+    def frame(self) -> Frame:
+        """The shape of validation's views. Training's have the same proportions."""
+        return Frame(self.crop, self.width or self.crop, self.resize_mode)
+
+    def image_shape(self, height: int) -> tuple[int, int, int]:
+        """Return the shape (H x W x 3) of a view of this height."""
+        return (*self.frame.at(height).shape, 3)
 
     @property
     def is_plain(self) -> bool:
-        """Whether a square image is only resized, which a device does for a whole batch."""
+        """Whether an image of the right proportions is only resized, as a device can do."""
         is_augmented = self.min_crop_area < 1 or self.trivial_augment or self.augment
         return not is_augmented and (self.resize, self.interpolation) == (self.crop, "bilinear")
 
     def box(self, width: int, height: int, random: Random | None) -> Box:
         """Return the part of an image that a view shows. Validation has no `random`."""
+        is_whole = self.resize_mode != "crop"
         if random and self.min_crop_area < 1:
-            return random_box(width, height, self.min_crop_area, random)
-        return centre_box(width, height, self.resize, self.crop)
+            # A box has about the proportions of validation's, and is distorted or padded as that.
+            aspect = width / height if is_whole else self.frame.aspect
+            return random_box(width, height, self.min_crop_area, random, aspect)
+        if is_whole:
+            return Box(0, 0, width, height)
+        return centre_box(width, height, self.resize, self.crop, self.width)
 
 
 class Renderer:
-    """Turns files or pixels into the square views that a `Rendering` describes."""
+    """Turns files or pixels into the views that a `Rendering` describes."""
 
     def __init__(self, rendering: Rendering) -> None:
         self.rendering = rendering
@@ -69,13 +95,13 @@ class Renderer:
         renderer = cls(rendering)
 
         def job(views: list[View]) -> tuple[Pixels, Failures]:
-            images = np.empty((len(views), rendering.crop, rendering.crop, 3), np.uint8)
+            images = np.empty((len(views), *rendering.image_shape(rendering.crop)), np.uint8)
             return images, renderer.render_all(views, images)
 
         return job
 
     def render_all(self, views: Sequence[View], images: Pixels) -> Failures:
-        """Fill `images` (N x S x S x 3) with the views."""
+        """Fill `images` (N x H x W x 3) with the views."""
         failures = {}
         with keeping_random_state() if self.rendering.augment else contextlib.nullcontext():
             for row, view in enumerate(views):
@@ -91,31 +117,51 @@ class Renderer:
 
     def render(self, view: View, image: Pixels) -> None:
         """Fill `image` with one view. A user's augmentation reseeds the global generators."""
-        rendering, size = self.rendering, (len(image), len(image))
+        rendering = self.rendering
+        frame = Frame(image.shape[0], image.shape[1], rendering.resize_mode)
         random = None if view.key is None else Random(view.key)
         if isinstance(view.source, Location):
             picture = self.open(view.source)
             box = rendering.box(picture.width, picture.height, random)
-            pixels = decode_box(picture, box, size, rendering.interpolation)
+            pixels = self._framed(picture, box, frame)
         else:
             box = rendering.box(view.source.shape[1], view.source.shape[0], random)
-            pixels = resize_box(view.source, box, size, rendering.interpolation)
+            pixels = self._framed(view.source, box, frame)
         if random and rendering.trivial_augment:
             pixels = trivial_augment(pixels, random)
         if view.key is not None and rendering.augment:
             pixels = rendering.augment(pixels, view.key)
-            if pixels.shape[:2] != size:
-                box = centre_box(pixels.shape[1], pixels.shape[0], len(image), len(image))
-                pixels = resize_box(pixels, box, size, rendering.interpolation)
+            if pixels.shape != image.shape:
+                plain = Rendering.into(frame, rendering.decoding)
+                box = plain.box(pixels.shape[1], pixels.shape[0], None)
+                pixels = self._framed(pixels, box, frame)
         if view.mirrored:
             for channel in range(3):  # Several times faster than reversing triples of bytes.
                 image[..., channel] = pixels[:, ::-1, channel]
         else:
             image[:] = pixels
 
+    def _framed(self, source: Picture | Pixels, box: Box, frame: Frame) -> Pixels:
+        """Resize `box` of an image, and pad it if it does not fill the frame."""
+        rows, columns = frame.filled_shape(box.height, box.width)
+        if isinstance(source, Picture):
+            pixels = decode_box(source, box, (columns, rows), self.rendering.interpolation)
+        else:
+            pixels = resize_box(source, box, (columns, rows), self.rendering.interpolation)
+        if (rows, columns) == frame.shape:
+            return pixels
+        padded = np.empty((*frame.shape, 3), np.uint8)
+        padded[:] = np.tile(np.array(PAD_COLOUR, np.uint8), (frame.width, 1))  # Row by row is fast.
+        top, left = frame.corner(rows, columns)
+        padded[top : top + rows, left : left + columns] = pixels
+        return padded
+
 
 class Chunk(NamedTuple):
-    """Some rows of a batch, which begin at byte `offset` of the shared memory."""
+    """Some rows of a batch, which begin at byte `offset` of the shared memory.
+
+    `size` is the height of its images.
+    """
 
     views: list[Any]
     size: int
@@ -130,6 +176,6 @@ class ChunkRenderer:
         self._bytes = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
 
     def __call__(self, chunk: Chunk) -> Failures:
-        shape = (len(chunk.views), chunk.size, chunk.size, 3)
+        shape = (len(chunk.views), *self._renderer.rendering.image_shape(chunk.size))
         images: Pixels = np.ndarray(shape, np.uint8, self._bytes, chunk.offset)
         return self._renderer.render_all(chunk.views, images)

@@ -55,16 +55,20 @@ def _draw_shapes(count: int, seed: int) -> Split:
     return Split(torch.from_numpy(np.where(inside, ink, ground) + noise), torch.from_numpy(labels))
 
 
-def synthetic_bytes(train_count: int, class_count: int, image_size: int) -> int:
+def synthetic_bytes(
+    train_count: int, class_count: int, image_size: int, image_width: int | None = None
+) -> int:
     """The least memory that `synthetic_data` takes: its images, labels and class names."""
-    images = _NOISE_POOL * image_size * image_size * 3
+    images = _NOISE_POOL * image_size * (image_width or image_size) * 3
     return images + train_count * torch.int64.itemsize + class_count * _CLASS_NAME_BYTES
 
 
-def synthetic_data(train_count: int, class_count: int, image_size: int) -> ImageData:
+def synthetic_data(
+    train_count: int, class_count: int, image_size: int, image_width: int | None = None
+) -> ImageData:
     """Noise with random labels. A small pool of images is repeated, whatever the count."""
     generator = torch.Generator().manual_seed(0)
-    shape = (_NOISE_POOL, image_size, image_size, 3)
+    shape = (_NOISE_POOL, image_size, image_width or image_size, 3)
     pool = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
     train, val = (
         Split(pool, torch.randint(class_count, (count,), generator=generator))

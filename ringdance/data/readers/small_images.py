@@ -1,16 +1,20 @@
 """Files of small images, decoded once into memory."""
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from ringdance.data.crop_notes import sampled_shapes
 from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.files.file_list import FileData, FileList
+from ringdance.data.host_limits import require_memory
 from ringdance.data.images import ImageData, Split
-from ringdance.data.pixels.decoding import BrokenImage, Decoding, Pixels
+from ringdance.data.pixels.decoding import Decoding, Pixels
+from ringdance.data.pixels.frames import SQUARE, Frame
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
 from ringdance.data.workers import Workers
 from ringdance.utils import chunks, printable, warn
@@ -18,49 +22,60 @@ from ringdance.utils import chunks, printable, warn
 LARGEST_SIDE = 64
 _SMALLEST_SIDE = 8
 _MOST_BYTES = 4 * 2**30
-_PROBES = 64
 _CHUNK_IMAGES = 500
 _IMAGES_WORTH_A_WORKER = 5000
 
 
-def small_size(data: FileData, decoding: Decoding) -> int | None:
-    """The side at which small images lose nothing, judged by a sample. None if they are large."""
-    return size_if_small(_sampled_sides(data.train if len(data.train) else data.val, decoding))
+def small_size(data: FileData, decoding: Decoding, frame: Frame = SQUARE) -> int | None:
+    """The height at which small images lose no detail, judged by a sample. None if they are large.
+
+    The images are to have the proportions of `frame`, and get them by its mode.
+    """
+    return size_if_small(sampled_shapes(data, decoding), frame)
 
 
-def _sampled_sides(files: FileList, decoding: Decoding) -> Iterator[tuple[int, int]]:
-    renderer = Renderer(Rendering(1, 1, decoding=decoding))
-    for location in files.spread(_PROBES):
-        with contextlib.suppress(BrokenImage):
-            picture = renderer.open(location)
-            yield picture.width, picture.height
-
-
-def size_if_small(images: Iterable[Sequence[int]]) -> int | None:
-    """As `small_size`, from the two sides of each of some images."""
-    shorter = []
-    for sides in images:
-        if max(sides) > LARGEST_SIDE:
+def size_if_small(images: Iterable[Sequence[int]], frame: Frame = SQUARE) -> int | None:
+    """As `small_size`, from the height and the width of each of some images."""
+    heights = []
+    for height, width in images:
+        if max(height, width) > LARGEST_SIDE:
             return None
-        shorter.append(min(sides))
-    return max(_SMALLEST_SIDE, *shorter) if shorter else None
+        heights.append(_lossless_height(height, width, frame))
+    return max(heights, default=None)
 
 
-def fits_in_memory(data: FileData, size: int) -> bool:
+def _lossless_height(height: int, width: int, frame: Frame) -> int:
+    at_full_width = math.ceil(width * frame.height / frame.width)
+    if frame.mode == "crop":
+        return max(_SMALLEST_SIDE, min(height, at_full_width))
+    return max(_SMALLEST_SIDE, height, at_full_width)
+
+
+def _bytes(data: FileData | ImageData, frame: Frame) -> int:
+    return (len(data.train) + len(data.val) + len(data.test)) * frame.height * frame.width * 3
+
+
+def fits_in_memory(data: FileData, size: int, frame: Frame = SQUARE) -> bool:
     """Whether the decoded images are few enough to be held in memory."""
-    return (len(data.train) + len(data.val) + len(data.test)) * size * size * 3 <= _MOST_BYTES
+    return _bytes(data, frame.at(size)) <= _MOST_BYTES
 
 
 def into_memory(
-    data: FileData, size: int, decoding: Decoding, max_broken: int | None, cores: int
+    data: FileData,
+    size: int,
+    decoding: Decoding,
+    max_broken: int | None,
+    cores: int,
+    frame: Frame = SQUARE,
 ) -> ImageData:
-    """Images of another shape are resized and cut to the centre. Broken ones are left out."""
+    """Decode the images into `frame`, at the height `size`. Broken ones are left out."""
+    frame = frame.at(size)
     count = min(cores, (len(data.train) + len(data.val)) // _IMAGES_WORTH_A_WORKER)
-    make_job = functools.partial(Renderer.for_batches, Rendering(size, size, decoding=decoding))
+    make_job = functools.partial(Renderer.for_batches, Rendering.into(frame, decoding))
     with Workers(make_job, count if count > 1 else 0) as workers:
-        train = _decode(data.train, size, workers, "training", max_broken)
-        val = _decode(data.val, size, workers, "validation", max_broken)
-        test = _decode(data.test, size, workers, "test", max_broken)
+        train = _decode(data.train, frame, workers, "training", max_broken)
+        val = _decode(data.val, frame, workers, "validation", max_broken)
+        test = _decode(data.test, frame, workers, "test", max_broken)
     mean, std = _statistics((train if len(train) else val).images)
     return ImageData(
         data.name,
@@ -77,14 +92,35 @@ def into_memory(
     )
 
 
+def reframed(data: ImageData, frame: Frame) -> ImageData:
+    """Give square images in memory the proportions of `frame`, as files of them would get."""
+    if frame.is_square:
+        return data
+    frame = frame.at(_lossless_height(data.image_size, data.image_size, frame))
+    require_memory(
+        _bytes(data, frame),
+        f"The images of {data.name} at {frame} pixels",
+        "Give an --image-size that is closer to a square.",
+    )
+    render = Renderer.for_batches(Rendering.into(frame, Decoding()))
+
+    def rendered(split: Split) -> Split:
+        images, _ = render(list(map(View, split.images.numpy())))
+        return replace(split, images=torch.from_numpy(images))
+
+    return replace(
+        data, train=rendered(data.train), val=rendered(data.val), test=rendered(data.test)
+    )
+
+
 def _decode(
     files: FileList,
-    size: int,
+    frame: Frame,
     workers: Workers[list[View], tuple[Pixels, Failures]],
     split: str,
     max_broken: int | None,
 ) -> Split:
-    images, causes = np.empty((len(files), size, size, 3), np.uint8), {}
+    images, causes = np.empty((len(files), *frame.shape, 3), np.uint8), {}
     parts = chunks(range(len(files)), _CHUNK_IMAGES)
     results = workers.map([View(files.location(sample)) for sample in part] for part in parts)
     sound = np.ones(len(files), bool)

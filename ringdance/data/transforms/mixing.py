@@ -33,26 +33,28 @@ class Mixing:
         views: NDArray[np.int64],
         uploader: Uploader | None = None,
     ) -> None:
-        """Set a box of some of `inputs` (N x 3 x S x S) to the mean colour."""
+        """Set a box of some of `inputs` (N x 3 x H x W) to the mean colour."""
         if self.cutout:
             self._cut_out_(inputs, seed, epoch, views, uploader or Uploader(inputs.device))
         if not self.erase_prob:
             return
         keys = hashes_at(seed, epoch, Draw.ERASE, views)
+        height, width = inputs.shape[-2:]
         for row in np.flatnonzero(keys / 2.0**64 < self.erase_prob):
-            rows, columns = erased_box(inputs.shape[-1], Random(int(keys[row])))
+            rows, columns = erased_box(height, Random(int(keys[row])), width)
             inputs[row, :, rows, columns] = 0
 
     def _cut_out_(
         self, inputs: Tensor, seed: int, epoch: int, views: NDArray[np.int64], uploader: Uploader
     ) -> None:
-        size = inputs.shape[-1]
-        places = size - self.cutout + 1  # The square lies wholly inside.
-        draws = (Draw.CUTOUT_ROW, Draw.CUTOUT_COLUMN)
-        corners = np.stack([integers_at(seed, epoch, draw, views, places) for draw in draws])
-        offsets = torch.arange(size) - torch.from_numpy(corners)[..., None]
+        height, width = inputs.shape[-2:]
+        # The square lies wholly inside.
+        tops = integers_at(seed, epoch, Draw.CUTOUT_ROW, views, height - self.cutout + 1)
+        lefts = integers_at(seed, epoch, Draw.CUTOUT_COLUMN, views, width - self.cutout + 1)
+        corners = torch.from_numpy(np.stack([tops, lefts]))
+        offsets = torch.arange(max(height, width)) - corners[..., None]
         rows, columns = uploader.upload((offsets >= 0) & (offsets < self.cutout))
-        inputs.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)
+        inputs.masked_fill_(rows[:, None, :height, None] & columns[:, None, None, :width], 0)
 
     def mix_(self, inputs: Tensor, seed: int, epoch: int, step: int) -> float:
         """Mix each input with the one before it. Returns the share that is still its own."""
@@ -77,14 +79,20 @@ def _around_random_centre(size: int, share: float, random: Random) -> slice:
     return slice(max(0, centre - half), centre + half)
 
 
-def erased_box(size: int, random: Random) -> tuple[slice, slice]:
-    """Rows and columns, of RandomErasing's distribution."""
+def erased_box(size: int, random: Random, image_width: int | None = None) -> tuple[slice, slice]:
+    """Rows and columns of an image that is `size` high, of RandomErasing's distribution.
+
+    An image that is not square gets the box of a square one, stretched with it. Otherwise few
+    boxes would fit into a strip.
+    """
+    image_width = image_width or size
     (least, most), (flattest, tallest) = _ERASED_AREA, _ERASED_RATIO
     for _ in range(_ATTEMPTS):
-        area = size * size * (least + (most - least) * random.random())
-        ratio = flattest * (tallest / flattest) ** random.random()
+        area = size * image_width * (least + (most - least) * random.random())
+        ratio = flattest * (tallest / flattest) ** random.random() * (size / image_width)
         height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if height < size and width < size:
-            top, left = (int(random.random() * (size - side + 1)) for side in (height, width))
+        if height < size and width < image_width:
+            top = int(random.random() * (size - height + 1))
+            left = int(random.random() * (image_width - width + 1))
             return slice(top, top + height), slice(left, left + width)
     return slice(0), slice(0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def views(inputs: Tensor, tta: str) -> Iterator[tuple[Tensor, float]]:
-    """Of `inputs` (N x 3 x S x S), themselves first. `tta` is none, flip or flip-shift."""
+    """Of `inputs` (N x 3 x H x W), themselves first. `tta` is none, flip or flip-shift."""
     placed = [(inputs, 0.5 if tta == "flip-shift" else 1.0)]
     if tta == "flip-shift":
         padded = F.pad(inputs, (1, 1, 1, 1), mode="reflect")

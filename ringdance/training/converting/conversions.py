@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from ringdance.config.frames import frame_of, train_frames
 from ringdance.config.settings import Invocation, Settings
 from ringdance.kernels.layers import WinogradConv2d, use_kernels
 from ringdance.models import use_ghost_norms
@@ -46,8 +47,9 @@ def convert_norms(
         _use_checked_sync_norms(model, settings.arch, size, group)
 
 
-def _train_size(settings: Settings) -> int:
-    return settings.train_size or settings.image_size
+def _train_size(settings: Settings) -> Size:
+    _, final = train_frames(settings)
+    return (3, *final.shape)
 
 
 def _use_checked_sync_norms(model: nn.Module, arch: str, size: Size, group: Group) -> None:
@@ -131,7 +133,7 @@ def convert_to_kernels(
     tensor_shape: Size | None = None,
 ) -> None:
     """Apply --cpu-kernels in place, on all ranks or on none. All ranks call it."""
-    val_size = tensor_shape or settings.image_size
+    val_size = tensor_shape or (3, *frame_of(settings).shape)
     train_size = tensor_shape or _train_size(settings)
     own = kernel_difference(model, val_size, settings.val_batch_size, training=False)
     if not own and not call.evaluate:

@@ -3,6 +3,7 @@
 import torch
 
 from ringdance import models
+from ringdance.config.frames import frame_of, train_frames
 from ringdance.config.settings import Invocation, Settings, flag
 from ringdance.data.readers.source import is_own_dataset
 from ringdance.data.splits import Data
@@ -55,19 +56,27 @@ def check_settings(
 
 
 def _check_input_settings(settings: Settings, call: Invocation) -> None:
+    if settings.val_resize and settings.resize_mode != "crop":
+        raise UserError(
+            f"--val-resize goes before a centre crop, and --resize-mode {settings.resize_mode} "
+            "shows the whole image.\nLeave out --val-resize, or give --resize-mode crop."
+        )
     if (settings.val_resize or settings.image_size) < settings.image_size:
         raise UserError(
             f"--val-resize {settings.val_resize} leaves less than the {settings.image_size} pixels "
             "of --image-size to cut out.\nRaise the one, or lower the other."
         )
-    final = settings.train_size or settings.image_size
-    smallest = settings.start_size or final
-    if smallest > final:
+    smallest, final = train_frames(settings)
+    if smallest.height > final.height:
         raise UserError(
             f"--start-size {settings.start_size} is above the {final} pixels that images grow to.\n"
             "Lower it, or raise --train-size."
         )
-    if settings.cutout >= smallest:
+    if settings.cutout >= min(smallest.shape) and not smallest.is_square:
+        raise UserError(
+            f"--cutout {settings.cutout} does not fit into images of {smallest} pixels.\nLower it."
+        )
+    if settings.cutout >= min(smallest.shape):
         raise UserError(
             f"--cutout {settings.cutout} would erase whole images of {smallest} pixels.\nLower it."
         )
@@ -115,7 +124,7 @@ def check_fit(settings: Settings, data: Data) -> None:
             "training images, so an epoch would have no step.\n"
             f"Lower -b, or give --global-batch-size {len(data.train)} or less."
         )
-    size = data.decoded_size or settings.image_size
+    size = min(frame_of(settings).at(data.decoded_size or settings.image_size).shape)
     if settings.crop_padding >= size:
         raise UserError(
             f"{flag('crop_padding')} {settings.crop_padding} can shift the whole image out of view."

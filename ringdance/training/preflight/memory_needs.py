@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from ringdance.config.frames import frame_of, train_frames
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data.host_limits import require_memory
 from ringdance.data.readers.generated import synthetic_bytes
@@ -16,13 +17,13 @@ _ORDER_BYTES = 24
 
 def refuse_oversized_synthetic_data(settings: Settings, call: Invocation, group: Group) -> None:
     """Raise `UserError` if this host's ranks cannot each hold a copy of the data."""
-    samples, classes, side = settings.synthetic_samples, settings.num_classes, settings.image_size
-    needed = synthetic_bytes(samples, classes, side)
+    samples, classes, frame = settings.synthetic_samples, settings.num_classes, frame_of(settings)
+    needed = synthetic_bytes(samples, classes, *frame.shape)
     if not (call.evaluate or call.dry_run):
         needed += samples * _ORDER_BYTES
     require_memory(
         needed * group.local_size,
-        f"{samples:,} synthetic images of {side} pixels in {classes:,} classes",
+        f"{samples:,} synthetic images of {frame} pixels in {classes:,} classes",
         "Lower --synthetic-samples, --num-classes or --image-size.",
     )
 
@@ -39,18 +40,18 @@ def refuse_oversized_batches(
     # Images are bytes on the host, and numbers on the device.
     value_bytes = weight_type(settings.precision).itemsize if device.type == "cpu" else 1
     tensor_values = math.prod(tensor_shape) if tensor_shape else None
-    count, side = min(settings.val_batch_size, val_count), settings.image_size
+    count, frame = min(settings.val_batch_size, val_count), frame_of(settings)
     require_memory(
-        count * (tensor_values or 3 * side * side) * value_bytes,
-        f"A validation batch of {count:,} images of {side} pixels",
+        count * (tensor_values or 3 * frame.height * frame.width) * value_bytes,
+        f"A validation batch of {count:,} images of {frame} pixels",
         "Lower --val-batch-size or --image-size.",
     )
     if call.evaluate:
         return
     count = math.ceil(settings.global_batch_size * group.local_size / group.size)
-    side = settings.train_size or settings.image_size
+    _, frame = train_frames(settings)
     require_memory(
-        count * (tensor_values or 3 * side * side) * value_bytes,
-        f"This host's {count:,} images of {side} pixels in each step",
+        count * (tensor_values or 3 * frame.height * frame.width) * value_bytes,
+        f"This host's {count:,} images of {frame} pixels in each step",
         "Lower --global-batch-size, which is loaded at once, or --image-size and --train-size.",
     )
