@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,7 +21,7 @@ _RUN_FILES = (
 _CHECKPOINT = re.compile(r".*\.pt(\.(damaged|other)(-\d+)?)?", re.IGNORECASE)
 # These names are ringdance's wherever they occur.
 _RUN_PARTS = re.compile(r"head-\d+-[0-9a-f]{8}-(model|state)|events\.out\.tfevents\..*\.ringdance")
-_DATA_SETTINGS = ("data", "train_dir", "val_dir", "val_labels")
+_DATA_SETTINGS = ("data", "train_dir", "val_dir", "val_labels", "test_dir", "labels")
 
 
 def refuse_own_files(file: Path) -> None:
@@ -36,9 +37,12 @@ def refuse_inputs(file: Path, inputs: Iterable[Path | str]) -> None:
     """Raise `UserError` if writing `file` would replace one of the `inputs`."""
     if not os.path.lexists(file):
         return
+    is_archive = file.suffix.lower() == ".zip" and file.is_file()
     for place in inputs:
         if is_same(file, Path(place)):
             _refuse(file, f"is the input {place} itself")
+        if is_archive and any(is_same(file, above) for above in Path(place).parents):
+            _refuse(file, f"is the archive that holds the input {place}")
 
 
 def refuse_among_pictures(file: Path, folders: Iterable[Path]) -> None:
@@ -62,17 +66,22 @@ def refuse_training_data(file: Path, settings: Mapping[str, Any]) -> None:
     """Raise `UserError` if a run with these `settings` reads `file`, or would once it exists."""
     from ringdance.data.files.listing import is_image_name
     from ringdance.data.readers.source import Source, find_files, reading
+    from ringdance.data.tables.options import TableOptions
 
     refuse_inputs(file, files_named_by(settings))
     if not is_image_name(file.name):
         return
     paths = {name: Path(settings[name]) for name in _DATA_SETTINGS if settings.get(name)}
+    columns = {f.name: settings[f.name] for f in fields(TableOptions) if settings.get(f.name)}
     source = Source(
         paths.get("data"),
         settings.get("dataset"),
         train_dir=paths.get("train_dir"),
         val_dir=paths.get("val_dir"),
         val_labels=paths.get("val_labels"),
+        test_dir=paths.get("test_dir"),
+        class_folders=settings.get("class_folders") or "top",
+        table=replace(TableOptions(**columns), labels=paths.get("labels")),
     )
     try:
         data = find_files(source)
@@ -83,6 +92,7 @@ def refuse_training_data(file: Path, settings: Mapping[str, Any]) -> None:
             # Images beside the training classes are left out. Those in a validation folder are not.
             _refuse_split(file, data.train, allow_beside_classes=True)
             _refuse_split(file, data.val, allow_beside_classes=False)
+            _refuse_split(file, data.test, allow_beside_classes=False)
 
 
 def _refuse_split(file: Path, files: "FileList", allow_beside_classes: bool) -> None:

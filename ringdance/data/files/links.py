@@ -9,7 +9,7 @@ from ringdance.data.files.listing import is_hidden
 
 
 def is_in_folders(files: FileList) -> bool:
-    """Whether each image is a file of its own, rather than a part of a tar or parquet file."""
+    """Whether each image is a file of its own, rather than a part of an archive or parquet file."""
     return files.extents is None and bool(files.containers)
 
 

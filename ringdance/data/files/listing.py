@@ -154,7 +154,7 @@ def _scan(root: str, version: int, folder: _Folder) -> _Content:
         elif _is_special(entry):
             continue  # A pipe or a device. A dangling link stays, to be named as broken.
         elif name.lower().endswith(extensions) or (
-            "." not in name and looks_like_image(entry.path)
+            "." not in name and looks_like_image(entry.path, version)
         ):
             images.append(name)
         else:

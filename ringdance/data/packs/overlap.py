@@ -27,7 +27,10 @@ def refuse_inputs(target: Path, inputs: Iterable[Path]) -> None:
 
 
 def refuse_listed_inputs(target: Path, files: FileList) -> None:
-    """Do as `refuse_inputs` for a split's tar files or folders, and for the links in those."""
+    """Do as `refuse_inputs` for a split's archives or folders, and for the links in those."""
+    if files.archive:
+        refuse_inputs(target, [Path(files.archive)])
+        return
     if not is_in_folders(files):
         refuse_inputs(target, [Path(files.root, name) for name in files.containers])
         return
