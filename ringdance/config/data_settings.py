@@ -148,7 +148,7 @@ class DataSettings(SettingsGroup):
 
 
 class TableSettings(SettingsGroup):
-    """These settings read labels from a table. Name a column by its header or its number."""
+    """These settings read labels from a table. Name a column by its header or number, from 1."""
 
     heading = "Tables of labels"
 
@@ -170,7 +170,9 @@ class TableSettings(SettingsGroup):
         fixed=True,
     )
     split_column: Text | None = setting(
-        None, "The column that says whether an image is for training, validation or the test."
+        None,
+        "The column that says whether an image is for training, validation or the test. none "
+        "ignores an obvious one.",
     )
     ignore_labels: tuple[Text, ...] = setting(
         (),
@@ -187,7 +189,8 @@ class TableSettings(SettingsGroup):
     )
     label_separator: Text | None = setting(
         None,
-        "The character between the names in one cell under --multi-label, if that is not obvious.",
+        "The character between the names in one cell under --multi-label, if that is not obvious. "
+        "It may also be space or none.",
         metavar="CHARACTER",
     )
 

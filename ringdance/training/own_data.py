@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from ringdance.config.data_settings import TableSettings
 from ringdance.config.frames import frame_of
 from ringdance.config.settings import Invocation, Overrides, Settings, flag
 from ringdance.data.own.dataset_data import DatasetData
@@ -40,6 +41,12 @@ def check_dataset_settings(settings: Settings, call: Invocation) -> None:
             raise UserError(
                 f"{flag(name)} goes with image folders, and the data set {settings.dataset} is "
                 "your own.\nLeave it out, and give a pair of Datasets (train, val)."
+            )
+    for name in ("test_dir", "class_folders", *TableSettings.model_fields):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            raise UserError(
+                f"{flag(name)} goes with image files, and the data set {settings.dataset} is your "
+                "own.\nLeave it out, or name a folder or a table of the files in its place."
             )
     if call.loader == "dali":
         raise UserError(
@@ -160,7 +167,8 @@ def share_datasets(
     """
     with fail_together(group):
         if data is None:
-            own = survey_datasets(source)
+            decoding = outline.surveys.present[0].reader.decoding or source.decoding
+            own = survey_datasets(replace(source, decoding=decoding))
             _compare(own, outline.surveys, group.rank)
             data = outline.with_datasets_of(own)
     return data

@@ -12,6 +12,8 @@ from PIL import Image, ImageOps
 
 from ringdance.data.order import Draw, hashes_at
 from ringdance.data.pixels.conversion import ACCEPTED_IMAGES, as_pixels, describe_value
+from ringdance.data.pixels.decoding import Decoding
+from ringdance.data.pixels.value_range import PixelRange, measure, range_of_data_set
 from ringdance.data.seeding import keeping_random_state, seed_generators
 from ringdance.registry import plugins
 from ringdance.utils import UserError, say
@@ -36,7 +38,8 @@ class Item(NamedTuple):
 class ItemReader:
     """Gives the checked items of `dataset`. `title` names it in errors.
 
-    `class_count` and `known_labels` are filled in as they become known.
+    `class_count`, `known_labels` and `has_deep_images` are filled in as they become known.
+    `decoding` has the range for PIL images of more than 8 bits.
     """
 
     dataset: Any
@@ -46,6 +49,8 @@ class ItemReader:
     exif_rotation: bool = True
     class_count: int | None = None
     known_labels: NDArray[np.int64] | None = None
+    decoding: Decoding | None = None
+    has_deep_images: bool = False
 
     def fixed_keys(self, indices: NDArray[np.int64], variant: int = 0) -> list[int]:
         """The keys of items outside training, which are the same in every epoch."""
@@ -60,6 +65,18 @@ class ItemReader:
         """Load some items as validation would, and leave the global generators as they were."""
         with keeping_random_state():
             return list(map(self.read, indices.tolist(), self.fixed_keys(indices, variant)))
+
+    def measure_range(self, indices: NDArray[np.int64]) -> PixelRange | None:
+        """Choose one range of values for those of these items that have more than 8 bits."""
+        extents = []
+        with keeping_random_state():
+            for index, key in zip(indices.tolist(), self.fixed_keys(indices), strict=True):
+                image, _ = self._pair(index, key)
+                self._checked_image(index, image)  # It names the item if its file is damaged.
+                extent = measure(np.atleast_3d(np.asarray(image))) if _is_deep(image) else None
+                if extent:
+                    extents.append(extent)
+        return range_of_data_set(extents) if extents else None
 
     def labels(self) -> NDArray[np.int64]:
         """All labels. If the `Dataset` does not list them, each item is loaded once."""
@@ -130,10 +147,11 @@ class ItemReader:
             return self._checked_floats(index, image.numpy(force=True))
         if isinstance(image, np.ndarray) and image.dtype.kind == "f":
             return self._checked_floats(index, image)
+        self.has_deep_images |= _is_deep(image)
         try:  # Pillow reads a file only now.
             if self.exif_rotation and isinstance(image, Image.Image) and "exif" in image.info:
                 image = ImageOps.exif_transpose(image)
-            pixels = as_pixels(image)
+            pixels = as_pixels(image, self.decoding)
         except Exception as error:
             raise self._failure(index, error) from error
         if pixels is None:
@@ -153,6 +171,10 @@ class ItemReader:
                 "unsqueeze(0) gives a grey image its one channel."
             )
         return values
+
+
+def _is_deep(image: object) -> bool:
+    return isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
 
 
 def check_kind(item: Item, tensor_shape: tuple[int, ...] | None, index: int, title: str) -> None:

@@ -1,7 +1,7 @@
 """A first look at a user's `Dataset`s, which loads a few items of each."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from ringdance.data.own.attributes import (
 )
 from ringdance.data.own.finding import find_datasets
 from ringdance.data.own.items import Item, ItemReader, check_kind
+from ringdance.data.pixels.value_range import PixelRange
 from ringdance.data.readers.source import Source
 from ringdance.registry import plugins
 from ringdance.utils import UserError
 
 _PROBES = 16
+_RANGE_PROBES = 256
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ class Surveys:
         """The shape of all items, if they are float tensors."""
         return self.present[0].tensor_shape
 
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """The values that become black and white in PIL images of more than 8 bits."""
+        decoding = self.present[0].reader.decoding
+        return decoding.pixel_range if decoding else None
+
 
 def survey_datasets(source: Source) -> Surveys:
     """Find the user's `Dataset`s, and check that their items can be trained on."""
@@ -74,7 +82,9 @@ def survey_datasets(source: Source) -> Surveys:
         title = f"the {role} Dataset ({type(dataset).__name__})"
         length = _length(dataset, title)
         reader = ItemReader(dataset, title, length, source.seed, source.decoding.exif_rotation)
-        surveys.append(_survey(reader, surveys[0] if surveys else None))
+        earlier = surveys[0] if surveys else None
+        reader.decoding = earlier.reader.decoding if earlier else source.decoding
+        surveys.append(_survey(reader, earlier))
     return Surveys(source.dataset, *surveys)
 
 
@@ -92,15 +102,17 @@ def _survey(reader: ItemReader, earlier: Survey | None) -> Survey:
     digest = hashlib.sha256(str(reader.length).encode())
     for chosen in chosen_indices(reader.dataset):
         digest.update(chosen.tobytes())
-    indices = np.linspace(0, reader.length - 1, min(_PROBES, reader.length)).astype(np.int64)
+    indices = _spread(reader, _PROBES)
     items = reader.read_fixed(indices)
+    notes = [] if earlier else _give_pixel_range(reader)
+    if notes:
+        items = reader.read_fixed(indices)
     tensor_shape = earlier.tensor_shape if earlier else items[0].tensor_shape
     for index, item in zip(indices, items, strict=True):
         check_kind(item, tensor_shape, index, reader.title)
     is_repeatable = _are_equal(items, reader.read_fixed(indices))
     is_random = not _are_equal(items, reader.read_fixed(indices, variant=1))
 
-    notes = []
     classes, listed = class_names(reader.dataset), listed_labels(reader.dataset)
     labels = np.array([item.label for item in items])
     if listed is not None and np.array_equal(listed[indices], labels):
@@ -126,6 +138,26 @@ def _survey(reader: ItemReader, earlier: Survey | None) -> Survey:
         brightness=float(np.mean([np.abs(item.image, dtype=np.float64).mean() for item in items])),
         notes=tuple(notes),
     )
+
+
+def _spread(reader: ItemReader, count: int) -> NDArray[np.int64]:
+    return np.linspace(0, reader.length - 1, min(count, reader.length)).astype(np.int64)
+
+
+def _give_pixel_range(reader: ItemReader) -> list[str]:
+    """Measure a range if the images need one, as for files. Returns a note if it has done so."""
+    decoding = reader.decoding
+    if not (reader.has_deep_images and decoding) or decoding.pixel_range or decoding.version < 2:
+        return []
+    pixel_range = reader.measure_range(_spread(reader, _RANGE_PROBES))
+    if pixel_range is None:
+        return []
+    reader.decoding = replace(decoding, pixel_range=pixel_range)
+    low, high = pixel_range
+    return [
+        f"{reader.title} has images of more than 8 bits: the range from {low:.12g} to {high:.12g} "
+        "becomes black to white (--pixel-range LOW,HIGH sets another)"
+    ]
 
 
 def _are_equal(first: list[Item], second: list[Item]) -> bool:

@@ -85,6 +85,11 @@ def _check_input_settings(settings: Settings, call: Invocation) -> None:
         raise UserError(
             f"--val-fraction and {other} each give validation images.\nKeep one of the two."
         )
+    if settings.test_fraction and settings.dataset == "synthetic":
+        raise UserError(
+            "--dataset synthetic is noise, from which --test-fraction can hold out no test.\n"
+            "Leave it out, or try it on --dataset demo."
+        )
     if call.preload and not source_of(settings, call).pack:
         raise UserError(
             "--preload copies a pack, and the data is none.\n"
