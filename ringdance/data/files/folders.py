@@ -115,8 +115,9 @@ class _Reader:
     ) -> tuple[FolderSplit, Place | None]:
         """Return the split, and the file that labels it if there is one."""
         split = self._with_images(place, classes)
-        if self.places.train is None and place in self.places.searched:
+        if self.places.train is None and self.class_folders == "top":
             self._refuse_splits_as_classes(place, split)
+            split = split.noting(*remarks.nesting_notes(place, split.image_folders))
         is_optional, is_flat = self.places.val_is_test, _is_flat(split, classes)
         unsorted = np.ones(len(split.files), bool) if is_flat else split.loose
         may_be_imagenet = is_flat or are_wnids(split.classes)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringdance.data.files.listing import (
-    files_in,
     has_images,
     holds_images,
     readable_subfolders,
     subfolders,
+    zips_in,
 )
 from ringdance.data.files.named_splits import Splits, recognise_splits, splits_among_classes
 from ringdance.data.files.split_names import is_images_name, is_mask_name
@@ -114,24 +114,24 @@ def _places(splits: Splits, version: int) -> Places:
 
 def _wrapped(path: Place, folders: list[Place], version: int) -> Place | None:
     """Return the one folder or zip archive in `path` that holds the whole data set, if any."""
-    if version > 1 and len(folders) > 1:
-        folders = _candidates(folders)
-    if len(folders) == 1:
-        if holds_images(folders[0], version):
-            return None
-        if version == 1 or has_images(folders[0], _DEEP_SEARCH):
-            return folders[0]
-    if version == 1 or len(folders) > 1 or isinstance(path, ZipPath) or holds_images(path):
+    if version == 1:
+        return folders[0] if len(folders) == 1 and not holds_images(folders[0], version) else None
+    unmasked = list(itertools.islice((f for f in folders if not is_mask_name(f.name)), 2))
+    if len(unmasked) == 1 and is_images_name(unmasked[0].name):
+        folders = unmasked  # As images/<class> beside segmentations/<class>.
+    candidates = _two_with_images(folders)
+    if len(candidates) == 1:
+        (only,) = candidates
+        # A folder of images is a class, unless they are strays beside the data's own folders.
+        is_class = holds_images(only) and len(_two_with_images(readable_subfolders(only))) < 2
+        return None if is_class else only
+    if candidates or holds_images(path):
         return None
-    archives = [file for file in files_in(path) if file.suffix.lower() == ".zip"]
+    archives = zips_in(path)
     return as_place(archives[0]) if len(archives) == 1 else None
 
 
-def _candidates(folders: list[Place]) -> list[Place]:
-    """Return up to two of the folders that may hold the data set or a class."""
-    others = [folder for folder in folders if not is_mask_name(folder.name)]
-    if len(others) == 1 and is_images_name(others[0].name):
-        return others  # As images/<class> beside segmentations/<class>.
+def _two_with_images(folders: list[Place]) -> list[Place]:
     with_images = (folder for folder in folders if has_images(folder, _DEEP_SEARCH))
     return list(itertools.islice(with_images, 2))
 

@@ -53,6 +53,15 @@ def files_in(folder: AnyPlace) -> list[AnyPlace]:
     return _entries(folder, list(file_names_in(folder)))
 
 
+def zips_in(folder: Place) -> list[Path]:
+    """List the zip archives in `folder` that can be read in place. Those in another cannot."""
+    if isinstance(folder, ZipPath):
+        return []
+    return _entries(
+        folder, [name for name in file_names_in(folder) if name.lower().endswith(".zip")]
+    )
+
+
 def file_names_in(folder: Place) -> Iterator[str]:
     """Yield the names of the entries that are no folders, hidden ones too, in any order."""
     if isinstance(folder, ZipPath):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ringdance.data.files.file_names import composed
 from ringdance.data.files.listing import (
     class_folder_names,
-    files_in,
     has_images,
     holds_images,
     subfolders,
+    zips_in,
 )
 from ringdance.data.files.split_names import (
     Role,
@@ -22,7 +22,7 @@ from ringdance.data.files.split_names import (
     plain_role,
     split_name,
 )
-from ringdance.data.files.zips import Place, ZipPath, as_place
+from ringdance.data.files.zips import Place, as_place
 from ringdance.utils import UserError, printable, some_of
 
 _SEARCH_DEPTH = 3
@@ -117,14 +117,14 @@ def _named_entries(
         if name and not is_masks and has_images(folder, _SEARCH_DEPTH):
             named[folder] = name
     # A folder that was unpacked, or has a usual name, comes before an archive.
-    if named or usual or isinstance(path, ZipPath):
+    if named or usual:
         return named
-    for file in files_in(path):
-        name = split_name(file.name) if file.suffix.lower() == ".zip" else None
-        if name and not any(has_images(folder, _SEARCH_DEPTH) for folder in folders):
-            archive = as_place(file)
-            if has_images(archive, _SEARCH_DEPTH):
-                named[archive] = name
+    archives = {file: split_name(file.name) for file in zips_in(path)}
+    if not any(archives.values()) or any(has_images(folder, _SEARCH_DEPTH) for folder in folders):
+        return named
+    for file, name in archives.items():
+        if name and has_images(as_place(file), _SEARCH_DEPTH):
+            named[as_place(file)] = name
     return named
 
 

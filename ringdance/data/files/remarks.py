@@ -1,16 +1,14 @@
 """Signs that a tree's folders are not the classes that the user has in mind."""
 
-import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping
 
 from ringdance.data.files.file_list import FileList
 from ringdance.data.files.named_splits import are_alike, which_are_splits
 from ringdance.data.files.split_names import (
     Role,
+    is_images_name,
     is_mask_name,
     is_part_name,
     plain_role,
@@ -104,7 +102,7 @@ def nesting_notes(place: Place, folders: ImageFolders) -> list[str]:
     if all(plain_role(name) for inner in inside.values() for name in inner):
         return [note + "They are merged. To keep them as splits, give a table with --split-column"]
     note += "--class-folders leaf makes each of them a class"
-    if _are_parallel(inside, folders):
+    if len(inside) <= _MOST_SPLITS and _are_parallel(inside, folders):
         note += f". If {some_of(list(inside))} are splits, name them with --train-dir and --val-dir"
     return [note]
 
@@ -138,7 +136,13 @@ def mask_notes(place: Place, folders: ImageFolders, files: FileList) -> list[str
 
 
 def _mask_folders(folders: ImageFolders) -> list[tuple[str, ...]]:
-    """Return those with a mask's name below their class, if that class has other images too."""
+    """Return those with a mask's name below their class, if that class has other images too.
+
+    A class itself may be named "mask", unless the only other one is named "images".
+    """
+    tops = {path[0] for path in folders if path}
+    if len(tops) == 2 and any(map(is_images_name, tops)) and any(map(is_mask_name, tops)):
+        return [path for path in folders if path and is_mask_name(path[0])]
     names = set(filter(is_mask_name, {name for path in folders for name in path[1:]}))
     with_others = {path[:1] for path in folders if names.isdisjoint(path[1:])}
     return [path for path in folders if not names.isdisjoint(path[1:]) and path[:1] in with_others]
@@ -149,13 +153,19 @@ def _mask_files(files: FileList) -> list[int]:
     everything = files.names.tobytes().lower()
     if not any(word.encode() in everything for word in _MASK_WORDS.split("|")):
         return []
-    stems = [os.path.splitext(name)[0] for name in files.all_names()]
-    matches = {sample: _MASK_STEM.fullmatch(stem) for sample, stem in enumerate(stems)}
-    wanted = {sample: match[1] or match[2] for sample, match in matches.items() if match}
-    # Only the folders with such a name matter, which are few in most data.
-    samples = np.flatnonzero(np.isin(files.container, files.container[list(wanted)])).tolist()
-    present = {(files.container[sample], stems[sample]) for sample in samples}
-    return [sample for sample, stem in wanted.items() if (files.container[sample], stem) in present]
+    originals = {}
+    for sample, (folder, stem) in enumerate(_stems(files)):
+        match = _MASK_STEM.fullmatch(stem)
+        if match:
+            originals[sample] = folder, match[1] or match[2]
+    present = set(originals.values()).intersection(_stems(files)) if originals else set()
+    return [sample for sample, original in originals.items() if original in present]
+
+
+def _stems(files: FileList) -> Iterator[tuple[int, str]]:
+    """Yield each file's container, and its name without the extension."""
+    stems = (name.rpartition(".")[0] for name in files.all_names())
+    return zip(files.container.tolist(), stems, strict=True)
 
 
 def plain_spelling(name: str) -> str:
