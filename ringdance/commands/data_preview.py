@@ -2,11 +2,15 @@
 
 import argparse
 import itertools
+from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import at_least
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.protected import refuse_inputs, refuse_training_data
 from ringdance.utils import UserError, printable, say
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TAKES_TRAINER_FLAGS = True
 EXAMPLES = """\
@@ -53,10 +57,16 @@ def run(options: argparse.Namespace) -> int:
             pictures, captions = [], []
             for image, label in itertools.islice(samples, options.count):
                 pictures.append(to_picture(image, trainer.plan.preprocessing))
-                captions.append(printable(trainer.batches.data.classes[int(label)]))
+                captions.append(_caption(label, trainer.batches.data.classes))
     except AgreedFailure as failure:
         raise failure.error from None
     with writing(options.out, options.overwrite) as file:
         contact_sheet(pictures, captions).save(file, _KINDS[options.out.suffix.lower()])
     say(printable(f"Wrote {len(pictures)} images to {options.out}."))
     return 0
+
+
+def _caption(label: "Tensor", classes: list[str]) -> str:
+    """Name an image's class, or in multi-label data each of its classes on a line of its own."""
+    numbers = label.nonzero().flatten().tolist() if label.ndim else [int(label)]
+    return "\n".join(printable(classes[number]) for number in numbers) or "(no label)"

@@ -64,4 +64,6 @@ def run(options: argparse.Namespace) -> int:
         printable(f"Wrote {names} from {trained.origin}.")
         + f" Its logits are within {exported.difference:.1e} of the checkpoint's."
     )
+    if exported.metadata["multi_label"]:
+        say("It is multi-label: compare each logit's sigmoid with the metadata's thresholds.")
     return 0

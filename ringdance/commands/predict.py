@@ -14,15 +14,18 @@ from ringdance.commands.outputs import add_output_arguments, check_output, writi
 from ringdance.commands.places import check_reachable
 from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
 from ringdance.commands.streams import is_stream
+from ringdance.inference.multi_label_tables import multi_label_lines
 from ringdance.inference.tables import FORMATS, lines
 from ringdance.utils import UserError, printable, say, warn, write_line
 
 if TYPE_CHECKING:
     from ringdance.inference.predicting import Prediction
+    from ringdance.inference.trained import Trained
 
 EXAMPLES = """\
   ringdance predict checkpoints/folder-resnet18 cat.jpg --top-k 3
-  ringdance predict checkpoints/folder-resnet18/last.pt new-photos -o labels.csv"""
+  ringdance predict checkpoints/folder-resnet18/last.pt new-photos -o labels.csv
+  ringdance predict checkpoints/multi-label-run new-photos.zip --threshold 0.8"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=path,
         metavar="PICTURE",
-        help="Label these image files, and all images in and below these folders.",
+        help="Label these image files, and all images in and below these folders and zips.",
     )
     add_output_arguments(
         parser, f"Write a file that ends in {', '.join(FORMATS)}, in place of printing a table."
@@ -51,9 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top-k",
         type=at_least(1),
-        default=1,
         metavar="K",
-        help="Give the K likeliest classes of each picture. The default is 1.",
+        help="Give the K likeliest classes of each picture. The default is 1. A multi-label model "
+        "gives all classes that reach their thresholds, and with this flag at most K of them.",
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="P",
+        help="Let a multi-label model give each class whose probability is at least P. By default "
+        "each class has its own threshold, which was chosen on the validation images.",
     )
     parser.add_argument(
         "--device", default="auto", help="Compute on auto (the default), cpu, cuda or cuda:N."
@@ -80,37 +90,37 @@ def run(options: argparse.Namespace) -> int:
     out = options.out
     if out:
         _check_out(out, options)
-    from ringdance.inference.pictures import Pictures
+    from ringdance.inference.listed import Pictures
     from ringdance.inference.predicting import find_device, label
-    from ringdance.inference.trained import checkpoint_of, load_trained, with_normalisation
+    from ringdance.inference.trained import checkpoint_of
     from ringdance.runtime.cpu import keep_freed_memory
     from ringdance.runtime.precision import has_fast_bf16
 
-    pictures, device = Pictures(options.pictures), find_device(options.device)
-    if not len(pictures):
-        first = printable(str(options.pictures[0]))
-        raise UserError(f"{first} holds no images.\nName image files or folders.")
+    device = find_device(options.device)
     if out:
         refuse_inputs(out, [checkpoint_of(options.run)])
-        refuse_inputs(out, pictures)
-    trained = load_trained(options.run, options.arch, options.plugin)
-    trained = with_normalisation(trained, options.mean, options.std)
-    say(f"{printable(trained.origin)}: {len(trained.classes):,} classes", sys.stderr)
-    if options.fp32:
-        settings = trained.settings.model_copy(update={"precision": "fp32"})
-        trained = replace(trained, model=trained.model.float(), settings=settings)
-    elif device.type == "cpu" and "16" in trained.settings.precision and not has_fast_bf16(device):
+    trained = _load(options)
+    pictures = Pictures(options.pictures, trained.preprocessing.reading_version)
+    pictures.require_some()
+    if out:
+        refuse_inputs(out, (location.path for _, location in pictures.located()))
+    say(_model_line(trained), sys.stderr)
+    if device.type == "cpu" and "16" in trained.settings.precision and not has_fast_bf16(device):
         warn(f"this CPU is slow in the run's {trained.settings.precision}. --fp32 is faster.")
     keep_freed_memory()
-    top_k = min(options.top_k, len(trained.classes))
     ending = out.suffix.lower() if out else ""
     form = options.format or FORMATS.get(ending, "table")
+    top_k = options.top_k
     predictions = label(trained, pictures, top_k, device, options.batch_size, options.workers)
     # Rows on a terminal are their own progress, and a bar would cut through them.
     shows_rows = not out and sys.stdout and sys.stdout.isatty()
     silent = contextlib.nullcontext(lambda count: None)
     with silent if shows_rows else progress("labelled", len(pictures), sys.stderr) as advance:
-        texts = lines(_readable(predictions, advance), form, top_k, trained.classes)
+        rows = _readable(predictions, advance)
+        if trained.thresholds is None:
+            texts = lines(rows, form, min(top_k or 1, len(trained.classes)), trained.classes)
+        else:
+            texts = multi_label_lines(rows, form, trained.classes)
         if out:
             _write(texts, out, options.overwrite)
         else:
@@ -118,6 +128,28 @@ def run(options: argparse.Namespace) -> int:
     if out:
         say(printable(f"Wrote {out}."), sys.stderr)
     return 0
+
+
+def _load(options: argparse.Namespace) -> "Trained":
+    from ringdance.inference.trained import load_trained, with_normalisation, with_threshold
+
+    trained = load_trained(options.run, options.arch, options.plugin)
+    trained = with_normalisation(trained, options.mean, options.std)
+    trained = with_threshold(trained, options.threshold)
+    if not options.fp32:
+        return trained
+    settings = trained.settings.model_copy(update={"precision": "fp32"})
+    return replace(trained, model=trained.model.float(), settings=settings)
+
+
+def _model_line(trained: "Trained") -> str:
+    line = f"{printable(trained.origin)}: {len(trained.classes):,} classes"
+    if trained.thresholds is None:
+        return line
+    low, high = min(trained.thresholds), max(trained.thresholds)
+    if low == high:
+        return f"{line}, multi-label, with the threshold {low:.3g}"
+    return f"{line}, multi-label, with thresholds from {low:.3g} to {high:.3g}"
 
 
 def _check_out(out: Path, options: argparse.Namespace) -> None:

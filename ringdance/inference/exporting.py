@@ -18,8 +18,11 @@ from ringdance.runs.checkpoint_file import portable
 from ringdance.utils import RunError, UserError, first_line, require
 
 FORMAT_VERSION = 1
+NEWER_FORMAT_VERSION = 2
+"""Of the models that a program for format 1 would use wrongly, without noticing."""
 METADATA_NAME = "ringdance.json"
 _TOLERANCE = 1e-3  # Of the largest logit.
+_PROBABILITY_TOLERANCE = 0.01
 _LARGEST_ONNX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the graph.
 
 Metadata = dict[str, Any]
@@ -36,14 +39,7 @@ class Exported(NamedTuple):
 
 def export(trained: Trained, suffix: str) -> Exported:
     """Convert the model to the format of files that end in `suffix`, and check the result."""
-    model, settings = trained.model.float(), trained.settings
-    metadata = {
-        "format_version": FORMAT_VERSION,
-        "arch": settings.arch,
-        "stem": settings.stem,
-        "classes": trained.classes,
-        "preprocessing": trained.preprocessing.describe(),
-    }
+    model, metadata = trained.model.float(), _metadata(trained)
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(3, *trained.preprocessing.input_shape, generator=generator)
     content, reloaded = _WRITERS[suffix](model, metadata, images[:2])
@@ -53,11 +49,37 @@ def export(trained: Trained, suffix: str) -> Exported:
         found = torch.cat([reloaded(batch) for batch in (images[:1], images)])
     difference = (found - expected).abs().max().item()
     if not difference <= _TOLERANCE * max(1.0, expected.abs().max().item()):
-        raise RunError(
-            f"The exported model's logits differ from the checkpoint's by {difference:.3g}, so it "
-            "is not written.\nExport to .safetensors, which holds the weights as they are."
-        )
+        raise _differs("logits", difference)
+    if trained.thresholds is not None:
+        # Each class is decided alone, so another class's large logit must not excuse its error.
+        shift = (found.sigmoid() - expected.sigmoid()).abs().max().item()
+        if shift > _PROBABILITY_TOLERANCE:
+            raise _differs("probabilities", shift)
     return Exported(content, metadata, difference)
+
+
+def _metadata(trained: Trained) -> Metadata:
+    steps, is_multi_label = trained.preprocessing, trained.thresholds is not None
+    is_centre_square = steps.resize_mode == "crop" and steps.frame.is_square
+    fits_format_1 = is_centre_square and steps.pixel_range is None and not is_multi_label
+    return {
+        "format_version": FORMAT_VERSION if fits_format_1 else NEWER_FORMAT_VERSION,
+        "arch": trained.settings.arch,
+        "stem": trained.settings.stem,
+        "classes": trained.classes,
+        "preprocessing": steps.describe(),
+        "input_shape": list(steps.input_shape),
+        "multi_label": is_multi_label,
+        "activation": "sigmoid" if is_multi_label else "softmax",
+        "thresholds": list(trained.thresholds or ()) or None,
+    }
+
+
+def _differs(outputs: str, difference: float) -> RunError:
+    return RunError(
+        f"The exported model's {outputs} differ from the checkpoint's by {difference:.3g}, so it "
+        "is not written.\nExport to .safetensors, which holds the weights as they are."
+    )
 
 
 def _as_texts(metadata: Metadata) -> dict[str, str]:

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ringdance import models
 from ringdance.config.settings import Invocation
-from ringdance.inference.pictures import Pictures, input_batches
-from ringdance.inference.trained import Trained, load_trained, with_normalisation
+from ringdance.inference.answers import Prediction, above_thresholds, best_classes, likeliest
+from ringdance.inference.listed import Pictures
+from ringdance.inference.pictures import input_batches
+from ringdance.inference.trained import Trained, load_trained, with_normalisation, with_threshold
 from ringdance.kernels.layers import use_kernels
 from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
@@ -19,57 +21,50 @@ from ringdance.training.converting.conversions import kernel_difference, warn_of
 from ringdance.training.input import default_workers
 from ringdance.utils import UserError
 
+__all__ = ["Prediction", "best_classes", "find_device", "label", "predict"]
+
 PathLike = str | os.PathLike[str]
 _MOST_LOGITS = 2**25
-
-
-class Prediction(NamedTuple):
-    """The best classes with their probabilities. An unreadable file has none, but a `problem`."""
-
-    path: str
-    labels: tuple[str, ...]
-    confidences: tuple[float, ...]
-    problem: str | None = None
-
-    @property
-    def label(self) -> str | None:
-        return self.labels[0] if self.labels else None
-
-    @property
-    def confidence(self) -> float | None:
-        return self.confidences[0] if self.confidences else None
 
 
 def predict(
     run: PathLike,
     pictures: PathLike | Iterable[PathLike],
-    top_k: int = 1,
+    top_k: int | None = None,
     device: str = "auto",
     *,
     model: Any = None,
     plugin: str | Iterable[str] = (),
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    threshold: float | None = None,
 ) -> Iterator[Prediction]:
-    """Label files, or all images in folders, with a run's best model or with a checkpoint.
+    """Label files, or all images in folders and zips, with a run's best model or a checkpoint.
+
+    A multi-label model gives every class that reaches its threshold, which may be none. The files
+    in the folders that are not read as images are counted in a warning.
 
     Args:
         run: A run's folder, or a checkpoint.
-        pictures: Files and folders.
-        top_k: How many classes each prediction has.
+        pictures: Files, folders and zips.
+        top_k: How many classes each prediction has, by default one. For a multi-label model, the
+            most that it may have.
         device: auto, cpu, cuda or cuda:N.
         model: The run's network, if it is your own: a module, a factory or `"module:factory"`.
             The module itself stays as it is.
         plugin: Modules to import, which have or register the run's network.
         mean: With `std`, how your own transform normalised, if the run trained on float tensors.
         std: See `mean`.
+        threshold: One probability for all classes of a multi-label model, in place of their own.
 
     Raises:
         UserError: At once, for a mistake in the arguments.
     """
-    listed = Pictures(_paths(pictures))
+    paths = list(_paths(pictures))
     trained = load_trained(Path(run), model, [plugin] if isinstance(plugin, str) else plugin)
-    return label(with_normalisation(trained, mean, std), listed, top_k, find_device(device))
+    trained = with_threshold(with_normalisation(trained, mean, std), threshold)
+    listed = Pictures(paths, trained.preprocessing.reading_version)
+    return label(trained, listed, top_k, find_device(device))
 
 
 def _paths(pictures: Any) -> Iterator[PathLike]:
@@ -94,36 +89,35 @@ def find_device(wanted: str) -> torch.device:
 def label(
     trained: Trained,
     pictures: Pictures,
-    top_k: int,
+    top_k: int | None,
     device: torch.device,
     batch_size: int | None = None,
     workers: int | None = None,
 ) -> Iterator[Prediction]:
     """Label `pictures`. By default in the run's validation batch, so that it rounds as that did."""
-    if top_k < 1:
+    if top_k is not None and top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
     trained.preprocessing.require_for_images()
     models.use_channels_last(trained.model.to(device))
     fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
     batch_size = batch_size or fitting
     if wants_kernels(trained.settings.model_copy(update={"compile": False}), Invocation(), device):
-        size, images = trained.preprocessing.image_size, min(batch_size, len(pictures))
-        difference = kernel_difference(trained.model, size, images, training=False)
+        shape, images = trained.preprocessing.input_shape, min(batch_size, len(pictures))
+        difference = kernel_difference(trained.model, shape, images, training=False)
         if difference:
             warn_of_plain_layers(trained.settings.arch, difference)
         else:
             use_kernels(trained.model)
     if workers is None:
         workers = min(default_workers(cpu.usable_cpus(), device), len(pictures) // batch_size)
-    return _labelled(
-        trained, pictures, min(top_k, len(trained.classes)), device, batch_size, workers
-    )
+    pictures.warn_of_misfits(trained.preprocessing.decoding(trained.settings.max_pixels))
+    return _labelled(trained, pictures, top_k, device, batch_size, workers)
 
 
 def _labelled(
     trained: Trained,
     pictures: Pictures,
-    top_k: int,
+    top_k: int | None,
     device: torch.device,
     batch_size: int,
     workers: int,
@@ -131,17 +125,12 @@ def _labelled(
     for paths, inputs, failures in input_batches(trained, pictures, batch_size, workers, device):
         with torch.no_grad(), autocast(trained.settings.precision, device):
             logits = at_least_float32(trained.model(inputs))
-        best = best_classes(logits, top_k)
-        rows = zip(paths, best.tolist(), logits.softmax(1).gather(1, best).tolist(), strict=True)
-        for row, (path, indices, confidences) in enumerate(rows):
+        if trained.thresholds is None:
+            found = likeliest(paths, logits, trained.classes, top_k or 1)
+        else:
+            found = above_thresholds(paths, logits, trained.classes, trained.thresholds, top_k)
+        for row, prediction in enumerate(found):
             if row in failures:
-                yield Prediction(path, (), (), failures[row])
+                yield Prediction(prediction.path, (), (), failures[row])
             else:
-                yield Prediction(path, tuple(trained.classes[i] for i in indices), (*confidences,))
-
-
-def best_classes(logits: torch.Tensor, count: int) -> torch.Tensor:
-    """Return each row's best classes. A tie for the first goes to the lowest, as in validation."""
-    first = logits.argmax(1, keepdim=True)
-    others = logits.scatter(1, first, -torch.inf).topk(count - 1).indices
-    return torch.cat([first, others], dim=1)
+                yield prediction

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "table"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_WIDEST_LABEL = 40
+WIDEST_LABEL = 40
 
 
 def columns(top_k: int) -> list[str]:
@@ -28,9 +28,9 @@ def lines(
     predictions: Iterable["Prediction"], form: str, top_k: int, classes: list[str]
 ) -> Iterator[str]:
     """Write the predictions in the format `form`, as lines without their ends."""
-    names, width = columns(top_k), min(_WIDEST_LABEL, max(map(len, ["label", *classes])))
+    names, width = columns(top_k), min(WIDEST_LABEL, max(map(len, ["label", *classes])))
     if form == "csv":
-        yield _csv(names)
+        yield csv_line(names)
     if form == "table":
         yield "".join(f"{'label':<{width}}  confidence  " for _ in range(top_k)) + "path"
     for path, labels, confidences, _ in predictions:
@@ -40,7 +40,7 @@ def lines(
             yield json.dumps(dict(zip(names, cells, strict=True)))
         elif form == "csv":
             texts = (cell for label, share in pairs for cell in (as_text(label), f"{share:.6f}"))
-            yield _csv([f"./{path}" if _FORMULA.match(path) else path, *texts])
+            yield csv_line([as_path(path), *texts])
         else:
             shown = (f"{printable(label):<{width}}  {share:>10.1%}  " for label, share in pairs)
             yield "".join(shown) + printable(path)
@@ -51,7 +51,13 @@ def as_text(label: str) -> str:
     return f"'{label}" if _FORMULA.match(label) and not _NUMBER.fullmatch(label) else label
 
 
-def _csv(cells: list[str]) -> str:
+def as_path(path: str) -> str:
+    """As `as_text`, but the result still names the file."""
+    return f"./{path}" if _FORMULA.match(path) else path
+
+
+def csv_line(cells: Iterable[str]) -> str:
+    """Return one row of CSV, without its end."""
     line = io.StringIO()
     csv.writer(line).writerow(cells)
     return line.getvalue().removesuffix("\r\n")

@@ -1,6 +1,7 @@
 """A checkpoint as one plain network, with all that is needed to use it."""
 
 import contextlib
+import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.settings import Settings, pick
 from ringdance.data.transforms.augment import Preprocessing
+from ringdance.objectives.thresholds import DEFAULT_THRESHOLD
 from ringdance.registry import NETWORKS
 from ringdance.registry.plugins import allowing
 from ringdance.registry.table import object_name
@@ -35,6 +37,7 @@ class Trained:
     """A run's model, with its classes and its preprocessing.
 
     `decoded_size` is the side at which the run held small images, before it resized them.
+    A multi-label model has `thresholds`: for each class, the probability from which it is given.
     """
 
     model: nn.Module
@@ -43,6 +46,7 @@ class Trained:
     settings: Settings
     decoded_size: int | None
     origin: str
+    thresholds: tuple[float, ...] | None = None
 
 
 def checkpoint_of(source: Path) -> Path:
@@ -89,6 +93,22 @@ def with_normalisation(trained: Trained, mean: Any, std: Any) -> Trained:
     return replace(trained, preprocessing=steps)
 
 
+def with_threshold(trained: Trained, threshold: float | None) -> Trained:
+    """Put one `threshold`, if it is given, in place of those of a multi-label model's classes."""
+    if threshold is None:
+        return trained
+    if trained.thresholds is None:
+        raise UserError(
+            "A threshold is for multi-label runs, and this run gives each image one class.\n"
+            "Leave out --threshold (in Python, threshold=), and filter the rows by confidence."
+        )
+    if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+        raise UserError(
+            f"The threshold is {threshold!r}.\nGive a probability from 0 to 1, such as 0.5."
+        )
+    return replace(trained, thresholds=(float(threshold),) * len(trained.classes))
+
+
 @contextlib.contextmanager
 def _users_code(model: Any, plugins: Iterable[str]) -> Iterator[str | None]:
     """Make the user's networks known within this block. Gives the name of `model`, if any."""
@@ -115,7 +135,11 @@ def _trained(opened: OpenCheckpoint, arch: str | None) -> Trained:
     load_stored_weights(model, settings.arch, state, str(file))
     report_lost_activations(model, checkpoint, will_train=False)
     origin = f"{file} at step {checkpoint['progress']['step']}"
-    return Trained(model, classes, steps, settings, checkpoint.get("decoded_size"), origin)
+    thresholds = None
+    if settings.multi_label:  # The checkpoint has none before the first validation.
+        thresholds = tuple(checkpoint.get("thresholds") or [DEFAULT_THRESHOLD] * len(classes))
+    decoded_size = checkpoint.get("decoded_size")
+    return Trained(model, classes, steps, settings, decoded_size, origin, thresholds)
 
 
 def _with_users_network(settings: Settings, arch: str) -> Settings:
