@@ -17,7 +17,8 @@ from ringdance.utils import UserError, printable, say, write_line
 
 EXAMPLES = """\
   ringdance runs
-  ringdance runs checkpoints/sweep --sort best_top1
+  ringdance runs checkpoints/sweep --sort best
+  ringdance runs checkpoints/sweep --sort best_macro_f1
   ringdance runs checkpoints/sweep --sort lr --reverse -o sweep.csv"""
 
 _DEPTH = 3
@@ -36,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sort",
         default="changed",
         metavar="KEY",
-        help="Sort by a column, a score or a setting, such as best_top1, loss or lr. Scores put "
-        "the best run first, and all others the lowest value. The default is changed.",
+        help="Sort by a column, a score or a setting, such as best, test, best_auc, loss or lr. "
+        "Scores put the best run first, and all others the lowest value. The default is changed.",
     )
     parser.add_argument("--reverse", action="store_true", help="Reverse the order.")
     add_output_arguments(parser, "Write a .csv file, with all scores and all their digits.")

@@ -1,37 +1,39 @@
-"""The columns of `ringdance runs`: their values, their order, and their text as a table or CSV."""
+"""The list that `ringdance runs` gives: its order, and its text as a table or CSV."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
+from ringdance.commands.runs_columns import (
+    PREFIXES,
+    Column,
+    best_columns,
+    interval_columns,
+    score_columns,
+    speed_columns,
+    usual_columns,
+)
 from ringdance.inference.tables import as_text
+from ringdance.runs.best_scores import BestScores, asked_scores, best_metrics
 from ringdance.runs.comparison import (
     chosen_columns,
     differing_columns,
     setting_columns,
     short_texts,
 )
-from ringdance.runs.records import USUAL_SCORES, RunRecords, setting_text
-from ringdance.utils import UserError, did_you_mean, printable
+from ringdance.runs.records import RunRecords, setting_text
+from ringdance.utils import UserError, did_you_mean, printable, warn
 
 # In the table, "data" is the data set's name, and to --sort, "loss" is the validation loss.
 _TITLES_OF_SETTINGS = {"data": "data_path", "loss": "loss_function"}
 _SETTINGS_IN_EVERY_TABLE = ("epochs", "arch", "dataset")
-_OTHER_SORT_KEYS = {"best": "best_top1", "score": "best_top1", "name": "run", "time": "changed"}
-
-
-class Column(NamedTuple):
-    """One value for each run. CSV has the `name` and the `values`, and the table the other two."""
-
-    name: str
-    values: list[Any]
-    title: str
-    texts: list[str]
-    highest_first: bool = False
+_OTHER_SORT_KEYS = {"name": "run", "time": "changed"}
+# These sort each run by its own best metric, on the validation or the test images.
+_SPLIT_OF_SORT_KEY = {"best": "val", "score": "val", "test": "test"}
 
 
 class RunsTable:
@@ -40,8 +42,11 @@ class RunsTable:
     def __init__(self, runs: Sequence[RunRecords]) -> None:
         self._runs = sorted(runs, key=lambda run: run.changed_at)
         self._order = list(range(len(runs)))
-        self._usual = _usual_columns(self._runs)
-        self._scores = _score_columns(self._runs)
+        self._best = [BestScores.of(run) for run in self._runs]
+        self._metrics = best_metrics(self._runs)
+        self._best_columns = best_columns(self._runs, self._best)
+        self._usual = usual_columns(self._runs, self._best_columns["best_top1"])
+        self._scores = score_columns(self._runs, self._best)
         self._settings = {
             name: Column(
                 name, values, _TITLES_OF_SETTINGS.get(name, name), short_texts(name, values)
@@ -52,27 +57,49 @@ class RunsTable:
 
     def sort(self, key: str, reverse: bool = False) -> None:
         """Order the runs by a column or a setting. Runs that lack its value always come last."""
-        column = self._find(key)
-        self._sorted_by = [column]
-        known = [index for index in self._order if _is_known(column.values[index])]
-        unknown = [index for index in self._order if not _is_known(column.values[index])]
-        known.sort(key=lambda index: _rank(column.values[index]), reverse=column.highest_first)
+        split = _SPLIT_OF_SORT_KEY.get(key.lower())
+        if split:
+            known = self._by_own_metric(split)
+        else:
+            column = self._find(key)
+            self._sorted_by = [column]
+            known = [index for index in self._order if _is_known(column.values[index])]
+            known.sort(key=lambda index: _rank(column.values[index]), reverse=column.highest_first)
         if reverse:
             known.reverse()
-        self._order = known + unknown
+        self._order = known + sorted(set(self._order) - set(known))
+
+    def _by_own_metric(self, split: str) -> list[int]:
+        """Order the runs that have a score of their best metric. Different ones are not mixed."""
+        if split == "test" and not any(best.test for best in self._best):
+            raise UserError(
+                "None of these runs has a test score.\nSort by best, or train with a test split."
+            )
+        values = [best.score(split, best.metric) for best in self._best]
+        known = [index for index in self._order if _is_known(values[index])]
+        known.sort(key=lambda index: self._best[index].sort_key(values[index], self._metrics))
+        metrics = list(dict.fromkeys(self._best[index].metric for index in known))
+        if len(metrics) > 1:
+            names = printable(", ".join(metrics))
+            warn(
+                f"the runs go by different metrics ({names}), so each metric's runs are sorted "
+                f"apart. To compare all by one, give --sort {PREFIXES[split]}_{metrics[0]}."
+            )
+        return known
 
     def table_lines(self) -> list[str]:
         """Return the usual columns, further metrics, and the settings that tell the runs apart."""
-        metrics = [
-            column
-            for column in self._scores
-            if column.title not in USUAL_SCORES and not column.title.startswith("tta_")
-        ]
+        asked = [f"val_{name}" for name in asked_scores(self._runs)]
+        metrics = [column for column in self._scores if column.name in asked]
+        names = [f"{prefix}_{name}" for prefix in PREFIXES.values() for name in self._metrics]
+        best = [self._best_columns[name] for name in names if name in self._best_columns]
+        place = self._usual.index(self._best_columns["best_top1"])
+        usual = [*self._usual[:place], *best, *self._usual[place + 1 :]]
         chosen = [self._settings[name] for name in chosen_columns(self._runs)]
         further = {column.name: column for column in (*metrics, *chosen, *self._sorted_by)}
-        for name in (*_SETTINGS_IN_EVERY_TABLE, *(column.name for column in self._usual)):
+        for name in (*_SETTINGS_IN_EVERY_TABLE, *(column.name for column in usual)):
             further.pop(name, None)
-        columns = [*self._usual, *further.values()]
+        columns = [*usual, *further.values()]
         rows = [[printable(column.title) for column in columns]]
         rows += [[printable(column.texts[index]) for column in columns] for index in self._order]
         widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
@@ -82,16 +109,17 @@ class RunsTable:
         """Return the usual columns, all scores and all settings that differ, with every digit."""
         names = ["epochs", *differing_columns(self._runs)]
         settings = [self._settings[name] for name in names if name in self._settings]
-        speed = _speed_columns(self._runs)
-        every = (*self._usual, *self._scores, *speed, *settings, *self._sorted_by)
+        speed = speed_columns(self._runs)
+        best = [*self._best_columns.values(), *interval_columns(self._best)]
+        every = (*self._usual, *self._scores, *speed, *settings, *best, *self._sorted_by)
         columns = {column.name: column for column in every}.values()
         rows = [[column.name for column in columns]]
         rows += [[column.values[index] for column in columns] for index in self._order]
         return list(map(_csv_line, rows))
 
     def _find(self, key: str) -> Column:
-        columns = [*self._usual, *self._scores, *_speed_columns(self._runs)]
-        columns += self._settings.values()
+        columns = [*self._usual, *self._scores, *speed_columns(self._runs)]
+        columns += [*self._settings.values(), *self._best_columns.values()]
         # Of two columns with one spelling, the earlier wins, and a title wins over a name.
         by_key = {_plain(column.name): column for column in reversed(columns)}
         by_key |= {_plain(column.title): column for column in reversed(columns)}
@@ -104,56 +132,11 @@ class RunsTable:
         if SETTING_OF_KEY.get(spelling) in self._settings:
             return self._settings[SETTING_OF_KEY[spelling]]
         known = [word for column in columns for word in (column.name, column.title)]
-        scores = ", ".join(["best_top1", *(column.title for column in self._scores)])
+        scores = ", ".join(["best", "test", *(column.title for column in self._scores)])
         raise UserError(
             printable(f"These runs have no column or setting {key}.{did_you_mean(key, known)}")
             + f"\n--sort takes a column's heading, a setting such as lr, or {printable(scores)}."
         )
-
-
-def _column(
-    name: str,
-    title: str,
-    values: list[Any],
-    show: Callable[[Any], str] = str,
-    is_score: bool = False,
-) -> Column:
-    texts = ["-" if value is None else show(value) for value in values]
-    return Column(name, values, title, texts, highest_first=is_score)
-
-
-def _usual_columns(runs: Sequence[RunRecords]) -> list[Column]:
-    epochs_done = [run.epochs_done for run in runs]
-    best = [run.best_top1 for run in runs]
-    changed = [datetime.fromtimestamp(run.changed_at).astimezone() for run in runs]
-    return [
-        _column("run", "run", [str(run.path) for run in runs]),
-        _column("status", "status", [run.status for run in runs]),
-        Column("epochs_done", epochs_done, "epochs", [run.progress for run in runs]),
-        _column("best_top1", "best top-1", best, "{:.2f}%".format, is_score=True),
-        _column("arch", "network", [run.settings.get("arch") for run in runs]),
-        _column("dataset", "data", [run.settings.get("dataset") for run in runs]),
-        _column("changed", "changed", changed, "{:%Y-%m-%d %H:%M}".format),
-    ]
-
-
-def _score_columns(runs: Sequence[RunRecords]) -> list[Column]:
-    """The scores of each run's latest validation. Of all but the loss, more counts as better."""
-    columns = []
-    for section, prefix, always in (("val", "", USUAL_SCORES), ("val_tta", "tta_", ())):
-        of_runs = [run.last_scores(section) for run in runs]
-        found = [name for scores in of_runs for name in scores]
-        for name in dict.fromkeys([*always, *found]):
-            values = [scores.get(name) for scores in of_runs]
-            columns.append(
-                _column(f"{section}_{name}", prefix + name, values, "{:.4g}".format, name != "loss")
-            )
-    return columns
-
-
-def _speed_columns(runs: Sequence[RunRecords]) -> list[Column]:
-    speeds = [run.summary.get("images_per_second") for run in runs]
-    return [_column("images_per_second", "images_per_second", speeds, "{:.0f}".format, True)]
 
 
 def _plain(key: str) -> str:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ringdance.runs.best_scores import best_metric_of
 from ringdance.runs.records import Record, RunRecords, setting_text
 from ringdance.utils import UserError
 
@@ -19,16 +20,18 @@ _BOOKKEEPING = ("format_version", "log_every", "val_batch_size", "wandb", "wandb
 # A setting that ringdance fills in, and the settings that it is filled in from.
 _FILLED_FROM = {
     "data": ("dataset",),
-    "num_classes": ("dataset", "data", "train_dir"),
-    "stem": ("image_size",),
+    "num_classes": ("dataset", "data", "train_dir", "labels", "label_column", "ignore_labels"),
+    "loss": ("multi_label",),
+    "pixel_range": ("data", "train_dir", "labels", "seed", "split_seed"),
+    "stem": ("image_size", "image_width"),
     "batch_size": ("global_batch_size",),
     "warmup_start_factor": ("global_batch_size",),
     "mean": ("weights",),
     "std": ("weights",),
 }
 # A recipe's other settings are fitted to these: its warm-up to the epochs, for example.
-_FITTED_TO = ("epochs", "image_size")
-_PATHS = ("data", "train_dir", "val_dir", "val_labels", "weights")
+_FITTED_TO = ("epochs", "image_size", "resize_mode")
+_PATHS = ("data", "train_dir", "val_dir", "val_labels", "test_dir", "labels", "weights")
 
 
 def setting_columns(runs: Sequence[RunRecords]) -> Columns:
@@ -41,7 +44,10 @@ def setting_columns(runs: Sequence[RunRecords]) -> Columns:
     if any(settings and len(settings) < len(names) for settings in stored):
         defaults = _defaults()
         stored = [defaults | settings if settings else {} for settings in stored]
-    return {name: [settings.get(name) for settings in stored] for name in names}
+    columns = {name: [settings.get(name) for settings in stored] for name in names}
+    if "best_metric" in columns:  # An older run has none, and has gone by its top-1.
+        columns["best_metric"] = [best_metric_of(run) if run.settings else None for run in runs]
+    return columns
 
 
 def differing_columns(runs: Sequence[RunRecords]) -> Columns:
@@ -82,6 +88,10 @@ def seed_groups(runs: Sequence[RunRecords]) -> list[list[int]]:
     something that no setting shows, such as the arguments of a user's network.
     """
     differing = differing_columns(runs)
+    # The range is measured on the training images, which the seed may have drawn.
+    ranges = differing.pop("pixel_range", None)
+    if ranges and not ("seed" in differing and _is_function_of(ranges, list(differing.values()))):
+        differing["pixel_range"] = ranges
     differing.pop("seed", None)
     variants = [repr([values[i] for values in differing.values()]) for i in range(len(runs))]
     seeds = [repr(run.settings.get("seed")) for run in runs]
