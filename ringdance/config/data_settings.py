@@ -162,7 +162,11 @@ class TableSettings(SettingsGroup):
     image_column: Text | None = setting(
         None, "The column with the images' file names, if that is not obvious."
     )
-    label_column: Text | None = setting(None, "The column with the labels, if that is not obvious.")
+    label_column: Text | None = setting(
+        None,
+        "The column with the labels, if that is not obvious. Several columns of 0 and 1 are "
+        "separated by commas.",
+    )
     group_column: Text | None = setting(
         None,
         "The column that names each image's subject, such as a patient or a site. All images of "

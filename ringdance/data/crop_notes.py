@@ -47,21 +47,20 @@ def crop_notes(data: "FileData | Surveys | None", rendering: Rendering) -> tuple
     tall = [(height, width) for height, width in shapes if width / height < aspect / _MOST_MISMATCH]
     if not shapes or len(wide) + len(tall) < _LEAST_SHARE_TOLD * len(shapes):
         return ()
-    return (_note(max(wide, tall, key=len), len(wide) + len(tall), len(shapes), rendering),)
+    alike = max(wide, tall, key=len)
+    return (_note(alike, len(wide) + len(tall), len(shapes), rendering),)
 
 
-def _note(alike: list[Shape], cut_count: int, count: int, rendering: Rendering) -> str:
+def _note(alike: Sequence[Shape], cut_count: int, count: int, rendering: Rendering) -> str:
     """`alike` are the too wide pictures or the too tall ones, whichever are more."""
     height, width = statistics.median_low((w / h, (h, w)) for h, w in alike)[1]
     box = rendering.box(width, height, None)
     lost = 1 - box.width * box.height / (width * height)
     ratio = f"{width / height:.3g}:1" if width >= height else f"1:{height / width:.3g}"
-    which = "the pictures"
-    if cut_count < count:
-        which = f"{cut_count} of {count} sampled pictures"
     note = (
-        f"{which} typically have the aspect ratio {ratio} (width to height), so the centre crop "
-        f"cuts away {lost:.0%} of each; --resize-mode squash or pad shows the whole picture"
+        f"the centre crop cuts away much of {cut_count} of {count} sampled pictures: {lost:.0%} at "
+        f"their typical aspect ratio {ratio} (width to height); --resize-mode squash or pad shows "
+        "the whole picture"
     )
     if len(alike) <= count / 2:  # Another shape would cut the other pictures.
         return note

@@ -58,6 +58,7 @@ NEEDS = {
     "ema_every": ["--ema-decay 0.5"],
     "growth_epochs": [f"{NORMS} --start-size 16 --train-size 48"],
     "image_size": [ANY_SIZE],
+    "image_width": [ANY_SIZE],
     "start_size": [ANY_SIZE],
     "train_size": [ANY_SIZE],
     "synthetic_samples": ["--global-batch-size 1"],
@@ -74,7 +75,7 @@ NEEDS = {
 }
 ON_FILES = {
     *("val_fraction", "max_broken", "max_pixels", "val_resize", "min_crop_area", "workers"),
-    *("repeats", "val_batch_size"),
+    *("repeats", "val_batch_size", "test_fraction", "split_seed", "pixel_range"),
 }
 BETWEEN_RANKS = (
     *("bucket_mb", "gradient_predivide_factor", "gossip_average_every", "powersgd_rank"),
@@ -114,6 +115,12 @@ def nudged(way, value):
 
 
 def as_flag(name, value):
+    if name == "pixel_range":  # Its second value must be the larger one.
+        return (
+            f"--pixel-range={value},1"
+            if str(value).startswith("-")
+            else f"--pixel-range=-1,{value}"
+        )
     return f"{flag(name)}={LISTS.get(name, '{0}').format(value)}"
 
 
@@ -319,7 +326,8 @@ def test_unfit_text_is_refused_by_name(text):
         if name == "resume" and text in ("", "caf\udce9"):  # The newest run, and any file's name.
             assert check_layer({name: text}) == {name: text}
             continue
-        if name in ("metrics", "callbacks", "plugin") and text == "":  # A list may be empty.
+        # A list may be empty.
+        if name in ("metrics", "callbacks", "plugin", "ignore_labels") and text == "":
             assert check_layer({name: text}) == {name: ()}
             continue
         with pytest.raises(UserError, match=f"^{flag(name)} cannot be") as refusal:

@@ -488,3 +488,11 @@ def test_workers_augment_as_the_trainer_does_and_report_a_failed_item():
 def test_workers_augment_files_as_the_trainer_does(photos):
     settings = {"augment": lambda image: image.rotate(np.random.rand() * 90), "image_size": 32}
     assert_close(fed(photos, workers=1, **settings), fed(photos, **settings), 0)
+
+
+def test_images_of_12_bits_share_one_range():
+    bright = np.linspace(0, 4095, 32 * 32).reshape(32, 32).astype(np.uint16)
+    images = [bright, bright // 8] * 3  # By itself, a dark one would pass for one of 10 bits.
+    items = [(Image.fromarray(values), number % 2) for number, values in enumerate(images)]
+    shown = as_bytes(fed(items, items)["val"][0])[..., 0]
+    assert_close(shown.double(), torch.tensor(np.stack(images) * (255 / 4095)), 0.51)

@@ -13,7 +13,12 @@ from PIL import Image, ImageOps
 from ringdance.data.order import Draw, hashes_at
 from ringdance.data.pixels.conversion import ACCEPTED_IMAGES, as_pixels, describe_value
 from ringdance.data.pixels.decoding import Decoding
-from ringdance.data.pixels.value_range import PixelRange, measure, range_of_data_set
+from ringdance.data.pixels.value_range import (
+    PixelRange,
+    measure,
+    range_of_data_set,
+    range_of_picture,
+)
 from ringdance.data.seeding import keeping_random_state, seed_generators
 from ringdance.registry import plugins
 from ringdance.utils import UserError, say
@@ -67,7 +72,10 @@ class ItemReader:
             return list(map(self.read, indices.tolist(), self.fixed_keys(indices, variant)))
 
     def measure_range(self, indices: NDArray[np.int64]) -> PixelRange | None:
-        """Choose one range of values for those of these items that have more than 8 bits."""
+        """Choose one range for the images of more than 8 bits: that of their usual bit depth.
+
+        It is not narrowed to their values, since the user's transform may have set their contrast.
+        """
         extents = []
         with keeping_random_state():
             for index, key in zip(indices.tolist(), self.fixed_keys(indices), strict=True):
@@ -76,7 +84,10 @@ class ItemReader:
                 extent = measure(np.atleast_3d(np.asarray(image))) if _is_deep(image) else None
                 if extent:
                     extents.append(extent)
-        return range_of_data_set(extents) if extents else None
+        if not extents:
+            return None
+        low, high = range_of_data_set(extents)
+        return range_of_picture(extents[0]._replace(low=low, high=high, ceiling=None))
 
     def labels(self) -> NDArray[np.int64]:
         """All labels. If the `Dataset` does not list them, each item is loaded once."""
