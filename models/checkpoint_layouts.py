@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from . import timm_models, torchvision_models
-from .errors import ModelError
+from . import timm_models, timm_settings, torchvision_models
+from .errors import ModelError, first_line
 from .weights import Weights, unwrapped
 
-_RINGDANCE_FORMAT_VERSION = 1
+_RINGDANCE_FORMAT_VERSIONS = (1, 2)
 _PREPROCESSING_KEYS = ("image_size", "resize", "interpolation", "mean", "std")
+_OPTIONAL_PREPROCESSING_KEYS = ("image_width", "resize_mode", "pixel_range")
 # Averaged weights come first, since those are the ones that their trainers score.
 _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "net", "model_state_dict")
 
@@ -38,11 +39,34 @@ def weights_in(content: Any, source: str) -> Weights:
         # torch's AveragedModel counts its updates. Before the first it holds the initial weights.
         updates = state.pop("n_averaged", None)
         if state and (updates is None or updates.any()):
-            arguments = content.get("args")
-            flags = vars(arguments) if isinstance(arguments, argparse.Namespace) else {}
-            arch, preprocessing = _network(content, flags), _torchvision_preprocessing(flags)
-            return Weights(source, state, arch, preprocessing=preprocessing)
+            return _from_other_trainer(content, state, source)
     raise _no_state(source)
+
+
+def _from_other_trainer(
+    content: Mapping[str, Any], state: dict[str, Tensor], source: str
+) -> Weights:
+    flags = content.get("args")
+    if isinstance(flags, argparse.Namespace):
+        flags = vars(flags)
+    elif not (isinstance(flags, Mapping) and _is_timms(content)):
+        flags = {}
+    arch, preprocessing = _network(content, flags), _torchvision_preprocessing(flags)
+    weights = Weights(source, state, arch, preprocessing=preprocessing)
+    # Scripts that began as a copy of timm's keep its flags, but not always its layout.
+    if not (flags and _is_timms(content)) and not {"crop_pct", "mean", "std"} <= set(flags):
+        return weights
+    try:
+        return timm_settings.with_training_flags(weights, {"model": content.get("arch"), **flags})
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"The args in {source} state a preprocessing that cannot be read: {first_line(error)}."
+            "\nSave its state dict alone, and give --image-size, --mean and --std."
+        ) from error
+
+
+def _is_timms(content: Mapping[str, Any]) -> bool:
+    return "arch" in content and ("version" in content or "state_dict_ema" in content)
 
 
 def _no_state(source: str) -> ModelError:
@@ -62,10 +86,10 @@ def _as_state(value: Any) -> dict[str, Tensor]:
 
 
 def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
-    if content["format_version"] != _RINGDANCE_FORMAT_VERSION:
+    if content["format_version"] not in _RINGDANCE_FORMAT_VERSIONS:
         raise ModelError(
             f"{source} has format_version {content['format_version']!r}, and this ringdance reads "
-            f"{_RINGDANCE_FORMAT_VERSION}.\nUpdate ringdance."
+            f"up to {max(_RINGDANCE_FORMAT_VERSIONS)}.\nUpdate ringdance."
         )
     state = _as_state(content["model"])
     if not state:
@@ -75,6 +99,7 @@ def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
     preprocessing = None
     if stored and stored["mean"] is not None:  # A run on a user's own tensors may not know it.
         preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS}
+        preprocessing |= {k: stored[k] for k in _OPTIONAL_PREPROCESSING_KEYS if stored.get(k)}
     network = settings.get("arch"), settings.get("stem")
     return Weights(source, state, *network, classes, preprocessing, has_earlier_sync_norms(content))
 
@@ -90,7 +115,7 @@ def _network(content: Mapping[str, Any], flags: Mapping[str, Any]) -> str | None
     name = flags.get("model") or content.get("arch")
     if not isinstance(name, str):
         return None
-    if "arch" in content and ("version" in content or "state_dict_ema" in content):
+    if _is_timms(content):
         return timm_models.our_name(name)
     return name if name in torchvision_models.names() else None
 

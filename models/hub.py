@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from . import timm_models
+from . import timm_models, timm_settings
 from .errors import ModelError, first_line
 from .weight_files import open_regular
 from .weights import Weights
@@ -16,8 +16,6 @@ WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 MOST_CONFIG_BYTES = 2**30
 
 _EXAMPLE = "hf:timm/resnet50.a1_in1k"
-# Any other of timm's model_args may change the function and leave the shapes as they are.
-_HARMLESS_ARGUMENTS = ("drop", "num_classes", "img_size", "in_chans")
 
 
 class _NotCached(ModelError):
@@ -123,11 +121,10 @@ def with_config(weights: Weights, path: Path) -> Weights:
         return weights
     try:
         pretrained = config.get("pretrained_cfg", config)  # Older files are flat.
-        preprocessing = timm_models.preprocessing(pretrained)
+        preprocessing = timm_settings.preprocessing(pretrained)
         labels = config.get("label_names") or pretrained.get("label_names")
-        as_named = all(
-            key.startswith(_HARMLESS_ARGUMENTS) for key in config.get("model_args") or ()
-        )
+        arguments = config.get("model_args") or ()
+        as_named = all(key.startswith(timm_settings.HARMLESS_ARGUMENTS) for key in arguments)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise _bad_config(path, error) from error
     return dataclasses.replace(
@@ -135,5 +132,5 @@ def with_config(weights: Weights, path: Path) -> Weights:
         arch=timm_models.our_name(config["architecture"]) if as_named else None,
         stem="large",
         classes=[str(label) for label in labels] if isinstance(labels, list) else None,
-        preprocessing=preprocessing,
+        preprocessing=weights.preprocessing or preprocessing,  # A checkpoint knows its own best.
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from . import resnet, timm_models, torchvision_models
+from . import resnet, timm_models, timm_settings, torchvision_models
 from .checkpoint_layouts import weights_in
 from .errors import ModelError, first_line
 from .registry import architecture
@@ -81,5 +81,5 @@ def _from_timm(name: str) -> Weights:
             "Check the network and HF_HUB_OFFLINE, or give --weights a downloaded copy."
         ) from error
     source = f"timm's {timm_name.partition('.')[0]}.{config.tag}".removesuffix(".None")
-    preprocessing = timm_models.preprocessing(model.pretrained_cfg)
+    preprocessing = timm_settings.preprocessing(model.pretrained_cfg)
     return Weights(source, dict(model.state_dict()), name, "large", None, preprocessing)

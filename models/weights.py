@@ -1,6 +1,7 @@
 """State dicts, which may have been saved from a wrapped or compiled model."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,9 @@ class Weights:
 
     `source` is for messages. `arch` is a name for `architecture`. `classes` is None for
     ImageNet-1k too. `preprocessing` has image_size, resize (the shorter side before the centre
-    crop), interpolation, mean and std. It has timm's crop_mode if that is no centre crop.
+    crop), interpolation, mean and std. It may have image_width, resize_mode, border_colour and
+    pixel_range, and has timm's crop_mode if no resize_mode is the same.
+    `notes` and `warnings` are for the user.
     `has_earlier_sync_norms` marks a run whose --sync-bn dropped the activations in timm's norms.
     """
 
@@ -26,11 +29,36 @@ class Weights:
     classes: list[str] | None = None
     preprocessing: dict[str, Any] | None = None
     has_earlier_sync_norms: bool = False
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def unwrapped(key: str) -> str:
     """Remove from a state dict's key the parts that DDP and torch.compile add."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def with_own_prefix(state: Mapping[str, Tensor], own_keys: Collection[str]) -> dict[str, Tensor]:
+    """Exchange a prefix that all of `state`'s keys share for the network's, which may be none.
+
+    Keys stay as they are unless more of them then match, so a layer's own name is never cut off.
+    """
+    given = {unwrapped(key): value for key, value in state.items()}
+    own = set(map(unwrapped, own_keys))
+    best = given
+    for theirs in _shared_prefixes(given):
+        for ours in _shared_prefixes(own):
+            renamed = {ours + key.removeprefix(theirs): value for key, value in given.items()}
+            if len(own & renamed.keys()) > len(own & best.keys()):
+                best = renamed
+    return best
+
+
+def _shared_prefixes(keys: Collection[str]) -> list[str]:
+    """For keys that all begin with "net.model.", these are "", "net." and "net.model."."""
+    first = min(keys, default="")
+    starts = (first[: separator.end()] for separator in re.finditer(r"[\W_]", first))
+    return ["", *(start for start in starts if all(key.startswith(start) for key in keys))]
 
 
 def mismatches(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> list[str]:

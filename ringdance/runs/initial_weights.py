@@ -9,13 +9,15 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from ringdance import models
 from ringdance.config.checking import check_layer
+from ringdance.config.frames import size_with_weights
 from ringdance.config.settings import Overrides, Settings
 from ringdance.data.files.class_map import are_numbers, are_wnids, imagenet_classes
+from ringdance.data.pixels.frames import PAD_COLOUR
 from ringdance.data.splits import Data, classes_with_images, with_classes
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.registry.plugins import users_code_failed
 from ringdance.registry.table import is_object_name
-from ringdance.utils import UserError, some_of, warn
+from ringdance.utils import UserError, printable, some_of, warn
 
 _IMAGENET_PREPROCESSING: Overrides = {
     "image_size": 224,
@@ -24,6 +26,7 @@ _IMAGENET_PREPROCESSING: Overrides = {
     "mean": IMAGENET_MEAN,
     "std": IMAGENET_STD,
 }
+_TAKEN_AS_THEY_ARE = ("image_size", "image_width", "resize_mode", "mean", "std")
 
 
 class _Preprocessing(BaseModel):
@@ -31,6 +34,7 @@ class _Preprocessing(BaseModel):
     resize: StrictInt = Field(gt=0, lt=2**31)
     mean: list[float]
     std: list[float]
+    image_width: StrictInt | None = Field(None, gt=0, lt=2**31)
 
 
 class _Description(BaseModel):
@@ -52,8 +56,11 @@ def _check_description(weights: models.Weights, typed: Overrides) -> None:
             "Download or copy it again."
         ) from error
     if weights.preprocessing:
-        used = [name for name in ("image_size", "mean", "std") if name not in typed]
-        check_layer({name: weights.preprocessing[name] for name in used}, weights.source)
+        used = {*_TAKEN_AS_THEY_ARE, "pixel_range"} - typed.keys()
+        if "image_size" in typed:
+            used.discard("image_width")
+        stated = weights.preprocessing.items()
+        check_layer({name: value for name, value in stated if name in used}, weights.source)
 
 
 @contextlib.contextmanager
@@ -86,12 +93,20 @@ class InitialWeights:
         if not steps and is_imagenets:
             steps = _IMAGENET_PREPROCESSING
         if steps:
-            layer |= {name: steps[name] for name in ("image_size", "mean", "std")}
+            layer |= {name: steps[name] for name in _TAKEN_AS_THEY_ARE if name in steps}
             layer["val_resize"] = max(steps["resize"], steps["image_size"])
             layer["interpolation"] = (
                 "bilinear" if steps["interpolation"] == "bilinear" else "bicubic"
             )
         return layer
+
+    @property
+    def published_for_evaluation(self) -> Overrides:
+        """As `published`, with the range of pixel values. Training measures its own data's."""
+        pixel_range = (self.weights.preprocessing or {}).get("pixel_range")
+        if not pixel_range:
+            return self.published
+        return self.published | {"pixel_range": tuple(pixel_range)}
 
 
 def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights | None:
@@ -109,16 +124,33 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
         arch = typed.get("arch") or weights.arch or settings.arch
         if weights.arch and _are_other_networks(weights.arch, arch):
             warn(f"{weights.source} was saved from {weights.arch}, and -a names {arch}.")
-        published = weights.preprocessing or {}
-        if "crop_mode" in published:
-            warn(
-                f"{weights.source} was scored with timm's crop mode {published['crop_mode']!r}, "
-                "and ringdance cuts out the centre. Scores may differ from the published ones."
-            )
-        size = typed.get("image_size") or published.get("image_size") or settings.image_size
+        for warning in (*weights.warnings, *_inexact_steps(weights, typed)):
+            warn(printable(warning))
+        size = size_with_weights(settings, typed, weights.preprocessing or {})
         stem = weights.stem if settings.stem == "auto" else settings.stem
         stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))
         return InitialWeights(weights, arch, *models.fit_weights(weights, arch, stems, size))
+
+
+def _inexact_steps(weights: models.Weights, typed: Overrides) -> Iterator[str]:
+    """Warnings on the published preprocessing that ringdance can only come near to."""
+    steps, differences = weights.preprocessing or {}, []
+    if "crop_mode" in steps and typed.get("resize_mode", "crop") == "crop":
+        differences.append(
+            f"timm's crop mode {steps['crop_mode']!r}, and ringdance cuts out the centre"
+        )
+    if "border_colour" in steps and "resize_mode" not in typed:
+        colour = tuple(steps["border_colour"])
+        if colour != PAD_COLOUR:
+            differences.append(f"borders of the colour {colour}, and ringdance's are {PAD_COLOUR}")
+    interpolation = steps.get("interpolation", "bicubic")
+    if interpolation not in ("bilinear", "bicubic") and "interpolation" not in typed:
+        differences.append(f"{interpolation} interpolation, and ringdance's is bicubic")
+    for difference in differences:
+        yield (
+            f"{weights.source} was scored with {difference}. Scores may differ from the "
+            "published ones."
+        )
 
 
 def _are_other_networks(one: str, other: str) -> bool:
@@ -131,6 +163,13 @@ def match_classes(
     initial: InitialWeights, data: Data, evaluate: bool
 ) -> tuple[InitialWeights, Data, str]:
     """Decide whether the classifier stays. Also returns the data in its class order, and a note."""
+    initial, data, note = _match_classes(initial, data, evaluate)
+    return initial, data, "; ".join([note, *map(printable, initial.weights.notes)])
+
+
+def _match_classes(
+    initial: InitialWeights, data: Data, evaluate: bool
+) -> tuple[InitialWeights, Data, str]:
     known, source = _known_classes(initial, data), initial.weights.source
     needed = classes_with_images(data) if evaluate else set(data.classes)
     if known is None:

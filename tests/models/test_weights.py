@@ -95,6 +95,67 @@ def test_torchvisions_flags_give_the_preprocessing():
     assert (preprocessing["image_size"], preprocessing["resize"]) == (224, 232)
 
 
+def timm_checkpoint(model="resnet18", **flags):
+    unset = dict.fromkeys(("img_size", "input_size", "crop_pct", "mean", "std"))
+    flags = argparse.Namespace(**{"model": model, "interpolation": "", **unset, **flags})
+    return {"arch": model, "version": 2, "args": flags, "state_dict": STATE}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"model": "resnet18.tv_in1k"},
+        {"model": "vit_tiny_patch16_224", "img_size": 96},
+        {"img_size": 99, "input_size": [3, 160, 160], "crop_pct": 0.9, "mean": [0.5]},
+        {"img_size": 64, "interpolation": "bilinear", "std": [0.1, 0.2, 0.3]},
+    ],
+)
+def test_timms_flags_give_the_preprocessing_that_timm_makes_of_them(flags):
+    timm, content = pytest.importorskip("timm"), timm_checkpoint(**flags)
+    defaults = timm.get_pretrained_cfg(content["arch"]).to_dict()
+    config = timm.data.resolve_data_config(vars(content["args"]), defaults)
+    resize, crop, _, normalize = timm.data.create_transform(**config).transforms
+    weights = read(content)
+    assert weights.preprocessing == {
+        "image_size": crop.size[0],
+        "resize": resize.size,
+        "interpolation": resize.interpolation.value,
+        "mean": pytest.approx(normalize.mean.tolist()),
+        "std": pytest.approx(normalize.std.tolist()),
+    }
+    assert (weights.stem, weights.warnings) == ("large", ())
+    assert f"timm's defaults for {content['arch']}" in weights.notes[0]
+
+
+def test_timms_flags_that_cannot_be_followed_are_named():
+    assert "act_layer" in read(timm_checkpoint(model_kwargs={"act_layer": "gelu"})).warnings[0]
+    assert read(timm_checkpoint(crop_mode="squash")).preprocessing["crop_mode"] == "squash"
+    torch.save(timm_checkpoint(mean="grey"), "odd.pt")
+    assert "preprocessing that cannot be read" in refusal("odd.pt")
+
+
+@pytest.mark.parametrize("prefix", ["model.", "backbone.", "net.module.model.", "features.", "a_"])
+def test_a_prefix_that_all_keys_share_makes_no_difference(prefix):
+    model = models.create_model("lenet", 10)
+    models.apply_weights(model, "lenet", read({"state_dict": prefixed(prefix)}), True)
+    assert_same(model.state_dict())
+    large = Weights("", prefixed(prefix, create_meta_model("resnet18", 37, "large").state_dict()))
+    assert models.fit_weights(large, "resnet18", ["small", "large"], 32) == ("large", 37)
+
+
+@pytest.mark.parametrize("prefix", ["", "net.", "model.", "model.net."])
+def test_a_users_network_may_have_a_shared_prefix_of_its_own(prefix):
+    def network(count):
+        return torch.nn.ModuleDict({"net": models.create_model("lenet", count)})
+
+    weights, model = Weights("", prefixed(prefix)), network(10)
+    with models.custom_networks({"mine:network": network}.get):
+        assert models.fit_weights(weights, "mine:network", ["small"], 32) == ("small", 10)
+        models.apply_weights(model, "mine:network", weights, keep_classifier=True)
+    assert_same(model["net"].state_dict())
+
+
 def test_half_precision_tensors_saved_on_cuda(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
@@ -114,6 +175,9 @@ def test_a_runs_folder_gives_its_best_model_else_its_last(tmp_path):
     assert_same(weights.state)
     assert (weights.arch, weights.stem, weights.classes) == ("lenet", "small", list("abcdefghij"))
     assert weights.preprocessing == PREPROCESSING
+    later = PREPROCESSING | {"resize_mode": "pad", "image_width": 48, "pixel_range": [0, 4095]}
+    content = ringdance_checkpoint(STATE) | {"format_version": 2, "preprocessing": later}
+    assert read(content).preprocessing == later
     torch.save(ringdance_checkpoint(STATE) | {"format_version": 99}, "best.pt")
     assert "Update ringdance" in refusal(tmp_path)
 

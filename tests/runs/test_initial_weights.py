@@ -1,5 +1,6 @@
 """Runs that start from --weights or --pretrained: their classes and their preprocessing."""
 
+import argparse
 import json
 import shutil
 from pathlib import Path
@@ -87,6 +88,25 @@ def test_a_published_crop_mode_that_is_not_followed_is_named(call, cifar, mode):
     Path("repo/config.json").write_text(json.dumps(config))
     warnings = call(cifar, "-a lenet --weights repo -e").succeeded().err
     assert warnings.count(f"crop mode '{mode}'") == (mode != "center")
+
+
+@pytest.mark.parametrize(("crop_mode", "resize_mode"), [("squash", "squash"), ("border", "pad")])
+def test_a_timm_checkpoint_brings_its_preprocessing(call, photos, crop_mode, resize_mode):
+    flags = argparse.Namespace(
+        model="lenet", img_size=None, input_size=[3, 40, 64], crop_pct=1.0, crop_mode=crop_mode
+    )
+    vars(flags).update(interpolation="bilinear", mean=[0.5], std=None)
+    state = models.create_model("lenet", 3, "large", seed=9).state_dict()
+    wrapped = {f"net.model.{key}": value for key, value in state.items()}
+    torch.save({"arch": "lenet", "version": 2, "args": flags, "state_dict": wrapped}, "w.pth")
+    outcome = call(photos, "-a lenet --weights w.pth", NO_STEP).succeeded()
+    steps = load("run")["preprocessing"]
+    assert (steps["crop"], steps["image_width"], steps["resize_mode"]) == (40, 64, resize_mode)
+    assert (steps["mean"], steps["interpolation"]) == ([0.5] * 3, "bilinear")
+    assert_close(load("run")["model"], state, 0)
+    assert "where they are silent: std (0.229, 0.224, 0.225)" in outcome.out
+    assert "leaves std to timm's defaults for lenet" in outcome.err
+    assert ("borders of the colour (128, 128, 128)" in outcome.err) == (crop_mode == "border")
 
 
 def test_finetune_starts_from_torchvisions_weights(call, photos, monkeypatch, tmp_path):
