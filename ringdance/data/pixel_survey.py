@@ -1,6 +1,8 @@
 """Measuring one range of values for a data set's files of more than 8 bits."""
 
 import contextlib
+import itertools
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ _ALWAYS_READ_FILES = 8
 # A sample ends early after so many bytes of 8-bit files, or so many decoded values.
 _MOST_PLAIN_BYTES = 32 * MIB
 _MOST_VALUES = 200_000_000
+# The last three letters of the extensions of formats that never take a range.
 _PHOTOGRAPH_ENDINGS = (b"jpg", b"peg", b"jpe", b"fif", b"ebp", b"bmp", b"gif", b"vif", b"eic")
 _FEW_LEVELS = 16
 _MUCH_CLIPPING = 0.05
@@ -80,8 +83,8 @@ def misfit_notes(locations: Sequence[Location], decoding: Decoding) -> tuple[str
     """Say if files that a trained run meets do not suit its range. Only a sample is read."""
     if decoding.version < 2:
         return ()
-    sample = (locations[number] for number in _spread(len(locations), _SAMPLED_FILES))
-    found, notes = _read([sample], decoding), []
+    sample = [locations[number] for number in _spread(len(locations), _SAMPLED_FILES)]
+    found, notes = _read([itertools.filterfalse(_is_photograph, sample)], decoding), []
     if found.deep_count and not decoding.pixel_range:
         notes.append(
             f"{found.share(found.deep_count)} have more than 8 bits, and the run stores no "
@@ -98,6 +101,10 @@ def misfit_notes(locations: Sequence[Location], decoding: Decoding) -> tuple[str
                 f"--pixel-range {shown}"
             )
     return (*notes, *_file_notes(found))
+
+
+def _is_photograph(location: Location) -> bool:
+    return os.fsencode(location.member or location.path).lower().endswith(_PHOTOGRAPH_ENDINGS)
 
 
 def _samples(files: FileList) -> Iterator[Iterator[Location]]:
