@@ -92,6 +92,7 @@ RENAMED = {
         "check_layer": "ringdance.config.checking:check_layer",
     },
     "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
+    "ringdance.data.splits": {"hold_out": "ringdance.data.split_drawing:hold_out"},
     "ringdance.optim.optimizers": {"laid_out_as": "ringdance.optim.state:laid_out_as"},
     "ringdance.reports.page": {"differing_settings": f"{_ADAPTERS}:differing_settings"},
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},

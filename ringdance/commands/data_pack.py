@@ -1,4 +1,4 @@
-"""Write image folders, ImageNet's tar files or Hugging Face parquet as indexed shards."""
+"""Write image folders, a zip, ImageNet's tar files or Hugging Face parquet as indexed shards."""
 
 import argparse
 import sys
@@ -94,8 +94,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _write(packer: "Packer", plan: "Plan", target: Path, options: argparse.Namespace) -> None:
-    train, val = (len(split.files) for split in plan.splits.values())
-    with progress("packed", train + val) as advance:
+    from ringdance.data.splits import counts_text
+
+    sizes = {name: len(split.files) for name, split in plan.splits.items()}
+    with progress("packed", sum(sizes.values())) as advance:
         manifest = packer.write(
             worker_count(options), options.overwrite, options.max_broken, advance
         )
@@ -107,9 +109,10 @@ def _write(packer: "Packer", plan: "Plan", target: Path, options: argparse.Names
             "If their images have changed since, pack once more with --overwrite."
         )
     size = sum(entry.bytes for entry in manifest.files.values())
+    images = counts_text(sizes["train"], sizes["val"], sizes.get("test", 0))
     say(
-        f"{printable(str(target))}: {train:,} training and {val:,} validation images, "
-        f"{len(plan.classes):,} classes, {size / 1e6:,.1f} MB. Name it as DATA to train on it."
+        f"{printable(str(target))}: {images}, {len(plan.classes):,} classes, "
+        f"{size / 1e6:,.1f} MB. Name it as DATA to train on it."
     )
 
 
@@ -122,10 +125,10 @@ def _plan(source: "Source", target: Path, shard_bytes: int) -> "Plan":
 
     with reading(source):
         named = (source.pack, source.path, source.train_dir, source.val_dir, source.val_labels)
-        refuse_inputs(target, filter(None, named))
+        refuse_inputs(target, filter(None, (*named, source.test_dir, source.table.labels)))
         files = find_files(source)
         if files:
-            for split in (files.train, files.val):
+            for split in (files.train, files.val, files.test):
                 refuse_listed_inputs(target, split)
             return plan_files(files, shard_bytes)
         parquet = find_parquet(source.path) if source.path else []
@@ -135,5 +138,6 @@ def _plan(source: "Source", target: Path, shard_bytes: int) -> "Plan":
     problem = "holds nothing to pack" if source.path and source.path.exists() else "does not exist"
     raise UserError(
         f"{printable(str(source.path))} {problem}.\n"
-        "Name class folders, ImageNet's tar files or parquet files. CIFAR needs no pack."
+        "Name class folders, a table of labels, a zip of those, ImageNet's tar files or parquet "
+        "files. CIFAR needs no pack."
     )

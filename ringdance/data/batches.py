@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringdance.data.balancing import balanced_views
 from ringdance.data.images import ImageData, Split
 from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
@@ -96,19 +97,25 @@ class Batches:
             own = self.mixing.mix_(inputs, self.seed, epoch, first_step + step)
             passes = list(map(MicroBatch, inputs.split(sizes), labels.split(sizes)))
             if own < 1:
-                paired = zip(passes, labels.roll(1).split(sizes), strict=True)
+                paired = zip(passes, labels.roll(1, 0).split(sizes), strict=True)
                 passes = [MixedMicroBatch.of(*unmixed, others, own) for unmixed, others in paired]
             yield Batch(passes, self.plan.global_size)
 
     def _share(self, epoch: int, first_step: int) -> Share:
         count, global_size = len(self.data.train), self.plan.global_size
         steps, positions = count // global_size, self.plan.positions(self.rank)
-        everyone = epoch_views(self.seed, epoch, count, self.repeats)[: steps * global_size]
+        everyone = self._views_of_all_ranks(epoch)[: steps * global_size]
         own = everyone.reshape(steps, -1)[first_step:, positions[0].start : positions[-1].stop]
         views = np.ascontiguousarray(own)
         schedule = self.train_sizes or SizeSchedule(self.preprocess.size, self.preprocess.size)
         sizes = [schedule.at(epoch + step / steps) for step in range(first_step, steps)]
-        return Share(self.seed, epoch, views % count if self.repeats > 1 else views, views, sizes)
+        return Share(self.seed, epoch, views % count, views, sizes)
+
+    def _views_of_all_ranks(self, epoch: int) -> NDArray[np.int64]:
+        if self.balanced:
+            labels, label_sets = self._train_labels, self.data.label_sets
+            return balanced_views(self.seed, epoch, labels, label_sets, self.repeats)
+        return epoch_views(self.seed, epoch, len(self.data.train), self.repeats)
 
     def _take(self, share: Share) -> Iterator[tuple[Tensor, Tensor]]:
         assert isinstance(self.data, ImageData)

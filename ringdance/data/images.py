@@ -19,7 +19,7 @@ class Split:
     """`images` (M x H x W x 3, uint8) and `labels` (N, int64). Sample i has image i mod M.
 
     M equals N, except in synthetic data, which repeats a small pool. `files` are those that
-    the images were decoded from. They do not move to a device, or to other ranks.
+    the images were decoded from. Only rank 0 has them.
     """
 
     images: Tensor
@@ -45,7 +45,8 @@ class Split:
 
     def to(self, device: torch.device) -> "Split":
         """Return the split on `device`."""
-        return Split(self.images.to(device), self.labels.to(device))
+        files = None if device.type == "meta" else self.files
+        return Split(self.images.to(device), self.labels.to(device), files)
 
     def select(self, keep: NDArray[np.bool_]) -> "Split":
         """Return the samples for which `keep` is true."""

@@ -29,6 +29,8 @@ class Draw(IntEnum):
     CUTOUT_ROW = 11
     CUTOUT_COLUMN = 12
     FIXED_ITEM = 13
+    HOLD_OUT_TEST = 14
+    BALANCE = 15
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

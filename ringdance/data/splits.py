@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from ringdance.data.files.class_map import numbers_under
 from ringdance.data.label_sets import LabelSets
 from ringdance.data.order import Draw, sample_hashes
-from ringdance.utils import UserError
+
+SPLITS_HEADER = b"path,split\n"
+"""The first line of a run's splits.csv."""
 
 
 class Samples(Protocol):
@@ -88,28 +90,18 @@ class Data(Protocol):
 AnyData = TypeVar("AnyData", bound=Data)
 
 
-def held_out(labels: NDArray[np.integer], fraction: float, seed: int) -> NDArray[np.bool_]:
+def held_out(
+    labels: NDArray[np.integer], fraction: float, seed: int, draw: Draw = Draw.HOLD_OUT
+) -> NDArray[np.bool_]:
     """`fraction` of each class, rounded. A class of two or more has an image on either side."""
     counts = np.bincount(labels)
     wanted = np.minimum(np.maximum(np.rint(counts * fraction), 1), counts - 1)
-    shuffled = np.lexsort((sample_hashes(seed, 0, Draw.HOLD_OUT, len(labels)), labels))
+    shuffled = np.argsort(sample_hashes(seed, 0, draw, len(labels)))
+    shuffled = shuffled[np.argsort(labels[shuffled], kind="stable")]
     ends = np.cumsum(counts) - counts + wanted.astype(np.int64)
     chosen = np.empty(len(labels), bool)
     chosen[shuffled] = np.arange(len(labels)) < np.repeat(ends, counts)
     return chosen
-
-
-def hold_out(data: AnyData, fraction: float, seed: int) -> AnyData:
-    """Validate on a part of the training images, in place of any validation split."""
-    chosen = held_out(np.asarray(data.train.labels), fraction, seed)
-    if not chosen.any():
-        raise UserError(
-            "No class has two images, so none can be held out for validation.\n"
-            "Add images, or name validation images with --val-dir (in Python, val=)."
-        )
-    note = f"{chosen.sum():,} images are held out for validation (--val-fraction {fraction:g})"
-    splits = {"train": data.train.select(~chosen), "val": data.train.select(chosen)}
-    return replace(data, **splits, notes=(*data.notes, note))
 
 
 def validation_only(data: AnyData) -> AnyData:
@@ -117,6 +109,30 @@ def validation_only(data: AnyData) -> AnyData:
     val = data.val if len(data.val) else data.train
     nothing = data.train.select(np.zeros(len(data.train), bool))
     return replace(data, train=nothing, val=val)
+
+
+def without_test(data: AnyData) -> AnyData:
+    """Return the data with an empty test split."""
+    return replace(data, test=data.test.select(np.zeros(len(data.test), bool)))
+
+
+def sizes_text(data: Data) -> str:
+    """Count the images of each split, and the classes."""
+    images = counts_text(len(data.train), len(data.val), len(data.test))
+    kind = "" if data.label_sets is None else " (multi-label)"
+    return f"{images}, {len(data.classes):,} classes{kind}"
+
+
+def counts_text(train: int, val: int, test: int) -> str:
+    """Put the splits' sizes into words. Validation is named even if it is empty."""
+    parts = [f"{val:,} validation"]
+    if train:
+        parts.insert(0, f"{train:,} training")
+    if test:
+        parts.append(f"{test:,} test")
+    if len(parts) > 1:
+        return f"{', '.join(parts[:-1])} and {parts[-1]} images"
+    return f"{parts[0]} images"
 
 
 def classes_with_images(data: Data) -> set[str]:

@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ringdance.data.splits import SPLITS_HEADER
 from ringdance.disk.paths import set_aside
 from ringdance.runs.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ringdance.runs.head_files import remove_unused_folders
@@ -182,7 +184,25 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """Return all files that a run has written here, apart from a large classifier's folders."""
         files = {self.summary, *self.event_files(), *self.run_files}
+        if self._has_own_splits():
+            files.add(self.splits)
         return sorted(file for file in files if file.exists())
+
+    def _has_own_splits(self) -> bool:
+        """A user's own table may have the same name."""
+        if not (self.splits.is_file() and self.run_files):
+            return False
+        with contextlib.suppress(OSError), self.splits.open("rb") as file:
+            return file.read(len(SPLITS_HEADER)) == SPLITS_HEADER
+        return False
+
+    def refuse_foreign_splits(self) -> None:
+        """Raise `UserError` if writing splits.csv would replace a file that no run has written."""
+        if os.path.lexists(self.splits) and not self._has_own_splits():
+            raise UserError(
+                f"The run would write its splits to {self.splits}, which is another file.\n"
+                "Choose another --out, or rename that file."
+            )
 
     def remove_run(self) -> None:
         """Delete the run's own files and no others."""

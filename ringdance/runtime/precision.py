@@ -52,7 +52,7 @@ def fastest_precision(settings: Settings, call: Invocation, device: torch.device
     with model_errors():
         # A user's factory may insist on the true number. For the zoo, few classes are quicker.
         classes = settings.num_classes if models.architecture(settings.arch).custom else 2
-        model = models.create_meta_model(settings.arch, classes, settings.stem, settings.image_size)
+        model = models.create_meta_model(settings.arch, classes, settings.stem, settings.input_size)
     return "fp32" if suits_winograd(model) else "bf16"
 
 

@@ -1,7 +1,7 @@
 """What a run's opening lines say of its data."""
 
 from ringdance.config.settings import Settings
-from ringdance.data.splits import Data, class_counts
+from ringdance.data.splits import Data, class_counts, sizes_text
 
 _MOST_CLASSES_SHOWN = 30
 
@@ -11,18 +11,6 @@ def data_rows(settings: Settings, data: Data) -> list[tuple[str, str]]:
     place = settings.data or settings.train_dir or settings.val_dir
     name = f"{data.name} in {place}" if place else data.name
     return [("data", f"{name}: {sizes_text(data)}"), ("classes", _classes_text(data))]
-
-
-def sizes_text(data: Data) -> str:
-    """Count the images of each split, and the classes."""
-    parts = [f"{len(data.val):,} validation"]
-    if len(data.train):
-        parts.insert(0, f"{len(data.train):,} training")
-    if len(data.test):
-        parts.append(f"{len(data.test):,} test")
-    sizes = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    kind = "" if data.label_sets is None else ", any number for each image"
-    return f"{sizes} images, {len(data.classes):,} classes{kind}"
 
 
 def _classes_text(data: Data) -> str:

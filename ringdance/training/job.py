@@ -57,7 +57,8 @@ class Job:
     @property
     def named_files(self) -> list[Path]:
         """The inputs that are named beside the data and the resumed run."""
-        names = [*self.flags.get("config", []), *map(self.typed.get, ("weights", "val_labels"))]
+        typed = map(self.typed.get, ("weights", "val_labels", "labels"))
+        names = [*self.flags.get("config", []), *typed]
         return [Path(name) for name in names if name]
 
 
@@ -119,7 +120,8 @@ def build_step(
     device = next(model.parameters()).device
     if not plan.will_train:
         # Validation uses neither, so it must not need a user's code for them.
-        settings = settings.model_copy(update={"loss": "cross_entropy", "optimizer": "sgd"})
+        unused = {"loss": "cross_entropy", "optimizer": "sgd", "class_balance": "none"}
+        settings = settings.model_copy(update=unused)
     prepare_model(model, plan, batches, group)
     if group.rank == 0:
         warn_of_idle_settings(plan, job.typed)

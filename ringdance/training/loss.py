@@ -2,12 +2,13 @@
 
 A loss is a function `(logits, targets)` that returns one value for each sample. It gets any of
 `inputs`, `class_counts` and `label_smoothing` too, if it has a further argument of that name.
+In a multi-label run, `targets` has a 0 or 1 for each sample and class.
 """
 
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches, MicroBatch
+from ringdance.data.splits import Data, class_counts
+from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
 from ringdance.objectives.cross_entropy import cross_entropy
 from ringdance.parallel import ShardedLogits
 from ringdance.registry import LOSSES
@@ -49,14 +52,19 @@ def best_five(logits: Tensor) -> Tensor:
 
 
 class TrainingLoss:
-    """Calls a loss `function` with what it asks for, also on mixed images."""
+    """Calls a loss `function` with what it asks for, also on mixed images.
+
+    With `class_weights` (C), each sample's loss is multiplied by the weight of its class.
+    """
 
     def __init__(
         self,
         function: Callable[..., Tensor] = cross_entropy,
         label_smoothing: float = 0.0,
         class_counts: Tensor | None = None,
+        class_weights: Tensor | None = None,
     ) -> None:
+        self._class_weights = class_weights
         self._function, self._label_smoothing = function, label_smoothing
         self.asks_for = _further_arguments(function)
         offered = {"label_smoothing": label_smoothing, "class_counts": class_counts}
@@ -71,7 +79,7 @@ class TrainingLoss:
         logits = at_least_float32(output)
         # An image that is mixed from two has two targets, each with its share.
         shares = (
-            share * self.of_each_sample(logits, targets, micro_batch.inputs).sum()
+            share * self._weighted(logits, targets, micro_batch.inputs).sum()
             for targets, share in micro_batch.targets
         )
         loss = functools.reduce(torch.add, shares)
@@ -79,15 +87,31 @@ class TrainingLoss:
 
     def of_each_sample(self, logits: Tensor, targets: Tensor, inputs: Tensor) -> Tensor:
         """Return the function's own result."""
+        if targets.is_floating_point():
+            targets = targets.to(logits.dtype)
         if "inputs" in self.asks_for:
             return self._function(logits, targets, inputs=inputs, **self._constants)
         return self._function(logits, targets, **self._constants)
 
+    def _weighted(self, logits: Tensor, targets: Tensor, inputs: Tensor) -> Tensor:
+        losses = self.of_each_sample(logits, targets, inputs)
+        if self._class_weights is None:
+            return losses
+        return losses * self._class_weights[targets]
+
     def _of_shards(self, output: ShardedLogits, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """No rank holds all logits, so the classifier computes cross-entropy itself."""
         has_top5 = output.head.out_features <= _MOST_CLASSES_FOR_TOP5
-        scored = output.score(micro_batch.targets, self._label_smoothing, k=5 if has_top5 else 1)
-        loss, best = scored.losses.sum(), scored.best if has_top5 else None
+        targets: Sequence[tuple[Tensor, float | Tensor]] = micro_batch.targets
+        weights = None
+        if self._class_weights is not None:
+            # The classifier takes shares that add up to one, so their sum weighs its result.
+            parts = [(labels, share * self._class_weights[labels]) for labels, share in targets]
+            weights = functools.reduce(torch.add, (part for _, part in parts))
+            targets = [(labels, part / weights) for labels, part in parts]
+        scored = output.score(targets, self._label_smoothing, k=5 if has_top5 else 1)
+        losses = scored.losses if weights is None else scored.losses * weights
+        loss, best = losses.sum(), scored.best if has_top5 else None
         return loss, score_sums(loss, micro_batch.labels, scored.best[:, 0], best)
 
 
@@ -112,8 +136,14 @@ def _is_open(argument: inspect.Parameter) -> bool:
 def make_loss(settings: Settings, batches: Batches, device: torch.device) -> TrainingLoss:
     """Find the run's loss, and try it on a few images."""
     function = instantiated(LOSSES.get(settings.loss), f"the loss {settings.loss}")
+    weights = None
+    if settings.class_balance == "loss":
+        weights = _balancing_weights(batches.data).to(device, weight_type(settings.precision))
     if function is cross_entropy:
-        return TrainingLoss(function, settings.label_smoothing)
+        return TrainingLoss(function, settings.label_smoothing, class_weights=weights)
+    if function is binary_cross_entropy:
+        weighted = functools.partial(function, class_weights=weights)
+        return TrainingLoss(weighted, settings.label_smoothing)
     if settings.enable_model_parallel:
         raise UserError(
             f"The loss {settings.loss} does not combine with --enable-model-parallel: no rank "
@@ -122,11 +152,10 @@ def make_loss(settings: Settings, batches: Batches, device: torch.device) -> Tra
         )
     if isinstance(function, nn.Module):  # Its tensors, such as class weights, must be at hand.
         function = copy.deepcopy(function).to(device, weight_type(settings.precision))
-    class_counts = None
+    counts = None
     if "class_counts" in _further_arguments(function):
-        labels = torch.as_tensor(batches.data.train.labels).long()
-        class_counts = labels.bincount(minlength=settings.num_classes).to(device)
-    loss = TrainingLoss(function, settings.label_smoothing, class_counts)
+        counts = torch.from_numpy(class_counts(batches.data, batches.data.train)).to(device)
+    loss = TrainingLoss(function, settings.label_smoothing, counts, weights)
     buffers_before = _copy_of_buffers(function)
     _try_loss(loss, settings, batches.first_inputs(_TRIAL_IMAGES))
     for name, buffer in _copy_of_buffers(function).items():
@@ -139,6 +168,18 @@ def make_loss(settings: Settings, batches: Batches, device: torch.device) -> Tra
     return loss
 
 
+def _balancing_weights(data: Data) -> Tensor:
+    """Weights under which all classes count alike. They average to one, so learning rates hold.
+
+    In multi-label data (2 x C), the images without a class and those with it count alike.
+    """
+    counts = torch.from_numpy(class_counts(data, data.train)).double()
+    if data.label_sets is not None:
+        counts = torch.stack([len(data.train) - counts, counts])
+    mean_count = len(data.train) / (counts > 0).sum(0, dtype=torch.float64)
+    return mean_count / counts.clamp(min=1)
+
+
 def _copy_of_buffers(function: Any) -> dict[str, Tensor]:
     if not isinstance(function, nn.Module):
         return {}
@@ -149,6 +190,8 @@ def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:
     name, count = settings.loss, len(inputs)
     logits = at_least_float32(inputs.new_zeros(count, settings.num_classes)).requires_grad_()
     targets = torch.zeros(count, dtype=torch.int64, device=inputs.device)
+    if settings.multi_label:
+        targets = torch.zeros_like(logits)
     try:
         with autocast(settings.precision, inputs.device):
             losses = loss.of_each_sample(logits, targets, inputs)

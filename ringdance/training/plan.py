@@ -1,5 +1,6 @@
 """What rank 0 decides before a run begins: the data, the settings and the position."""
 
+import contextlib
 import os
 import secrets
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,13 @@ from ringdance.config.finished_runs import without_unused_changes
 from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings, pick
+from ringdance.data.crop_notes import crop_notes
+from ringdance.data.files.zips import as_place
 from ringdance.data.own.dataset_data import DatasetData, numbered_classes
+from ringdance.data.readers.pixel_range import with_pixel_range
 from ringdance.data.readers.source import Source
 from ringdance.data.readers.sources import Found, find_data, load_data
+from ringdance.data.split_drawing import SplitFile
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from ringdance.disk.paths import real_path
@@ -33,15 +38,19 @@ from ringdance.runtime import cpu
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
 from ringdance.training.head_state import take_out_head
+from ringdance.training.labelling import check_loss, check_same_labelling, with_labelling
 from ringdance.training.preflight.checks import check_fit, check_settings
 from ringdance.training.preflight.optimizer_check import optimizer_values
 from ringdance.training.run_data import (
     PATHS,
     as_stored,
+    copy_notes,
+    only_typed_table,
     resumed_source,
     source_of,
+    split_seed_of,
     with_replaced_dataset,
-    with_validation,
+    with_splits,
     without_replaced_paths,
 )
 from ringdance.utils import UserError, warn
@@ -55,7 +64,7 @@ class RunPlan:
     """A run's settings, preprocessing and position, which are the same on all ranks.
 
     Only rank 0 has the tensors to start from: `initial`, `stored_head`, and those of `checkpoint`.
-    `notes` are for the user.
+    It alone has the list of the `splits`, if they were drawn. `notes` are for the user.
     """
 
     resolved: Resolved
@@ -67,6 +76,7 @@ class RunPlan:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     stored_head: StoredHead | None = None
     will_train: bool = True
+    splits: SplitFile | None = None
 
     @property
     def settings(self) -> Settings:
@@ -81,7 +91,7 @@ class RunPlan:
             outline = cast(Checkpoint, {k: v for k, v in stored if k not in BULKY_SECTIONS})
             if "ranks" in outline:
                 outline["ranks"] = [{} for _ in outline["ranks"]]
-        return replace(self, checkpoint=outline, initial=None, stored_head=None)
+        return replace(self, checkpoint=outline, initial=None, stored_head=None, splits=None)
 
     def release_weights(self) -> None:
         """Once they are loaded. Each rank would otherwise hold a second model to the end."""
@@ -109,13 +119,16 @@ def decide_plan(
             "Leave it out: the classifier's size comes from the data."
         )
     if not placement.call.evaluate:
-        check_fit(start.resolved.settings, data)
+        check_loss(start.settings)
+        check_fit(start.settings, data)
     return replace(start, will_train=not placement.call.evaluate), data
 
 
 def _absolute_paths(typed: Overrides) -> Overrides:
     """Checked again, since the working folder's name becomes a part of them."""
     paths = {name: str(real_path(typed[name])) for name in PATHS if name in typed}
+    if "labels" in typed and not as_place(Path(typed["labels"])).exists():
+        del paths["labels"]  # It is looked for within the data.
     if not typed.get("weights", "hf:").startswith("hf:"):
         # Links stay: in the hub's cache, config.json lies beside the link.
         paths["weights"] = os.path.abspath(typed["weights"])
@@ -126,7 +139,7 @@ def _listed_folders(source: Source, found: Found) -> list[Path]:
     """The folders whose whole content is the data: a pack, or the splits' trees of images."""
     if source.pack:
         return [source.pack]
-    lists = (found.files.train, found.files.val) if found.files else ()
+    lists = (found.files.train, found.files.val, found.files.test) if found.files else ()
     return [Path(files.root) for files in lists if len(files) and files.extents is None]
 
 
@@ -142,7 +155,8 @@ def _begin(
         typed = own_data.with_tensor_size(typed, tensor_shape)
     initial = read_initial_weights(resolve_new(typed, ranks, hints).settings, typed)
     if initial:
-        hints = replace(hints, published=initial.published)
+        published = initial.published_for_evaluation if call.evaluate else initial.published
+        hints = replace(hints, published=published)
         typed = {name: value for name, value in typed.items() if (name, value) != ("stem", "auto")}
     elif call.evaluate:
         raise UserError(
@@ -158,13 +172,20 @@ def _begin(
         default_classes = numbered_classes(typed["num_classes"])
     elif initial and call.evaluate:
         default_classes = initial.weights.classes
+    if found.files:
+        source, files = with_pixel_range(source, found.files)
+        found = found._replace(files=files)
     data = _load(source, placement, default_classes, found)
-    data, fraction = with_validation(data, settings.val_fraction, settings.seed, call.evaluate)
+    settings = with_labelling(settings, typed, data)
+    fractions = settings.val_fraction, settings.test_fraction
+    data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
     data = own_data.checked(data, settings, fraction, call)
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = () if call.evaluate else copy_notes(data)
     if initial:
         initial, data, note = match_classes(initial, data, call.evaluate)
-        notes = (note,)
+        notes += (note,)
+    pixel_range = found.datasets.pixel_range if found.datasets else source.decoding.pixel_range
+    settings = settings.model_copy(update={"pixel_range": pixel_range or settings.pixel_range})
     settings = _with_facts(settings, source, data, fraction)
     if settings.precision == "auto":
         fastest = fastest_precision(settings, call, device)
@@ -174,7 +195,8 @@ def _begin(
         max(len(data.train), settings.global_batch_size), settings.global_batch_size
     )
     resolved, steps = replace(resolved, settings=settings), _preprocessing(settings, data)
-    return RunPlan(resolved, steps, progress, None, initial, notes), data
+    notes += crop_notes(found.files or found.datasets, steps.rendering(settings.max_pixels))
+    return RunPlan(resolved, steps, progress, None, initial, notes, splits=splits), data
 
 
 def _resume(
@@ -193,11 +215,15 @@ def _resume(
         refuse_missing_parts(resolved.settings.model_dump())
     settings = resolved.settings
     check_settings(settings, call, group, device)
-    data = _load(resumed_source(settings, call, steps), placement, checkpoint["classes"])
+    source = resumed_source(settings, call, steps)
+    data = _load(source, placement, checkpoint["classes"], _find_resumed(source, typed, call))
+    check_same_labelling(settings, data)
     is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
     is_other_data |= call.evaluate and isinstance(data, DatasetData) and not len(data.train)
-    fraction = None if is_other_data and "val_fraction" not in typed else settings.val_fraction
-    data, fraction = with_validation(data, fraction, settings.seed, call.evaluate)
+    fractions = settings.val_fraction, settings.test_fraction
+    if is_other_data and "val_fraction" not in typed:
+        fractions = None, None
+    data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
     if steps.tensor_shape:
         steps = own_data.tensor_preprocessing(settings, steps.tensor_shape)
     own_data.check_same_inputs(data, steps, call.evaluate)
@@ -209,7 +235,18 @@ def _resume(
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
+    start = replace(start, splits=splits)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
+
+
+def _find_resumed(source: Source, typed: Overrides, call: Invocation) -> Found:
+    """Data that is named for --evaluate may be a copy of the run's own, or laid out otherwise."""
+    bare = only_typed_table(source, typed)
+    if call.evaluate and "data" in typed and bare != source:
+        with contextlib.suppress(UserError):
+            return find_data(source)
+        return find_data(bare)
+    return find_data(source)
 
 
 def _for_remaining_steps(stored: Resolved, resolved: Resolved, progress: Progress) -> Resolved:
@@ -264,7 +301,7 @@ def _load(
 def _hints(typed: Settings, found: Found) -> Hints:
     if found.small_size:
         return Hints("cifar", {"image_size": found.small_size})
-    is_large_noise = typed.dataset == "synthetic" and models.stem_for(typed.image_size) == "large"
+    is_large_noise = typed.dataset == "synthetic" and models.stem_for(typed.input_size) == "large"
     is_large = found.files or found.datasets or is_large_noise
     return Hints("imagenet" if is_large else "cifar")
 
@@ -284,13 +321,15 @@ def _with_facts(
     settings: Settings, source: Source, data: Data, val_fraction: float | None
 ) -> Settings:
     """`settings` with nothing left to detect, so that a resume elsewhere means the same."""
-    facts = {"dataset": data.name, "num_classes": len(data.classes), "val_fraction": val_fraction}
+    facts: Overrides = {
+        "dataset": data.name,
+        "num_classes": len(data.classes),
+        "val_fraction": val_fraction,
+    }
     if source.location:
         facts["data"] = str(real_path(source.location))
-    if settings.best_metric is None:
-        facts["best_metric"] = "map" if settings.multi_label else "top1"
     if settings.stem == "auto":
-        facts["stem"] = models.stem_for(settings.image_size)
+        facts["stem"] = models.stem_for(settings.input_size)
     return settings.model_copy(update=facts)
 
 

@@ -3,11 +3,21 @@
 from dataclasses import fields, replace
 from pathlib import Path
 
+from ringdance.config.frames import frame_of
 from ringdance.config.settings import Invocation, Overrides, Settings
+from ringdance.data.files.copies import with_copy_notes
+from ringdance.data.files.file_list import FileData
 from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.source import CIFAR, GENERATED, Source, is_own_dataset
-from ringdance.data.splits import Data, classes_with_images, hold_out, validation_only, with_classes
+from ringdance.data.split_drawing import SplitFile, draw_splits, files_of
+from ringdance.data.splits import (
+    Data,
+    classes_with_images,
+    validation_only,
+    with_classes,
+    without_test,
+)
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.transforms.augment import Preprocessing
 from ringdance.registry.table import is_object_name
@@ -16,14 +26,13 @@ from ringdance.utils import UserError, printable, some_of, warn
 
 DEFAULT_VAL_FRACTION = 0.1
 PATHS = ("data", "train_dir", "val_dir", "val_labels", "test_dir", "labels")
+_OF_ONE_TABLE = [field.name for field in fields(TableOptions) if field.name != "multi_label"]
 
 
 def source_of(settings: Settings, call: Invocation) -> Source:
     """Describe where the settings say that the data is."""
     texts = [getattr(settings, name) for name in PATHS]
-    paths = [Path(text) if text else None for text in texts]
-    path, train_dir, val_dir, val_labels, test_dir, labels = paths
-    table = {field.name: getattr(settings, field.name) for field in fields(TableOptions)}
+    path, train_dir, val_dir, val_labels, test_dir, _ = (Path(t) if t else None for t in texts)
     return Source(
         path=path,
         dataset=settings.dataset,
@@ -42,7 +51,8 @@ def source_of(settings: Settings, call: Invocation) -> Source:
         seed=settings.seed,
         test_dir=test_dir,
         class_folders=settings.class_folders,
-        table=replace(TableOptions(**table), labels=labels),
+        table=TableOptions.of(dict(settings)),
+        frame=frame_of(settings),
     )
 
 
@@ -53,6 +63,8 @@ def resumed_source(
     source = source_of(settings, call)
     if steps:
         source = replace(source, decoding=steps.decoding(settings.max_pixels))
+    if source.pack:  # It stands in for the data that it was made of, and has its labels.
+        source = replace(source, table=TableOptions(), class_folders="top")
     if source.dataset in (*CIFAR, *GENERATED) or is_own_dataset(source.dataset):
         return source
     return replace(source, dataset=None)
@@ -66,39 +78,97 @@ def with_replaced_dataset(stored: Settings, typed: Overrides) -> Settings:
         wanted = None
     if wanted == stored.dataset or not any(map(is_own_dataset, (wanted, stored.dataset))):
         return stored
-    changes: Overrides = dict.fromkeys(PATHS) | {"dataset": wanted}
+    changes: Overrides = dict.fromkeys(PATHS) | _without_table() | {"dataset": wanted}
     # An object may come again as module:name. Then the digest tells whether the data is the same.
     if not any(is_object_name(name or "") for name in (wanted, stored.dataset)):
-        changes["val_fraction"] = None
+        changes |= {"val_fraction": None, "test_fraction": None}
     return stored.model_copy(update=changes)
 
 
 def without_replaced_paths(stored: Settings, typed: Overrides, evaluate: bool) -> Settings:
     """A newly named place replaces the stored ones that belonged to the old."""
     changed = {name for name in PATHS if typed.get(name) not in (None, getattr(stored, name))}
-    dropped: set[str] = set()
+    changes: Overrides = {}
     if "data" in changed:
-        dropped |= {"train_dir", "val_dir", "val_labels"}
+        changes |= dict.fromkeys(("train_dir", "val_dir", "val_labels", "test_dir"))
+        changes["labels"] = _labels_of_new_data(stored, evaluate)
     if "val_dir" in changed:
-        dropped |= {"val_labels", *(("data", "train_dir", "val_fraction") if evaluate else ())}
-    return stored.model_copy(update=dict.fromkeys(dropped))
+        changes["val_labels"] = None
+    if "val_dir" in changed and evaluate:
+        changes |= dict.fromkeys(("data", "train_dir", "test_dir", "val_fraction", "test_fraction"))
+        changes |= _without_table()
+    return stored.model_copy(update=changes)
+
+
+def _without_table() -> Overrides:
+    return {name: Settings.model_fields[name].default for name in _OF_ONE_TABLE}
+
+
+def _labels_of_new_data(stored: Settings, evaluate: bool) -> str | None:
+    """A table that lay within the data has moved with it. Any other labels no other images."""
+    if stored.labels is None or not Path(stored.labels).is_absolute():
+        return stored.labels
+    if stored.data and Path(stored.labels).is_relative_to(stored.data):
+        return str(Path(stored.labels).relative_to(stored.data))
+    return None if evaluate else stored.labels
+
+
+def only_typed_table(source: Source, typed: Overrides) -> Source:
+    """Return `source` without what the stored run knew of its own table."""
+    untyped = {name: getattr(TableOptions(), name) for name in _OF_ONE_TABLE if name not in typed}
+    return replace(source, table=replace(source.table, **untyped))
 
 
 def with_validation(
     data: Data, fraction: float | None, seed: int, evaluate: bool
 ) -> tuple[Data, float | None]:
     """The data with a validation split, and the share of training images held out for it."""
-    if not len(data.train) and (fraction or not evaluate):
+    data, fraction, _ = with_splits(data, fraction, None, seed, evaluate)
+    return data, fraction
+
+
+def with_splits(
+    data: Data, val_fraction: float | None, test_fraction: float | None, seed: int, evaluate: bool
+) -> tuple[Data, float | None, SplitFile | None]:
+    """The data with all its splits, the share held out for validation, and what was drawn."""
+    if not len(data.train) and (val_fraction or not evaluate):
         raise UserError(
             "The data has validation images alone.\n"
             "Name the training images with --train-dir (in Python, as data), or only validate, "
             "with --evaluate."
         )
-    if fraction is None and not len(data.val):
-        if evaluate:
-            return validation_only(data), None
-        fraction = DEFAULT_VAL_FRACTION
-    return (hold_out(data, fraction, seed) if fraction else data), fraction
+    if evaluate and val_fraction is None:
+        return _for_validation(data), None, None
+    if val_fraction is None and not len(data.val):
+        val_fraction = DEFAULT_VAL_FRACTION
+    data, drawn = draw_splits(data, val_fraction, test_fraction, seed)
+    if evaluate:
+        return without_test(data), val_fraction, None
+    return data, val_fraction, drawn
+
+
+def _for_validation(data: Data) -> Data:
+    """Score the validation split, or else the test split, or else all images."""
+    if len(data.val):
+        return without_test(data)
+    if len(data.test):
+        note = "the data has no validation split, so its test split is scored"
+        data = replace(data, val=data.test, notes=(*data.notes, note))
+    return without_test(validation_only(data))
+
+
+def copy_notes(data: Data) -> tuple[str, ...]:
+    """Remark on files that are in two splits or in two classes."""
+    train, val, test = map(files_of, (data.train, data.val, data.test))
+    if train is None or val is None or test is None:
+        return ()
+    files = FileData(data.name, data.classes, train, val, test=test, label_sets=data.label_sets)
+    return with_copy_notes(files).notes
+
+
+def split_seed_of(settings: Settings) -> int:
+    """Return the seed that draws the run's splits."""
+    return settings.seed if settings.split_seed is None else settings.split_seed
 
 
 def _unmatched(data: Data, classes: list[str], evaluate: bool) -> list[str]:

@@ -108,8 +108,8 @@ def refuse_oversized_head(
         return
     if models.architecture(settings.arch).custom:
         return  # Its size shows only by building it.
-    stem = models.stem_for(settings.image_size) if settings.stem == "auto" else settings.stem
-    model = create_meta_model(settings.arch, 1, stem, settings.image_size)
+    stem = models.stem_for(settings.input_size) if settings.stem == "auto" else settings.stem
+    model = create_meta_model(settings.arch, 1, stem, settings.input_size)
     row = model.get_parameter(f"{models.architecture(settings.arch).classifier}.weight").numel()
     weights = settings.num_classes * row * weight_type(settings.precision).itemsize
     is_sharded = settings.enable_model_parallel

@@ -7,14 +7,19 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from ringdance.data.digests import split_digest
 from ringdance.data.files.file_list import FileData, FileList
+from ringdance.data.files.folders import TEST_PICKS_BEST
 from ringdance.data.files.list_cache import read_list
+from ringdance.data.label_sets import LabelSets
 from ringdance.disk import limits
 from ringdance.disk.paths import real_path
 from ringdance.disk.reading import cannot_read, open_file, parse_json, read_file
 from ringdance.utils import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PLAIN_VERSION = 1
+"""The version of a pack without groups and label sets, which every release reads correctly."""
 MANIFEST = "ringdance-pack.json"
 UNFINISHED = ".unfinished"
 SPLITS = ("train", "val")
@@ -30,12 +35,14 @@ class Checksum(BaseModel):
 class Manifest(BaseModel):
     """`plan` is a digest of what was packed and how. `files` has all files but this one."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PLAIN_VERSION
     name: str
     classes: list[str]
     short_side: int | None
     plan: str
     files: dict[FileName, Checksum]
+    label_sets: list[list[NonNegativeInt]] | None = None
+    val_is_test: bool = False
 
     @property
     def identity(self) -> str:
@@ -75,10 +82,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = parse_json(read_file(path, limits.PACK_MANIFEST), path)
         version = content["format_version"]
-        if version != FORMAT_VERSION:
+        if version not in (PLAIN_VERSION, FORMAT_VERSION):
             raise UserError(
                 f"{path} has format_version {version!r}, and this ringdance reads "
-                f"{FORMAT_VERSION}.\nUpdate ringdance."
+                f"{PLAIN_VERSION} and {FORMAT_VERSION}.\nUpdate ringdance."
             )
         return Manifest.model_validate(content)
     except FileNotFoundError as error:
@@ -101,7 +108,32 @@ def open_pack(folder: Path) -> FileData:
     train, val = (_read_index(folder / index_name(split), manifest) for split in SPLITS)
     side = manifest.short_side
     notes = (f"the pack's images are downsized to a shorter side of {side} px",) if side else ()
-    return FileData(manifest.name, manifest.classes, train, val, notes, train.digest())
+    test = FileList.of()
+    if index_name("test") in manifest.files:
+        test = _read_index(folder / index_name("test"), manifest)
+    label_sets = _label_sets(folder / MANIFEST, manifest)
+    if manifest.val_is_test:
+        notes += (TEST_PICKS_BEST,)
+    return FileData(
+        name=manifest.name,
+        classes=manifest.classes,
+        train=train,
+        val=val,
+        notes=notes,
+        digest=split_digest(train, label_sets),
+        test=test,
+        label_sets=label_sets,
+        val_is_test=manifest.val_is_test,
+    )
+
+
+def _label_sets(path: Path, manifest: Manifest) -> LabelSets | None:
+    sets = manifest.label_sets
+    if sets is None:
+        return None
+    if any(number >= len(manifest.classes) for members in sets for number in members):
+        raise damaged(path, "has labels that are no class")
+    return LabelSets.of(sets)
 
 
 def _read_index(path: Path, manifest: Manifest) -> FileList:
@@ -115,6 +147,6 @@ def _read_index(path: Path, manifest: Manifest) -> FileList:
         raise damaged(path.with_name(MANIFEST), "names other classes than were packed")
     if not set(files.containers) <= set(manifest.files):
         raise damaged(path.with_name(MANIFEST), "lacks shards that were packed")
-    if files.labels.max(initial=-1) >= len(classes):
+    if files.labels.max(initial=-1) >= len(manifest.label_sets or classes):
         raise damaged(path, "has labels that are no class")
     return files

@@ -13,7 +13,7 @@ REPACKING = ".repacking"
 HIDDEN_NAMES = (LOCK, UNFINISHED, REPACKING)
 
 _FIXED_NAMES = (MANIFEST, TIMM_INFO, *map(index_name, SPLITS))
-_SHARD_NAME = re.compile(r"(train|val)-\d{6}\.tar")
+_SHARD_NAME = re.compile(r"(train|val|test)-\d{6}\.tar")
 
 
 def shard_name(split: str, number: int) -> str:
@@ -22,7 +22,8 @@ def shard_name(split: str, number: int) -> str:
 
 def is_pack_name(name: str) -> bool:
     """Whether packs give this name to a file of theirs."""
-    return name in _FIXED_NAMES or _SHARD_NAME.fullmatch(name) is not None
+    is_fixed = name in (*_FIXED_NAMES, index_name("test"))
+    return is_fixed or _SHARD_NAME.fullmatch(name) is not None
 
 
 def own_files(folder: Path) -> list[Path]:

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from ringdance.data.digests import split_digest
 from ringdance.data.files.broken import refuse_over_budget
 from ringdance.data.files.list_cache import Listing, write_list
 from ringdance.data.packs.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
+    PLAIN_VERSION,
     Checksum,
     Manifest,
     checksum,
@@ -45,7 +48,10 @@ class Packer:
             for name, split in plan.splits.items()
         }
         # Unfinished and finished packs on users' disks are recognized by this very digest.
-        splits = [(s.files.digest(), list(map(len, s.shards))) for s in plan.splits.values()]
+        splits = [
+            (split_digest(split.files, plan.label_sets), list(map(len, split.shards)))
+            for split in plan.splits.values()
+        ]
         self._digest = hashlib.sha256(repr((plan.classes, splits, encoding)).encode()).hexdigest()
 
     def is_done(self) -> bool:
@@ -119,6 +125,8 @@ class Packer:
         def task(number: int) -> ShardTask:
             path, samples = place.files / names[number], plan.shards[number]
             labels = plan.files.labels[samples].tolist()
+            if self._plan.label_sets is not None:
+                labels = list(map(self._plan.label_sets.classes_of, labels))
             return ShardTask(path, samples.tolist(), labels, plan.originals(number), self._encoding)
 
         for number, shard in zip(left, pool.map(map(task, left)), strict=True):
@@ -143,12 +151,17 @@ class Packer:
         self, folder: Path, files: dict[str, Checksum], info: Mapping[str, Any]
     ) -> Manifest:
         plan = self._plan
+        has_groups = any(split.files.groups is not None for split in plan.splits.values())
+        is_plain = plan.label_sets is None and not has_groups
         manifest = Manifest(
+            format_version=PLAIN_VERSION if is_plain else FORMAT_VERSION,
             name=plan.name,
             classes=plan.classes,
             short_side=self._encoding.short_side,
             plan=self._digest,
             files=files,
+            label_sets=None if plan.label_sets is None else plan.label_sets.as_lists(),
+            val_is_test=plan.val_is_test,
         )
         for name, content in (
             (TIMM_INFO, {"name": plan.name, "splits": info}),

@@ -42,12 +42,8 @@ def find_parquet(path: Path, depth: int = 2) -> list[Path]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(
-            "Parquet files need pyarrow.\nRun pip install pyarrow, which is the extra [parquet]."
-        ) from error
+    import pyarrow.parquet
+
     try:
         open_file(path).close()  # pyarrow would wait on a pipe.
         with within_memory(path), pyarrow.parquet.ParquetFile(path) as file:

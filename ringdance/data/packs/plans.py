@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringdance.data.files.file_list import FileData, FileList
+from ringdance.data.label_sets import LabelSets
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.data.packs.shards import Files, Original
 from ringdance.utils import chunks
@@ -30,15 +31,21 @@ class SplitPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """`splits` has train and val, and test if there is one. The rest is as in `FileData`."""
+
     name: str
     classes: list[str]
     splits: dict[str, SplitPlan]
     notes: tuple[str, ...] = ()
+    label_sets: LabelSets | None = None
+    val_is_test: bool = False
 
 
 def plan_files(data: FileData, shard_bytes: int) -> Plan:
     splits = {"train": _plan(data.train, shard_bytes), "val": _plan(data.val, shard_bytes)}
-    return Plan(data.name, data.classes, splits, data.notes)
+    if len(data.test):
+        splits["test"] = _plan(data.test, shard_bytes)
+    return Plan(data.name, data.classes, splits, data.notes, data.label_sets, data.val_is_test)
 
 
 def _plan(files: FileList, shard_bytes: int) -> SplitPlan:

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from ringdance.data.digests import split_digest
 from ringdance.data.files.file_list import FileData
 from ringdance.data.files.folders import read_folders
-from ringdance.data.files.layouts import Places, find_places
+from ringdance.data.files.layouts import Places, choose_places, find_places
+from ringdance.data.files.zips import as_place
 from ringdance.data.packs.manifest import MANIFEST, is_pack, open_pack
 from ringdance.data.pixels.decoding import Decoding
+from ringdance.data.pixels.frames import SQUARE, Frame
 from ringdance.data.readers.cifar_layouts import looks_like_cifar, names_cifar
+from ringdance.data.tables.data import read_table_data
+from ringdance.data.tables.finding import is_table_name
 from ringdance.data.tables.options import TableOptions
 from ringdance.disk.reading import cannot_read
 from ringdance.utils import UserError
@@ -33,6 +38,7 @@ class Source:
     """`class_count`, `image_size` and `synthetic_count` shape synthetic data only.
 
     With `val_only`, the training images may be left unread. `seed` is for a user's `Dataset`.
+    `frame` gives small images their shape when they are decoded into memory.
     """
 
     path: Path | None = None
@@ -53,13 +59,15 @@ class Source:
     test_dir: Path | None = None
     class_folders: Literal["top", "leaf"] = "top"
     table: TableOptions = field(default_factory=TableOptions)
+    frame: Frame = SQUARE
 
     @property
     def location(self) -> Path | None:
         """Where the files are looked for. None if there are none, or only the splits are named."""
         if self.dataset in GENERATED:
             return None
-        if self.path or self.train_dir or self.val_dir or is_own_dataset(self.dataset):
+        has_named_parts = self.train_dir or self.val_dir or self.table.labels
+        if self.path or has_named_parts or is_own_dataset(self.dataset):
             return self.path
         return DEFAULT_FOLDER
 
@@ -87,6 +95,8 @@ def reading(source: Source) -> Iterator[None]:
 def looks_like_data(path: Path) -> bool:
     """A quick guess from names."""
     with contextlib.suppress(OSError, UserError):
+        if path.is_file() and is_table_name(path.name):
+            return True
         return is_pack(path) or bool(path.is_dir() and find_places(path)) or looks_like_cifar(path)
     return False
 
@@ -97,48 +107,76 @@ def find_files(source: Source) -> FileData | None:
         "--train-dir": source.train_dir,
         "--val-dir": source.val_dir,
         "--val-labels": source.val_labels,
+        "--test-dir": source.test_dir,
     }
     with reading(source):
         for flag, path in named.items():
-            if path and not path.exists():
+            if path and not as_place(path).exists():
                 raise UserError(f"{flag} {path} does not exist.\nCorrect the path.")
-        places = None if source.pack or source.dataset in GENERATED else _places(source)
-        flags = [flag for flag, path in named.items() if path]
-        if places is None and flags:
-            raise UserError(
-                f"{flags[0]} goes with image folders, which {source.path or source.dataset} is "
-                "not.\nLeave out one of the two."
-            )
-        pack = source.pack
-        if pack:
-            files = open_pack(pack)
-        elif places:
-            files = read_folders(places, source.val_labels, source.val_only)
-        else:
-            return None
-    return replace(files, name=source.dataset or files.name)
+        pack, is_generated = source.pack, source.dataset in GENERATED
+        files = None if pack or is_generated else _table_or_folders(source)
+        if files is None:
+            files = open_pack(pack) if pack else None
+            flags = [flag for flag, path in named.items() if path]
+            _refuse_unused_flags(source, flags, files)
+    return replace(files, name=source.dataset or files.name) if files else None
 
 
-def _places(source: Source) -> Places | None:
-    path, places = source.path, Places()
+def _table_or_folders(source: Source) -> FileData | None:
+    path, version = source.path, source.decoding.version
     if path is None and source.dataset not in (None, *CIFAR):
         path = source.location
-    if path:
-        if not path.is_dir() or (_may_be_cifar(path, source.dataset) and looks_like_cifar(path)):
-            return None
-        found = find_places(path)
-        if found is None:
-            return None
-        places = found
-    elif not (source.train_dir or source.val_dir):
+    if path and path.is_dir() and _may_be_cifar(path, source.dataset) and looks_like_cifar(path):
         return None
-    if source.val_dir:
-        places = Places(places.train, source.val_dir)
+    files = read_table_data(
+        path,
+        source.table,
+        train_dir=source.train_dir,
+        val_dir=source.val_dir,
+        test_dir=source.test_dir,
+        val_labels=source.val_labels,
+        val_only=source.val_only,
+        search=version > 1 and source.class_folders == "top",
+    )
+    if files:
+        return replace(files, digest=split_digest(files.train, files.label_sets))
+    places = _places(source, path)
+    if places is None:
+        return None
+    return read_folders(places, source.val_labels, source.val_only, source.class_folders, version)
+
+
+def _places(source: Source, path: Path | None) -> Places | None:
+    place = as_place(path) if path else None
+    if place and not place.is_dir():
+        return None
+    folders = source.train_dir, source.val_dir, source.test_dir
+    places = choose_places(place, *folders, source.decoding.version)
+    if places is None:
+        return None
     if source.val_only and not (places.val or source.train_dir):
-        places = Places(val=places.train)
+        places = places._replace(train=None, val=places.train, val_is_test=False)
     if source.val_labels and not places.val:
         raise UserError("--val-labels has no validation images to label.\nAdd --val-dir DIR.")
-    return places._replace(train=source.train_dir or places.train)
+    return places
+
+
+def _refuse_unused_flags(source: Source, folder_flags: list[str], pack: FileData | None) -> None:
+    """A pack, CIFAR and generated data bring their own labels and splits."""
+    if source.path and not pack and not as_place(source.path).exists():
+        return  # That is the error to report.
+    if source.class_folders != "top":
+        folder_flags = [*folder_flags, "--class-folders"]
+    table_flags = source.table.typed_flags
+    if pack and pack.train.groups is not None:
+        table_flags = [flag for flag in table_flags if flag != "--group-column"]
+    for flags, kind in ((folder_flags, "image folders"), (table_flags, "a table of labels")):
+        if flags:
+            remedy = "Give it to `ringdance data pack`." if pack else "Leave out one of the two."
+            raise UserError(
+                f"{flags[0]} goes with {kind}, which {source.path or source.dataset} is not.\n"
+                f"{remedy}"
+            )
 
 
 def _may_be_cifar(folder: Path, dataset: str | None) -> bool:

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringdance.data.files.file_list import FileData
+from ringdance.data.files.passed_over import why_no_images
+from ringdance.data.files.zips import as_place
 from ringdance.data.images import ImageData
 from ringdance.data.own.dataset_data import dataset_data
 from ringdance.data.own.survey import Surveys, survey_datasets
@@ -15,6 +17,7 @@ from ringdance.data.readers.generated import demo_data, synthetic_data
 from ringdance.data.readers.small_images import (
     fits_in_memory,
     into_memory,
+    reframed,
     size_if_small,
     small_size,
 )
@@ -52,9 +55,9 @@ def find_data(source: Source) -> Found:
         surveys = survey_datasets(source)
         if surveys.tensor_shape:
             return Found(None, size_if_small([surveys.tensor_shape[1:]]), surveys)
-        return Found(None, size_if_small(surveys.present[0].sides), surveys)
+        return Found(None, size_if_small(surveys.present[0].sides, source.frame), surveys)
     files = find_files(source)
-    return Found(files, small_size(files, source.decoding) if files else None)
+    return Found(files, small_size(files, source.decoding, source.frame) if files else None)
 
 
 def load_data(
@@ -71,21 +74,24 @@ def load_data(
     files, size, datasets = found or find_data(source)
     if datasets:
         return dataset_data(datasets, default_classes)
-    if files and size and fits_in_memory(files, size):
-        return into_memory(files, size, source.decoding, source.max_broken, cores)
+    if files and size:  # The recipe or the weights may have changed the frame since.
+        size = small_size(files, source.decoding, source.frame)
+    if files and size and fits_in_memory(files, size, source.frame):
+        return into_memory(files, size, source.decoding, source.max_broken, cores, source.frame)
     if files:
         return files
     if source.location:
         with reading(source):
-            return _load_cifar(source, source.location, show_bar)
+            return reframed(_load_cifar(source, source.location, show_bar), source.frame)
     if source.path:
         raise UserError(
             f"--dataset {source.dataset} is made by the program, but {source.path} was named too.\n"
             "Leave out one of the two."
         )
     if source.dataset == "demo":
-        return demo_data()
-    return synthetic_data(source.synthetic_count, source.class_count, source.image_size)
+        return reframed(demo_data(), source.frame)
+    width = source.frame.at(source.image_size).width
+    return synthetic_data(source.synthetic_count, source.class_count, source.image_size, width)
 
 
 def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
@@ -131,8 +137,8 @@ def _no_data(path: Path, dataset: str | None) -> UserError:
         )
     cifar = " No CIFAR-10 or CIFAR-100 was found in it either." if dataset in (None, *CIFAR) else ""
     return UserError(
-        f"{path} holds no folders of images.{cifar}\n"
-        "Name a folder with train/<class>/ and val/<class>/, a folder of class folders, a pack, or "
-        "CIFAR or its archive. Unpack other archives. To download CIFAR into a folder, add "
-        "--dataset cifar10 or cifar100."
+        f"{path} holds no folders of images.{why_no_images(as_place(path))}{cifar}\n"
+        "Name a folder or zip with class folders or with a table of labels, a pack, or CIFAR or "
+        "its archive. Unpack other archives. To download CIFAR into a folder, add --dataset "
+        "cifar10 or cifar100."
     )
