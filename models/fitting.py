@@ -9,7 +9,7 @@ from .custom_trial import CLASSIFIER_KINDS
 from .errors import ModelError
 from .image_sizes import ImageSize, sides, size_text
 from .registry import Architecture, architecture, create_meta_model
-from .weights import Weights, first_few, load_weights, mismatches, unwrapped
+from .weights import Weights, first_few, load_weights, mismatches, unwrapped, with_own_prefix
 
 State = dict[str, Tensor]
 
@@ -50,9 +50,10 @@ def _class_count_for_custom(weights: Weights, name: str) -> int | None:
     if weights.classes:
         return len(weights.classes)
     # A bare state dict names no classes, and its keys may be in any order.
-    layers = create_meta_model(name, 2, "small").named_modules()
-    paths = [path for path, layer in layers if isinstance(layer, CLASSIFIER_KINDS)]
-    last = weights.state.get(unwrapped(f"{paths[-1]}.weight")) if paths else None
+    model = create_meta_model(name, 2, "small")
+    state = with_own_prefix(weights.state, model.state_dict())
+    paths = [path for path, layer in model.named_modules() if isinstance(layer, CLASSIFIER_KINDS)]
+    last = state.get(unwrapped(f"{paths[-1]}.weight")) if paths else None
     if last is None or not last.ndim:
         return None
     return len(last)
@@ -102,6 +103,7 @@ def _keys_sized_by_classes(own: State, given: State, weights: Weights) -> list[s
 
 def _in_our_terms(state: Mapping[str, Tensor], own: State, chosen: Architecture) -> State:
     """`state` without the differences that leave the function as it is."""
+    state = with_own_prefix(state, own)
     other_names = (
         (r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2."),  # torchvision's DenseNet files
         (r"\.shortcut\.", ".downsample."),  # kuangliu/pytorch-cifar, and so is the next
@@ -109,7 +111,6 @@ def _in_our_terms(state: Mapping[str, Tensor], own: State, chosen: Architecture)
     )
     given = {}
     for key, value in state.items():
-        key = unwrapped(key)
         if key not in own:
             if key.startswith(chosen.ignored_keys):
                 continue

@@ -61,6 +61,9 @@ def _for_resize_mode(recipe: Overrides, typed: Overrides) -> tuple[Overrides, li
     mode = (recipe | typed).get("resize_mode", "crop")
     if mode == "crop":
         return recipe, []
+    if "val_resize" in typed and "resize_mode" not in typed:
+        note = f"--val-resize asks for a centre crop, in place of the weights' --resize-mode {mode}"
+        return recipe | {"resize_mode": "crop"}, [note]
     recipe = {name: value for name, value in recipe.items() if name != "val_resize"}
     area = recipe.get("min_crop_area", 1)
     if area >= _LEAST_AREA_OF_WHOLE or "min_crop_area" in typed:

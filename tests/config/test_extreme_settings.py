@@ -346,7 +346,7 @@ def whole_number_flags(parser):
         if isinstance(action, argparse._SubParsersAction):
             for inner in action.choices.values():
                 yield from whole_number_flags(inner)
-        elif action.type and action.type("9") in (9, [9]):
+        elif action.type not in (None, float) and action.type("9") in (9, [9]):
             yield parser.prog, action
 
 

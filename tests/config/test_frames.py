@@ -91,3 +91,9 @@ def test_weights_bring_their_shape_unless_one_is_typed(flags, size):
     settings = resolved(flags, **published).settings
     assert settings.input_size == size and frame_of(settings).mode == "pad"
     assert size_with_weights(resolved(flags).settings, typed(flags), published) == size
+
+
+def test_a_typed_val_resize_replaces_the_mode_of_the_weights():
+    run = resolved("--val-resize 256", image_size=224, resize_mode="squash")
+    assert (run.settings.resize_mode, run.settings.val_resize) == ("crop", 256)
+    assert "--resize-mode squash" in run.notes[0]
