@@ -65,7 +65,10 @@ def choose_places(
     if places is None:
         return None
     if train_dir:
-        places = places._replace(train=as_place(train_dir), train_is_guessed=False)
+        train = as_place(train_dir)
+        if reading_version > 1 and any(is_same_place(train, top) for top in places.searched):
+            places = Places()  # The user says that those folders are classes, not splits.
+        places = places._replace(train=train, train_is_guessed=False)
     if val_dir:
         val, test = as_place(val_dir), places.test
         if places.val_is_test and reading_version > 1:
