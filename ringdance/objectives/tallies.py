@@ -1,7 +1,6 @@
 """The scores that follow from three counts for each class. They need no confusion matrix."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,8 +48,3 @@ def tally_answers(labels: Counts, answers: Counts, class_count: int) -> Tallies:
 def tally_sets(targets: NDArray[np.bool_], present: NDArray[np.bool_]) -> Tallies:
     """Count the classes that were found `present` (N x C) against the `targets` (N x C)."""
     return Tallies((targets & present).sum(0), present.sum(0), targets.sum(0))
-
-
-def mean_of(values: NDArray[Any]) -> float:
-    """Return the mean, or NaN if there are no values."""
-    return float(values.mean()) if len(values) else math.nan

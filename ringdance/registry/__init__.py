@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringdance.registry.optimizer_spec import OptimizerSpec
+from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, StandardScore
 from ringdance.registry.table import Registry, is_users_name
 from ringdance.utils import UserError
 
@@ -29,6 +30,9 @@ LOSSES.register(
 
 METRICS: Registry[Any] = Registry("metric", "--metrics", "metrics")
 METRICS.register("balanced_accuracy", "ringdance.objectives.balanced_accuracy:BalancedAccuracy")
+for _name in (*CLASS_SCORES, *SET_SCORES):
+    if _name not in METRICS.names():
+        METRICS.register(_name, StandardScore(_name))
 
 CALLBACKS: Registry[Any] = Registry("callback", "--callbacks", "callbacks")
 

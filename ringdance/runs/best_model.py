@@ -6,7 +6,7 @@ best validated model among the checkpoints replaces it.
 """
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ringdance.disk.paths import set_aside
@@ -15,6 +15,8 @@ from ringdance.runs.checkpoint_file import Checkpoint, best_part, write_checkpoi
 from ringdance.runs.folder import RunFolder
 from ringdance.runs.head_files import HeadFiles
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
+from ringdance.runs.progress import Progress
+from ringdance.runs.scores import Best, Criterion
 from ringdance.utils import UserError, first_line, warn
 
 
@@ -23,7 +25,7 @@ class _Candidate:
     """A validated model. `content` is what best.pt would hold of it."""
 
     step: int
-    top1: float
+    best: Best
     content: Checkpoint
     head_files: HeadFiles
 
@@ -31,8 +33,8 @@ class _Candidate:
 class BestModel:
     """Finds the best model of a run that continues from `resumed`, a checkpoint of `origin`.
 
-    Making one only reads files, and warns if the best model is lost. `top1` is the accuracy of the
-    model that was found, or None if there is none. `write` puts it into the run's folder.
+    Making one only reads files, and warns if the best model is lost. `best` describes the
+    model that was found, or is None if there is none. `write` puts it into the run's folder.
     """
 
     def __init__(self, resumed: OpenCheckpoint, origin: RunFolder | None, in_place: bool) -> None:
@@ -41,15 +43,25 @@ class BestModel:
         self._problem = ""
         self._set_aside_as = ""
         chosen = stored = self._stored_best(resumed, origin)
-        recorded_top1 = resumed.content["progress"].get("best_top1")
-        if recorded_top1 is not None and (stored is None or stored.top1 < recorded_top1):
-            found = [stored, *self._stand_ins(resumed, origin)]
-            candidates = [candidate for candidate in found if candidate is not None]
-            chosen = max(candidates, key=lambda candidate: candidate.top1, default=None)
-        self.top1 = chosen.top1 if chosen else None
-        self._warn(chosen, recorded_top1)
+        recorded = Progress.from_checkpoint(resumed.content)
+        self._criterion = recorded.best.criterion if recorded.best else Criterion()
+        self._recorded_value = recorded.best.value if recorded.best else recorded.best_top1
+        if self._falls_short(stored):
+            for candidate in filter(None, self._stand_ins(resumed, origin)):
+                if not chosen or self._criterion.prefers(candidate.best.val, chosen.best.val):
+                    chosen = candidate
+        self.best = chosen.best if chosen else None
+        if self.best and recorded.best:  # A lost file does not change what --patience has counted.
+            improved_epoch = max(self.best.improved_epoch, recorded.best.improved_epoch)
+            self.best = replace(self.best, improved_epoch=improved_epoch)
+        self._warn(chosen)
         is_already_there = in_place and chosen is stored
         self._to_write = None if is_already_there else chosen
+
+    @property
+    def top1(self) -> float | None:
+        """The top-1 accuracy of the model that was found, or None if there is none."""
+        return self.best.val.top1 if self.best else None
 
     def write(self, folder: RunFolder) -> None:
         """Save the model as `folder`'s best.pt. An unusable file of that name is renamed first."""
@@ -124,15 +136,23 @@ class BestModel:
         self._open_files.append(opened.head_files)
         return opened
 
-    def _warn(self, chosen: _Candidate | None, recorded_top1: float | None) -> None:
-        is_lost = recorded_top1 is not None and (chosen is None or chosen.top1 < recorded_top1)
+    def _falls_short(self, candidate: _Candidate | None) -> bool:
+        """Return whether the resumed checkpoint knows of a better model than `candidate`."""
+        if self._recorded_value is None:
+            return False
+        return not candidate or self._criterion.beats(self._recorded_value, candidate.best.value)
+
+    def _warn(self, chosen: _Candidate | None) -> None:
+        is_lost = self._falls_short(chosen)
         if not (is_lost or self._set_aside_as):
             return
         text = f"{self._problem}."
-        if is_lost:
-            text += f" The model that scored {recorded_top1:.2f}% is not available."
+        if is_lost and self._recorded_value is not None:
+            score = self._criterion.text(self._recorded_value)
+            text += f" The model that scored {score} is not available."
         if chosen:
-            text += f" best.pt is now the model of step {chosen.step}, with {chosen.top1:.2f}%."
+            score = chosen.best.criterion.text(chosen.best.value)
+            text += f" best.pt is now the model of step {chosen.step}, with {score}."
         else:
             text += " The next validation will give a new best.pt."
         warn(text)
@@ -140,12 +160,15 @@ class BestModel:
 
 def _candidate(opened: OpenCheckpoint) -> _Candidate | None:
     """Return a checkpoint's model, or None within an epoch, where its score is out of date."""
-    progress = opened.content["progress"]
-    if progress["samples_in_epoch"] or not progress.get("val"):
+    progress = Progress.from_checkpoint(opened.content)
+    if progress.samples_in_epoch or not progress.val:
         return None
     content = best_part(opened.content)
     opened.head_files.verify(content.get("head_files", ()))
-    return _Candidate(opened.step, progress["val"]["top1"], content, opened.head_files)
+    best = Best(Criterion(), progress.epoch, progress.val, progress.epoch)
+    if progress.best:
+        best = replace(progress.best, epoch=progress.epoch, val=progress.val)
+    return _Candidate(opened.step, best, content, opened.head_files)
 
 
 def _are_of_different_runs(first: OpenCheckpoint, second: OpenCheckpoint) -> bool:

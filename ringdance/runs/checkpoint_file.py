@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict, cast
 
@@ -14,10 +15,11 @@ from ringdance.runs.checkpoint_layout import check_layout
 from ringdance.utils import UserError, atomic_write
 
 FORMAT_VERSION = 1
+_LATER_VERSION = 2  # For the models from which a reader of version 1 would predict wrongly.
 
 
 class Checkpoint(TypedDict, total=False):
-    """The sections of format 1. best.pt has those up to `head_files`, and last.pt all."""
+    """The sections of a checkpoint. best.pt has those up to `head_files`, and last.pt all."""
 
     format_version: int
     model: dict[str, torch.Tensor]
@@ -27,6 +29,8 @@ class Checkpoint(TypedDict, total=False):
     rate_rule: str
     derivation: dict[str, Any]
     progress: dict[str, Any]
+    selection: dict[str, Any]
+    thresholds: list[float]
     data_digest: str
     run_id: str
     converted_norms: int
@@ -91,7 +95,20 @@ def write_checkpoint(path: Path, content: Checkpoint, keep_old_as: Path | None =
     If the write fails, it raises `OSError` and leaves the old file in place.
     """
     with atomic_write(path, keep_old_as) as file:
-        _save({"format_version": FORMAT_VERSION, **content}, file)
+        _save({"format_version": _needed_version(content), **content}, file)
+
+
+def _needed_version(content: Mapping[str, Any]) -> int:
+    """Return the lowest version whose readers use this model correctly."""
+    settings = content.get("settings")
+    if not isinstance(settings, dict):
+        return FORMAT_VERSION
+    is_cropped = settings.get("resize_mode", "crop") == "crop"
+    is_square = settings.get("image_width") in (None, settings.get("image_size"))
+    is_plain = not (settings.get("multi_label") or settings.get("pixel_range"))
+    if is_cropped and is_square and is_plain:
+        return FORMAT_VERSION
+    return _LATER_VERSION
 
 
 def _save(content: Checkpoint, file: BinaryIO) -> None:
@@ -117,10 +134,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     not_ours = f"{path} is not a ringdance checkpoint.\nName a run's folder or its last.pt."
     if not isinstance(content, dict) or not {"format_version", "model", "settings"} <= set(content):
         raise UserError(not_ours)
-    if content["format_version"] != FORMAT_VERSION:
+    # A version above what the known settings need is owed to something that is unknown here.
+    needed = _needed_version(content)
+    if content["format_version"] not in (FORMAT_VERSION, needed):
         raise UserError(
             f"{path} has format_version {content['format_version']!r}, and this ringdance reads "
-            f"{FORMAT_VERSION}.\nUpdate ringdance."
+            f"such a run only up to version {needed}.\nUpdate ringdance."
         )
     check_layout(content, path)
     return cast(Checkpoint, content)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from torch import Tensor
 
 from ringdance.config.ranges import MOST_COUNT
@@ -18,6 +18,7 @@ HEAD_FOLDER = r"head-\d+-[0-9a-f]{8}-(model|state)"
 _Count = Annotated[int, Field(ge=0, le=MOST_COUNT)]
 _Size = Annotated[int, Field(ge=1, le=MOST_COUNT)]
 _Side = Annotated[int, Field(ge=1, le=2**16)]
+_Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 _PerChannel = Annotated[list[float], Field(min_length=3, max_length=3)]
 
 
@@ -48,6 +49,23 @@ class _Progress(_Part):
     best_top1: float | None = None
 
 
+class _Validation(_Part):
+    scores: _Scores
+    intervals: dict[str, _Pair]
+    baselines: dict[str, float]
+
+
+class _Selection(_Part):
+    metric: str
+    lower_is_better: bool
+    breaks_ties: bool
+    is_users: bool
+    epoch: _Count
+    improved_epoch: _Count
+    best: _Validation
+    latest: _Validation
+
+
 class _Preprocessing(_Part):
     image_size: _Side
     resize: _Side
@@ -55,6 +73,10 @@ class _Preprocessing(_Part):
     mean: _PerChannel | None  # None if a user's own transform normalised the inputs.
     std: _PerChannel | None
     tensor_shape: Annotated[list[_Side], Field(min_length=3, max_length=3)] | None = None
+    resize_mode: Literal["crop", "squash", "pad"] = "crop"
+    image_width: _Side | None = None
+    pixel_range: _Pair | None = None
+    reading_version: Literal[1, 2] = 1
 
 
 class _HeadFile(_Part):
@@ -77,6 +99,15 @@ class _Model(_Part):
     decoded_size: _Side | None = None
     converted_norms: _Count | None = None
     head_files: list[_HeadFile] = []
+    selection: _Selection | None = None
+    thresholds: list[Annotated[float, Field(ge=0, le=1)]] = []
+
+    @field_validator("thresholds")
+    @classmethod
+    def _has_one_for_each_class(cls, thresholds: list[float], info: ValidationInfo) -> list[float]:
+        if len(thresholds) != len(info.data.get("classes", thresholds)):
+            raise ValueError("there is not one for each class")
+        return thresholds
 
 
 class _Report(_Part):

@@ -66,7 +66,7 @@ class History:
     def add(self, record: Record) -> None:
         """Append a record to both files. A full disk gets one warning, and the run goes on."""
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
-        if self._mirror:
+        if self._mirror and record["kind"] != "test":  # Its step has been sent, and is closed.
             self._mirror(record["step"], _scalars(record) | {"epoch": record["epoch"]})
         try:
             with self._folder.metrics.open("ab") as file:
@@ -80,7 +80,10 @@ class History:
 
 
 def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[Record]:
-    """Read the folder's records up to `step`. Unless `is_logged`, leave out that of `step`."""
+    """Read the folder's records up to `step`. Unless `is_logged`, leave out that of `step`.
+
+    The test split's record is left out too, since a run writes it whenever it finishes.
+    """
     if not folder.metrics.exists():
         return []
     try:
@@ -88,7 +91,7 @@ def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[
     except OSError as error:
         raise cannot_read(error, folder.metrics, "Check its permissions.") from error
     last_step = step if is_logged else step - 1
-    records = parse_records(content)
+    records = [record for record in parse_records(content) if record["kind"] != "test"]
     return [record for record in records if record["step"] <= last_step]
 
 
@@ -97,7 +100,7 @@ def _scalars(record: Record) -> dict[str, float]:
     scalars = {tag: record.get(key) for key, tag in _TAGS.items()}
     train_group = "train" if record["kind"] == "step" else "train_epoch"
     scalars[f"{train_group}/grad_norm"] = record.get("grad_norm")
-    groups = {"train": train_group, "val": "val", "val_tta": "val_tta", "logged": "logged"}
+    groups = {"train": train_group} | {key: key for key in ("val", "val_tta", "test", "logged")}
     for key, group in groups.items():
         for name, value in record.get(key, {}).items():
             if key == "logged" or name not in ("count", "correct1"):

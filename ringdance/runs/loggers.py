@@ -38,6 +38,12 @@ class Loggers:
         if self.console:
             self.console.epoch(progress, record)
 
+    def log_test(self, progress: Progress, scores: Record) -> None:
+        """Store the scores of the test split, as the finished run's last record."""
+        if self.history:
+            position = {"step": progress.step, "epoch": progress.epochs_done}
+            self.history.add({"kind": "test", **position, "test": scores})
+
     def close(self) -> None:
         """Take the progress bar off the terminal."""
         if self.console:

@@ -77,6 +77,13 @@ class Placement:
         """The top-1 accuracy of the best.pt that a resumed run continues with, or None."""
         return self._best.top1 if self._best else None
 
+    @property
+    def progress(self) -> Progress:
+        """The resumed checkpoint's position and scores, with the best model that still exists."""
+        assert self.checkpoint
+        progress = Progress.from_checkpoint(self.checkpoint)
+        return progress.with_best(self._best.best) if self._best else progress
+
     def look(self) -> None:
         """Check the flags against what is on disk, and read the checkpoint to resume, if any."""
         try:

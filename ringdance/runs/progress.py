@@ -1,43 +1,14 @@
 """Where a run stands, its latest scores, and when it stops."""
 
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from ringdance.runs.scores import Best, Criterion, Scores
 
-@dataclass(frozen=True)
-class Scores:
-    """Holds the result of one validation, of `count` images.
+__all__ = ["Progress", "Scores", "Stop"]
 
-    `top1` and `top5` are in percent, and `correct1` counts the correct images. `loss` is the mean
-    cross-entropy without label smoothing. `metrics` are the other scores that the run asked for.
-    """
-
-    count: int
-    correct1: int
-    top1: float
-    top5: float
-    loss: float
-    metrics: dict[str, float] = field(default_factory=dict, hash=False)
-
-    def __str__(self) -> str:
-        further = "".join(f"  {name} {value:.4g}" for name, value in self.metrics.items())
-        return (
-            f"val loss {self.loss:.4f}  top-1 {self.top1:.2f}% ({self.correct1}/{self.count})  "
-            f"top-5 {self.top5:.2f}%{further}"
-        )
-
-    def as_dict(self) -> dict[str, Any]:
-        """Return all scores side by side, as the run's files hold them."""
-        scores = asdict(self)
-        further = scores.pop("metrics")
-        return scores | further
-
-    @classmethod
-    def from_dict(cls, scores: dict[str, Any]) -> Self:
-        """Rebuild the scores from the result of `as_dict`."""
-        further = dict(scores)
-        usual = {name: further.pop(name) for name in ("count", "correct1", "top1", "top5", "loss")}
-        return cls(**usual, metrics=further)
+_PLAIN_FIELDS = ("train_count", "global_batch_size", "epoch", "samples_in_epoch", "best_top1")
 
 
 @dataclass(frozen=True)
@@ -50,9 +21,11 @@ class Progress:
         epoch: The number of epochs that have been trained and validated.
         samples_in_epoch: The number of images trained on in the current epoch.
         val: The scores of the latest validation.
-        best_top1: The best validation top-1 accuracy so far, in percent.
+        best_top1: The validation top-1 accuracy of the best model so far, in percent.
         is_best: `val` is of the current weights, and is better than all earlier validations.
         val_tta: The latest validation's scores with test-time augmentation, if it used that.
+        best: The best model so far.
+        thresholds: Those that the latest validation of a multi-label run has chosen.
     """
 
     train_count: int
@@ -63,6 +36,8 @@ class Progress:
     best_top1: float | None = None
     is_best: bool = False
     val_tta: Scores | None = None
+    best: Best | None = None
+    thresholds: tuple[float, ...] | None = None
 
     @property
     def scores_line(self) -> str:
@@ -102,20 +77,35 @@ class Progress:
         samples = self.samples_in_epoch + self.global_batch_size
         return replace(self, samples_in_epoch=samples, is_best=False)
 
-    def after_epoch(self, val: Scores, val_tta: Scores | None = None) -> Self:
-        """Return the position at the start of the next epoch, with the scores of this one."""
-        is_best = self.best_top1 is None or val.top1 > self.best_top1
-        best_top1 = val.top1 if is_best else self.best_top1
-        moved = replace(self, epoch=self.epoch + 1, samples_in_epoch=0)
-        return replace(moved, val=val, val_tta=val_tta, best_top1=best_top1, is_best=is_best)
+    def after_epoch(
+        self, val: Scores, val_tta: Scores | None = None, criterion: Criterion | None = None
+    ) -> Self:
+        """Return the position at the start of the next epoch, with the scores of this one.
+
+        `criterion` picks the best model. Once there is one, its own criterion stays in force.
+        """
+        epoch, best = self.epoch + 1, self.best
+        if best:
+            best = best.after(epoch, val)
+        elif self.best_top1 is None or val.top1 > self.best_top1:
+            best = Best(criterion or Criterion(), epoch, val, epoch)
+        moved = replace(self, epoch=epoch, samples_in_epoch=0, val=val, val_tta=val_tta)
+        moved = replace(moved, is_best=best is not self.best, thresholds=val.thresholds)
+        return moved.with_best(best) if best else moved
+
+    def with_best(self, best: Best | None) -> Self:
+        """Return the same position with another best model, or with none."""
+        return replace(self, best=best, best_top1=best.val.top1 if best else None)
+
+    @property
+    def epochs_without_gain(self) -> int:
+        """The number of validations since the score that picks the best model last got better."""
+        return self.epoch - self.best.improved_epoch if self.best else 0
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position and the scores as plain values, for a checkpoint."""
-        state = asdict(self) | {"step": self.step}
-        del state["is_best"]
-        del state["val_tta"]
-        if self.val:
-            state["val"] = self.val.as_dict()
+        state = {name: getattr(self, name) for name in (*_PLAIN_FIELDS, "step")}
+        state["val"] = self.val.as_dict() if self.val else None
         if self.val_tta:
             state["val_tta"] = self.val_tta.as_dict()
         return state
@@ -123,23 +113,47 @@ class Progress:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         """Rebuild the position from the result of `state_dict`."""
-        known = {name: value for name, value in state.items() if name != "step"}
+        known = {name: state[name] for name in _PLAIN_FIELDS if name in state}
         for name in ("val", "val_tta"):
             if state.get(name):
                 known[name] = Scores.from_dict(state[name])
         return cls(**known)
 
+    def sections(self) -> dict[str, Any]:
+        """Return the checkpoint's sections `progress`, and `selection` and `thresholds` if due."""
+        # They are apart because earlier releases fail on a key in `progress` that is new to them.
+        sections: dict[str, Any] = {"progress": self.state_dict()}
+        if self.best and self.val:
+            sections["selection"] = self.best.state_dict() | {"latest": self.val.state_dict()}
+        if self.thresholds is not None:
+            sections["thresholds"] = list(self.thresholds)
+        return sections
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Mapping[str, Any]) -> Self:
+        """Rebuild all that `sections` has returned."""
+        progress = cls.from_state_dict(checkpoint["progress"])
+        selection = checkpoint.get("selection")
+        if selection:
+            val = Scores.from_state_dict(selection["latest"])
+            progress = replace(progress, val=val, best=Best.from_state_dict(selection))
+        if "thresholds" in checkpoint:
+            progress = replace(progress, thresholds=tuple(checkpoint["thresholds"]))
+        return progress
+
 
 @dataclass(frozen=True)
 class Stop:
-    """Decides when a run has trained enough: by its epochs, its accuracy or a number of steps.
+    """Decides when a run has trained enough: by its epochs, its scores or a number of steps.
 
     `desired_acc` is a fraction if it is at most 1, and otherwise in percent. 0 turns it off.
+    `patience` is the number of validations without a better score that ends the run, or 0.
     """
 
     epochs: int
     desired_acc: float = 0
     after_steps: int | None = None
+    patience: int = 0
 
     def reached_accuracy(self, progress: Progress) -> bool:
         """Return whether the epoch that has just been validated reached `desired_acc`."""
@@ -150,13 +164,19 @@ class Stop:
             percent *= 100
         return progress.val.top1 >= percent - 1e-9  # The margin is for rounding, as in 0.07 * 100.
 
+    def ran_out_of_patience(self, progress: Progress) -> bool:
+        """Return whether the epoch that has just been validated used up the `patience`."""
+        return 0 < self.patience <= progress.epochs_without_gain and not progress.samples_in_epoch
+
     def finished(self, progress: Progress) -> bool:
-        """Return whether the run is complete: all epochs are done, or the accuracy is reached."""
-        return progress.epoch >= self.epochs or self.reached_accuracy(progress)
+        """Return whether the run is complete: all epochs are done, or its scores end it early."""
+        ends_early = self.reached_accuracy(progress) or self.ran_out_of_patience(progress)
+        return progress.epoch >= self.epochs or ends_early
 
     def may_finish(self, progress: Progress) -> bool:
         """Return whether the validation that is now due may be the run's last."""
-        return progress.epoch + 1 >= self.epochs or bool(self.desired_acc)
+        is_last_chance = 0 < self.patience <= progress.epochs_without_gain + 1
+        return progress.epoch + 1 >= self.epochs or bool(self.desired_acc) or is_last_chance
 
     def wanted(self, progress: Progress) -> bool:
         """Return whether to stop now, because the run is finished or has taken `after_steps`.

@@ -10,7 +10,20 @@ from typing import Any
 
 from ringdance.disk import limits
 from ringdance.disk.reading import parse_json, parse_toml, read_file, within_memory
+from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, USUAL_SCORES
 from ringdance.utils import UserError, decode_text, printable, try_lock, warn
+
+__all__ = [
+    "CLASS_SCORES",
+    "SET_SCORES",
+    "USUAL_SCORES",
+    "Record",
+    "RunRecords",
+    "is_run",
+    "parse_records",
+    "read_records",
+    "setting_text",
+]
 
 Record = dict[str, Any]
 _FILES = ("config.toml", "metrics.jsonl", "summary.json", "last.pt")
@@ -19,10 +32,8 @@ _NUMBERS = (
     *("epoch", "epochs", "lr", "grad_norm", "best_top1"),
     *("images_per_second", "data_wait_fraction", "consensus_distance"),
 )
-_SECTIONS = ("train", "val", "val_tta", "logged")
+_SECTIONS = ("train", "val", "val_tta", "test", "logged")
 _COUNTS = ("count", "correct1")  # In a validation's section, beside its scores.
-USUAL_SCORES = ("top1", "top5", "loss")
-"""The scores of every validation. Any other is a metric that the run has asked for."""
 _LAST_STEP = 2**63 - 1  # As far as TensorBoard counts.
 
 
@@ -80,7 +91,24 @@ def _has_its_type(key: str, value: Any) -> bool:
     """A field that no reader relies on may hold anything."""
     if key in _SECTIONS:
         return isinstance(value, dict) and all(map(_is_number, value.values()))
+    if key == "best":
+        return _describes_best_model(value)
+    if key in ("interval", "test_interval"):
+        return value is None or _is_interval(value)
     return key not in _NUMBERS or _is_number(value)
+
+
+def _describes_best_model(best: Any) -> bool:
+    return (
+        isinstance(best, dict)
+        and isinstance(best.get("metric"), str)
+        and _is_number(best.get("value", ""))
+        and all(_has_its_type(key, best.get(key)) for key in ("epoch", "interval", "val"))
+    )
+
+
+def _is_interval(value: Any) -> bool:
+    return isinstance(value, list) and [type(end) in (int, float) for end in value] == [True, True]
 
 
 def _is_number(value: Any) -> bool:
@@ -128,6 +156,7 @@ class RunRecords:
             settings = parse_toml(decode_text(read_file(config, limits.CONFIG_FILE)), config)
         with _unless_damaged():
             records = read_records(path / "metrics.jsonl")
+            records = [record for record in records if record["kind"] != "test"]  # It is no step.
         with _unless_damaged():
             summary = _read_summary(path / "summary.json")
         return cls(path, settings, records, summary)

@@ -144,19 +144,20 @@ class Checkpointer:
 
     def _scored_model(self, model: nn.Module, progress: Progress) -> Checkpoint:
         resolved, data = self._plan.resolved, self._batches.data
-        return Checkpoint(
+        content = Checkpoint(
             model=model.state_dict(),
             classes=data.classes,
             preprocessing=self._plan.preprocessing.describe(),
             settings=resolved.settings.model_dump(exclude_none=True),
             rate_rule=resolved.rate_rule,
             derivation=resolved.derivation,
-            progress=progress.state_dict(),
             data_digest=data.digest,
             run_id=self._plan.run_id,
             converted_norms=count_converted_norms(model),
             decoded_size=data.decoded_size,
         )
+        cast(dict[str, Any], content).update(progress.sections())
+        return content
 
     @torch.no_grad()
     def _refuse_diverged(self, model: nn.Module, content: Checkpoint, progress: Progress) -> None:

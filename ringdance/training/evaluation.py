@@ -1,49 +1,103 @@
-"""Validation: every image exactly once, and one reduction of the sums."""
+"""Validation: every image exactly once, and scores that are the same on any number of ranks."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from ringdance.config.settings import Settings
 from ringdance.data.batches import MicroBatch
 from ringdance.data.transforms.tta import views
+from ringdance.objectives.averages import Estimate, ImageSums
+from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
+from ringdance.objectives.class_scores import MOST_RANKED_VALUES
 from ringdance.objectives.cross_entropy import cross_entropy
+from ringdance.objectives.scorer import MultiLabelScorer, SingleLabelScorer
 from ringdance.parallel import Group, ShardedLinear, ShardedLogits
+from ringdance.registry.standard_scores import RANKING_SCORES, StandardScore
 from ringdance.runs.progress import Scores
 from ringdance.runtime.activities import VALIDATING, loading
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import at_least_float32
 from ringdance.training.loss import best_five, score_sums
-from ringdance.training.metrics import Metric, MetricTotals
+from ringdance.training.metrics import Metrics, MetricTotals
 from ringdance.training.step import TrainStep
 
+_USUAL_IMAGE_COUNT = 50_000  # ImageNet's, for callers that do not say how many they have.
 
-@torch.no_grad()
+
 def evaluate(
     strategy: TrainStep,
     batches: Iterable[MicroBatch],
     group: Group,
     tta: str = "none",
-    metrics: Mapping[str, Metric] | None = None,
+    metrics: Metrics | None = None,
+    image_count: int = _USUAL_IMAGE_COUNT,
+    thresholds: Sequence[float] | None = None,
 ) -> Scores:
-    """Score the model of the step `strategy` on all ranks' `batches`. All ranks call it."""
-    sums = torch.zeros(4, dtype=torch.float64, device=strategy.device)
-    totals, head = MetricTotals(metrics or {}), strategy.head
-    with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model() as model:
-        batches = HEARTBEAT.beating(loading(batches))
-        if head:
-            batches = _serving_others(batches, head, strategy, group)
-        for inputs, labels in batches:
-            with strategy.autocast():
-                output = _mean_output(model, inputs, tta)
-                sums += _sums(output, labels, head)
-            totals.add(output, labels)
-        loss, correct1, count, correct5 = group.sum_(sums.cpu()).tolist()
-        further = totals.compute(group)
-    scored = max(1, count)  # If all images are broken, the caller says so.
-    top1, top5 = 100 * correct1 / scored, 100 * correct5 / scored
-    return Scores(int(count), int(correct1), top1, top5, loss / scored, further)
+    """Score the model of the step `strategy` on all ranks' `batches`. All ranks call it.
+
+    `image_count` is the size of the whole split. Without `thresholds`, a multi-label model gets
+    those that are best on these images.
+    """
+    with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model():
+        return score_model(strategy, batches, group, tta, metrics or {}, image_count, thresholds)
+
+
+@torch.no_grad()
+def score_model(
+    step: TrainStep,
+    batches: Iterable[MicroBatch],
+    group: Group,
+    tta: str,
+    metrics: Metrics,
+    image_count: int,
+    thresholds: Sequence[float] | None,
+) -> Scores:
+    """As `evaluate`, within a context that has put the model to be scored in place."""
+    settings, head = step.strategy.settings, step.head
+    scorer: SingleLabelScorer | MultiLabelScorer = MultiLabelScorer(thresholds)
+    if not settings.multi_label:
+        scorer = SingleLabelScorer(has_ranking_scores(settings, metrics, image_count))
+    users = {name: part for name, part in metrics.items() if not isinstance(part, StandardScore)}
+    totals = MetricTotals(users)
+    sums = torch.zeros(4, dtype=torch.float64, device=step.device)
+    all_losses = [sums.new_zeros(0)]
+    batches = HEARTBEAT.beating(loading(batches))
+    if head:
+        batches = _serving_others(batches, head, step, group)
+    for inputs, labels in batches:
+        with step.autocast():
+            output = _mean_output(step.model, inputs, tta)
+            losses, answers, best = _answer(output, labels, head)
+            sums += score_sums(losses, labels, answers, best)
+        all_losses.append(losses)
+        scorer.add(output, labels, answers)
+        totals.add(output, labels)
+
+    squared_loss = torch.cat(all_losses).square().sum(0, keepdim=True)
+    total = ImageSums(*group.sum_(torch.cat([sums, squared_loss]).cpu()).tolist())
+    if not total.images:  # If all images are broken, the caller says so.
+        return Scores(0, 0, 0.0, 0.0, 0.0)
+    estimates = scorer.estimates(total, group)
+    for name, part in metrics.items():
+        if isinstance(part, StandardScore):
+            estimates[name] = estimates[part.name]
+    scores = _as_scores(total, estimates | totals.estimates(group))
+    used = None if scorer.thresholds is None else tuple(scorer.thresholds)
+    return replace(scores, shown=tuple(metrics), thresholds=used)
+
+
+def has_ranking_scores(settings: Settings, metrics: Metrics, image_count: int) -> bool:
+    """Return whether a split of `image_count` images gets AUC and mAP."""
+    if settings.enable_model_parallel:
+        return False
+    is_asked = any(StandardScore(name) in metrics.values() for name in RANKING_SCORES)
+    is_small = image_count * settings.num_classes <= MOST_RANKED_VALUES
+    # A multi-label run keeps all logits anyway, to choose its thresholds.
+    return is_small or is_asked or settings.multi_label
 
 
 def ways_to_score(tta: str, is_final: bool = True) -> list[str]:
@@ -51,6 +105,17 @@ def ways_to_score(tta: str, is_final: bool = True) -> list[str]:
     if is_final and tta != "none":
         return ["none", tta]
     return ["none"]
+
+
+def _as_scores(sums: ImageSums, estimates: Mapping[str, Estimate]) -> Scores:
+    values = {name: estimate.value for name, estimate in estimates.items()}
+    scores = Scores.from_dict(values | {"count": int(sums.images), "correct1": int(sums.correct1)})
+    for name, (_, interval, baseline) in estimates.items():
+        if interval and torch.tensor(interval).isfinite().all():
+            scores.intervals[name] = interval
+        if baseline is not None:
+            scores.baselines[name] = baseline
+    return scores
 
 
 def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:
@@ -64,11 +129,15 @@ def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:
     return functools.reduce(torch.add, weighted)
 
 
-def _sums(output: Tensor, labels: Tensor, head: ShardedLinear | None) -> Tensor:
+def _answer(
+    output: Tensor, labels: Tensor, head: ShardedLinear | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each image's loss (N), its likeliest class (N), and its five likeliest (N x 5)."""
     if head:
         scored = head(output).score(labels, k=5)
-        return score_sums(scored.losses, labels, scored.best[:, 0], scored.best)
-    return score_sums(cross_entropy(output, labels), labels, output.argmax(1), best_five(output))
+        return scored.losses, scored.best[:, 0], scored.best
+    loss = binary_cross_entropy if labels.ndim == 2 else cross_entropy
+    return loss(output, labels), output.argmax(1), best_five(output)
 
 
 def _serving_others(
@@ -81,4 +150,4 @@ def _serving_others(
     nothing = head.weight.new_empty(0, head.in_features)
     while any(group.allgather_object(False)):
         with step.autocast():
-            _sums(nothing, nothing[:, 0].long(), head)
+            _answer(nothing, nothing[:, 0].long(), head)

@@ -23,6 +23,7 @@ from ringdance.runs.head_files import remove_unused_folders
 from ringdance.runs.history import History
 from ringdance.runs.loggers import Loggers
 from ringdance.runs.placement import Placement
+from ringdance.runs.records import RunRecords
 from ringdance.runs.wandb_log import WandbLog
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.plan import RunPlan
@@ -58,6 +59,9 @@ class NoOutput:
     def stage(self, settings: Settings) -> None: ...
 
     def publish(self, plan: RunPlan, has_loader: bool) -> None: ...
+
+    def earlier_summary(self) -> dict[str, Any]:
+        return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None: ...
 
@@ -152,6 +156,12 @@ class RunOutput(NoOutput):
         folder = self.checkpoint_folder
         assert folder
         folder.write(folder.config, format_config(settings).encode())
+
+    def earlier_summary(self) -> dict[str, Any]:
+        """Read the summary of a run that goes on in its own folder, before `publish` removes it."""
+        if self.folder and not self.is_new and self.folder.summary.is_file():
+            return RunRecords.read(self.folder.path).summary
+        return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         """Write summary.json, unless a run was only validated in its own folder."""

@@ -18,14 +18,17 @@ from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.strategies import choose_strategy
+from ringdance.training.closing import closing_line, score_lines, scores_text
 from ringdance.training.dry_run import estimate_needs
+from ringdance.training.evaluation import has_ranking_scores
 from ringdance.training.job import build_step, open_job, open_output, pin_device, plan_run
 from ringdance.training.model import broadcast_parameters, build_model
+from ringdance.training.opening import opening_lines
 from ringdance.training.output import NoOutput
-from ringdance.training.summary import closing_line, opening_lines, summarise
+from ringdance.training.summary import entries_of_test, stored_entries_of_test, summarise
 from ringdance.training.train_metrics import MetricSums
 from ringdance.training.trainer import Trainer
-from ringdance.utils import UserError, warn
+from ringdance.utils import UserError, printable, warn
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
@@ -88,10 +91,24 @@ def run_trainer(trainer: Trainer) -> Result:
 
 
 def _opening_lines(trainer: Trainer, folder: Path | None) -> str:
-    plan, source = trainer.plan, trainer.output.source
+    plan, batches, step, source = trainer.plan, trainer.batches, trainer.step, trainer.output.source
+    notes = _notes_on_scores(trainer)
     return opening_lines(
-        plan, trainer.batches, trainer.step, trainer.group, folder, source, not plan.will_train
+        plan, batches, step, trainer.group, folder, source, not plan.will_train, notes
     )
+
+
+def _notes_on_scores(trainer: Trainer) -> list[str]:
+    settings, data = trainer.settings, trainer.batches.data
+    count = max(len(data.val), len(data.test))
+    if settings.multi_label and not (trainer.plan.will_train or trainer.progress.thresholds):
+        return ["no thresholds are stored with this model, so each class counts from 0.5"]
+    if settings.enable_model_parallel or has_ranking_scores(settings, trainer.metrics, count):
+        return []
+    return [
+        f"auc and map are left out on {count:,} images of {settings.num_classes:,} classes, where "
+        f"they take {8 * count * settings.num_classes / 2**30:,.1f} GiB; --metrics auc adds both"
+    ]
 
 
 def _describe(trainer: Trainer) -> Result:
@@ -121,6 +138,8 @@ def _path_of(folder: RunFolder | None) -> Path | None:
 def _evaluate(trainer: Trainer) -> Result:
     progress, group, output = trainer.evaluate(), trainer.group, trainer.output
     trainer.check_broken_images()
+    assert progress.val
+    output.say(f"scores    {printable(scores_text(progress.val.as_dict()))}")
     output.say(f"evaluated  {progress.scores_line}")
     stored = trainer.plan.checkpoint or {}
     sums = MetricSums(**stored.get("report", {}).get("run", {}))
@@ -137,6 +156,9 @@ def _train(trainer: Trainer) -> Result:
     HEARTBEAT.can_stop = not trainer.job.options.overwrite
     plan.release_weights()
     is_new, changes_a_run = group.broadcast_object((output.is_new, output.changes_a_run))
+    earlier_summary = {}
+    if len(trainer.batches.data.test) and not plan.resolved.notes:  # A change may be of its images.
+        earlier_summary = group.broadcast_object(output.earlier_summary())
     if is_new:
         # Saving now makes a run resumable from its first moment, and shows a disk that is full.
         trainer.save()
@@ -153,31 +175,63 @@ def _train(trainer: Trainer) -> Result:
     trainer.publish()  # If no step was due.
     if progress is plan.progress and plan.resolved.notes and not is_new:
         trainer.save()  # No step was due, but changed settings must still last.
-    return _finish(trainer)
+    return _finish(trainer, earlier_summary)
 
 
-def _finish(trainer: Trainer) -> Result:
+def _finish(trainer: Trainer, earlier_summary: dict[str, Any]) -> Result:
     progress, group, output = trainer.progress, trainer.group, trainer.output
+    status, of_test = _status(trainer), {}
+    if status == "finished" and len(trainer.batches.data.test):
+        of_test = _test(trainer, earlier_summary)
+        if not of_test:
+            status = "interrupted"  # So that the job is resumed, and scores it then.
     HEARTBEAT.phase = "finishing"
     skipped = max(group.allgather_object(trainer.step.skipped_steps))
     sums = trainer.log.whole_run
-    summary = summarise(_status(trainer), trainer.settings, progress, sums, skipped, group.size)
+    summary = summarise(status, trainer.settings, progress, sums, skipped, group.size) | of_test
     with fail_together(group):
         output.write_summary(summary)
     result = _result(trainer, _path_of(output.folder), summary)
     assert result.folder
-    reached, first = trainer.goal.reached_accuracy(progress), trainer.plan.progress
-    plugins = _modules_of_parts(trainer)
-    output.say(closing_line(summary, reached, first, result.folder, trainer.stop.cause, plugins))
+    output.say(_closing_lines(trainer, summary, result.folder))
     output.finish(summary)
     trainer.callbacks.on_end(progress, result.summary)
     return result
 
 
+def _test(trainer: Trainer, earlier_summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary's entries for the test split, or none if a stop has cut its scoring short."""
+    entries = stored_entries_of_test(earlier_summary, trainer.progress)
+    if not entries or entries["test"]["count"] != len(trainer.batches.data.test):
+        scores = trainer.test()
+        if scores is None:
+            return {}
+        entries = entries_of_test(scores, trainer.criterion)
+    trainer.output.loggers.log_test(trainer.progress, entries["test"])
+    return entries
+
+
+def _closing_lines(trainer: Trainer, summary: dict[str, Any], folder: Path) -> str:
+    goal, progress = trainer.goal, trainer.progress
+    ended_early = goal.ran_out_of_patience(progress) and progress.epoch < goal.epochs
+    line = closing_line(
+        summary,
+        goal.reached_accuracy(progress),
+        trainer.plan.progress,
+        folder,
+        trainer.stop.cause,
+        _modules_of_parts(trainer),
+        trainer.criterion,
+        goal.patience if ended_early else 0,
+    )
+    return "\n".join([*score_lines(summary), line])
+
+
 def _modules_of_parts(trainer: Trainer) -> list[str]:
     """The modules that a resume of this run must be given."""
     settings = trainer.settings
-    names = [*(getattr(settings, setting) or "" for setting in BY_SETTING), *settings.metrics]
+    names = [getattr(settings, setting) or "" for setting in (*BY_SETTING, "best_metric")]
+    names += settings.metrics
     modules = [name.partition(":")[0] for name in names if is_reference(name)]
     return list(dict.fromkeys([*trainer.job.options.plugin, *modules]))
 

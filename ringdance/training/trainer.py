@@ -4,19 +4,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ringdance.data.batches import Batch, Batches, MicroBatch
+from ringdance.objectives.thresholds import DEFAULT_THRESHOLD
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
 from ringdance.runs.progress import Progress, Scores, Stop
+from ringdance.runtime.activities import VALIDATING
 from ringdance.runtime.deferred_sums import without_waiting
 from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.stop import StopController
+from ringdance.runtime.stop import ASKED_BY_CALLBACK, StopController
+from ringdance.training.best_weights import best_weights
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.callbacks import Callbacks
 from ringdance.training.checkpoints import Checkpointer, Stateful
-from ringdance.training.evaluation import evaluate, ways_to_score
+from ringdance.training.evaluation import evaluate, score_model, ways_to_score
 from ringdance.training.job import Job
-from ringdance.training.metrics import find_metrics
+from ringdance.training.metrics import find_criterion, find_metrics
 from ringdance.training.output import NoOutput
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
@@ -36,11 +39,13 @@ class Trainer:
         self.job, self.plan, self.batches, self.step, self.output = job, plan, batches, step, output
         self.settings, self.group, self.progress = plan.settings, job.group, plan.progress
         settings, group, lead_steps = plan.settings, job.group, step.strategy.lead_steps
-        self.goal = Stop(settings.epochs, settings.desired_acc, job.options.stop_after_steps)
+        last_step = job.options.stop_after_steps
+        self.goal = Stop(settings.epochs, settings.desired_acc, last_step, settings.patience)
         self.stop = StopController(job.stopping, group, lead_steps)
         self.log = TrainMetrics(settings, group, step.device, lead_steps, output.loggers)
         with fail_together(group):
             self.metrics = find_metrics(plan, batches, job.typed, warns=group.rank == 0)
+            self.criterion = find_criterion(plan, self.metrics)
             self.callbacks = Callbacks(
                 job.options.callbacks, plan, step, self.log, self.stop, group
             )
@@ -91,20 +96,37 @@ class Trainer:
 
     def validate(self) -> None:
         """Score the model and end the epoch. If a stop cuts that short, the resumed run does it."""
-        scores = self._score(self.goal.may_finish(self.progress), may_stop=True)
+        val, val_tta = self._score(self.goal.may_finish(self.progress), may_stop=True)
         self._broken_images.check()
         if not self.stop.all_got_through():
             return
-        self.progress = self.progress.after_epoch(*scores)
+        self.progress = self.progress.after_epoch(val, val_tta, self.criterion)
         record = self.log.end_epoch(self.progress, self.step.strategy.distance())
         self.callbacks.on_epoch(self.progress, record)
         self.log.log_epoch(self.progress, record)
 
     def evaluate(self) -> Progress:
         """Score the model without training. Returns the position with those scores."""
-        val, *with_views = self._score(is_final=True, may_stop=False)
-        self.progress = replace(self.progress, val=val, val_tta=next(iter(with_views), None))
+        thresholds = self.progress.thresholds
+        if self.settings.multi_label and not thresholds:  # The model has never been validated.
+            thresholds = (DEFAULT_THRESHOLD,) * self.settings.num_classes
+        val, val_tta = self._score(is_final=True, may_stop=False, thresholds=thresholds)
+        self.progress = replace(self.progress, val=val, val_tta=val_tta)
         return self.progress
+
+    def test(self) -> Scores | None:
+        """Score the test split with best.pt. Returns None if a stop cuts that short."""
+        batches: Iterable[MicroBatch] = self.batches.test()
+        if self.stop.cause != ASKED_BY_CALLBACK:  # That only asks to end the training.
+            batches = self.stop.until_raised(batches)
+        step, group, count = self.step, self.group, len(self.batches.data.test)
+        with (
+            HEARTBEAT.doing(VALIDATING),
+            best_weights(step, self.settings, group, self.output.folder) as thresholds,
+        ):
+            scores = score_model(step, batches, group, "none", self.metrics, count, thresholds)
+        self._broken_images.check()
+        return scores if self.stop.all_got_through() else None
 
     def check_broken_images(self) -> None:
         """Name the images that could not be decoded, and fail if they are too many."""
@@ -138,12 +160,17 @@ class Trainer:
         self._broken_images.after_step(step, is_due=step % self.settings.log_every == 0)
         self.stop.after_step(step, writer.is_running, writer.has_failed)
 
-    def _score(self, is_final: bool, may_stop: bool) -> list[Scores]:
+    def _score(
+        self, is_final: bool, may_stop: bool, thresholds: tuple[float, ...] | None = None
+    ) -> tuple[Scores, Scores | None]:
         """The plain scores, and after the last epoch also those with test-time augmentation."""
-        scores = []
+        scores, count = [], len(self.batches.data.val)
         for tta in ways_to_score(self.settings.tta, is_final):
             batches: Iterable[MicroBatch] = self.batches.val()
             if may_stop:
                 batches = self.stop.until_raised(batches)
-            scores.append(evaluate(self.step, batches, self.group, tta, self.metrics))
-        return scores
+            scores.append(
+                evaluate(self.step, batches, self.group, tta, self.metrics, count, thresholds)
+            )
+            thresholds = scores[0].thresholds  # Those of the plain pass are the saved ones.
+        return scores[0], next(iter(scores[1:]), None)
