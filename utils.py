@@ -151,6 +151,11 @@ def decode_text(content: bytes, code_pages: Sequence[str] = ()) -> str:
 
     Raises UnicodeDecodeError if none fits.
     """
+    return text_and_encoding(content, code_pages)[0]
+
+
+def text_and_encoding(content: bytes, code_pages: Sequence[str] = ()) -> tuple[str, str]:
+    """Return what `decode_text` does, and the name of the encoding that fitted."""
     from charset_normalizer import from_bytes  # Not at the top: the installer has no packages.
 
     # With no sample to score, the first encoding that fits is taken. Scores are made for prose:
@@ -164,7 +169,7 @@ def decode_text(content: bytes, code_pages: Sequence[str] = ()) -> str:
     ).best()
     if match is None:
         raise UnicodeDecodeError("utf-8", content, 0, len(content), "it is not Unicode text")
-    return str(match)
+    return str(match), match.encoding
 
 
 @contextlib.contextmanager

@@ -68,6 +68,9 @@ IMAGE_TAR_MEMBERS = Limit(
 
 # Labels
 LABEL_TABLE = Limit("a table of labels", 4 * GIB, "bytes", _WRONG_FILE)
+TABLE_COLUMNS = Limit(
+    "a row of a table of labels", 20_000, "cells", "Put the names of an image's labels in one cell."
+)
 DEVKIT_FILE = Limit("meta.bin or a file of ImageNet's devkit", 64 * MIB, "bytes", _WRONG_FILE)
 
 # CIFAR, packs and archives

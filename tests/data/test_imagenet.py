@@ -123,6 +123,8 @@ def test_a_row_number_is_never_taken_for_a_numbered_class(call):
     (table := Path("labels.csv")).write_text("1,0.jpg\n0,1.jpg\n")
     assert val_labels("own", val_labels=table) == {"0.jpg": "1", "1.jpg": "0"}
     table.write_text(",file,class\n0,0.jpg,1\n1,1.jpg,0\n")
+    assert val_labels("own", val_labels=table) == {"0.jpg": "1", "1.jpg": "0"}
+    table.write_text("0,0.jpg,1\n1,1.jpg,0\n")
     call("own --val-labels labels.csv").refused("0.jpg is both 0 and 1", "other columns")
 
 

@@ -1,7 +1,9 @@
 """What a user has said about a table of labels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -16,3 +18,24 @@ class TableOptions:
     ignore_labels: tuple[str, ...] = ()
     label_separator: str | None = None
     multi_label: bool = False
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Take those of `values` that are settings of a table. None stands for the default."""
+        names = [field.name for field in fields(cls)]
+        given = {name: values[name] for name in names if values.get(name) is not None}
+        given["labels"] = Path(given["labels"]) if given.get("labels") else None
+        given["ignore_labels"] = tuple(given.get("ignore_labels", ()))
+        return cls(**given)
+
+    @property
+    def typed_flags(self) -> list[str]:
+        """The flags that have been given and that only a table can serve."""
+        names = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return [f"--{name.replace('_', '-')}" for name in names if name != "multi_label"]
+
+    @property
+    def typed_columns(self) -> list[str]:
+        """The headers and numbers that the flags name."""
+        columns = (self.image_column, self.label_column, self.group_column, self.split_column)
+        return [column for column in columns if column]

@@ -1,0 +1,91 @@
+"""The forms in which a cell and a file's name are compared."""
+
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ringdance.data.tables.cells import (
+    TEXT,
+    Coded,
+    Texts,
+    composed,
+    contains,
+    matches,
+    replaced,
+    texts_of,
+    to_numpy,
+)
+
+# Label Studio serves a file as /data/upload/3/1a2b3c4d-name.jpg, or as /data/local-files/?d=path.
+_URL = r"^(\w{2,}://|/data/(upload|local-files)/)"
+_UPLOAD_FOLDER = r"(^|/)upload(/\d+)?$"
+_UPLOAD_PREFIX = r"^[0-9a-f]{8}-"
+# A table may still have the ending of the files from which the images were made, such as .dcm.
+_ANY_EXTENSION = r"\.[a-zA-Z]\w{1,4}$"
+
+
+class Paths(NamedTuple):
+    """The folder and the file's name in each cell."""
+
+    folders: Coded
+    names: Texts
+
+
+def split_paths(cells: Texts) -> Paths:
+    """Split paths and URLs, as any system writes them."""
+    cells = cells.cast(TEXT)
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.combine_chunks()
+    if contains(cells, "\\").any():
+        cells = pc.replace_substring(cells, "\\", "/")
+    if not contains(cells, "/").any():
+        return Paths(Coded.repeating("", len(cells)), cells)
+    is_url = matches(cells, _URL)
+    if is_url.any():
+        cells = pc.replace_with_mask(cells, is_url, _url_paths(cells.filter(is_url)))
+    halves = pc.split_pattern(cells, "/", max_splits=1, reverse=True)
+    offsets = to_numpy(halves.offsets)
+    folders = halves.values.take(pa.array(offsets[:-1], mask=np.diff(offsets) == 1))
+    return Paths(Coded.of(folders.fill_null("")), halves.values.take(offsets[1:] - 1))
+
+
+def _url_paths(urls: Texts) -> Texts:
+    paths = replaced(replaced(urls, r"/\?d=", "/"), r"\?.*", "")
+    is_escaped = contains(paths, "%")
+    if not is_escaped.any():
+        return paths
+    plain = texts_of([unquote(path) for path in paths.filter(is_escaped).to_pylist()])
+    return pc.replace_with_mask(paths, is_escaped, plain)
+
+
+def without_upload_prefix(paths: Paths) -> Texts:
+    """Return the names that files had before they were uploaded to Label Studio."""
+    is_upload = matches(paths.folders.values, _UPLOAD_FOLDER)
+    if not is_upload.any():
+        return paths.names
+    original = replaced(paths.names, _UPLOAD_PREFIX, "")
+    return pc.if_else(is_upload[paths.folders.codes], original, paths.names)
+
+
+def stems(names: Texts) -> Texts:
+    """Return the names of files without their extensions."""
+    return pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
+
+
+def loose(names: Texts) -> Texts:
+    """Return names in one spelling, whatever a spreadsheet or an upload has made of them."""
+    names = replaced(pc.utf8_lower(composed(names)), r" +", "_")
+    names = replaced(replaced(names, r"\.jpeg$", ".jpg"), r"^(\d+)\.0+$", r"\1")
+    is_padded = matches(names, r"^0\d+(\.|$)")
+    if not is_padded.any():
+        return names
+    trimmed = replaced(pc.utf8_ltrim(names.filter(is_padded), "0"), r"^(\.|$)", r"0\1")
+    return pc.replace_with_mask(names, is_padded, trimmed)
+
+
+def bare(names: Texts) -> Texts:
+    """Return the `loose` names without any extension."""
+    return loose(pc.if_else(matches(names, _ANY_EXTENSION), stems(names), names))

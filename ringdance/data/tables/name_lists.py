@@ -1,0 +1,116 @@
+"""Cells that hold several names: as a list, or with a separator between them."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ringdance.data.tables.cells import (
+    TEXT,
+    Coded,
+    Texts,
+    contains,
+    is_among,
+    matches,
+    tidied,
+    to_numpy,
+)
+
+MARKS = "|;,"
+_LIST = r"""(?s)^(\[.*\]|\{\s*["'].*\}|\(['"].*\))$"""
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_TYPED = {"space": " ", "tab": "\t", "\\t": "\t", "none": ""}
+
+
+class Names(NamedTuple):
+    """Cell i has the next `counts[i]` of `names`, none of which is empty."""
+
+    counts: NDArray[np.int64]
+    names: Coded
+
+
+def typed_separator(typed: str) -> str:
+    return _TYPED.get(typed.lower(), typed)
+
+
+def has_lists(cells: Texts) -> bool:
+    """Whether some cells are lists as JSON or Python writes them."""
+    return bool(matches(cells, _LIST).any())
+
+
+def parse_lists(cells: Texts) -> Names:
+    """Read lists. Label Studio writes a single choice plainly, so any other cell is one name."""
+    pairs = zip(cells.to_pylist(), matches(cells, _LIST), strict=True)
+    lists = [_items(cell) if is_list else [cell] for cell, is_list in pairs]
+    return _names(pa.array(lists, pa.large_list(TEXT)))
+
+
+def _items(cell: str) -> list[str]:
+    try:
+        return _leaves(json.loads(cell))
+    except (ValueError, RecursionError):
+        pass
+    # Python's lists have single quotes, and numpy's no commas.
+    inner = cell[1:-1].partition(":")[2] if cell.startswith("{") else cell[1:-1]
+    in_quotes = [single or double for single, double in _QUOTED.findall(inner)]
+    return in_quotes or inner.split("," if "," in inner else None)
+
+
+def _leaves(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return _leaves(value.get("choices", list(value.values())))
+    if isinstance(value, list):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [str(value).encode(errors="replace").decode()] if value is not None else []
+
+
+def split_at(cells: Texts, separator: str) -> Names:
+    """Split each cell. Without a separator, each is one name or none."""
+    if separator:
+        return _names(pc.split_pattern(cells, separator))
+    return _names(pa.LargeListArray.from_arrays(np.arange(len(cells) + 1), cells))
+
+
+def _names(lists: Any) -> Names:
+    names = Coded.of(lists.flatten())
+    names = names.with_values(tidied(names.values))
+    is_name = ~names.is_among([""])
+    cell_of = to_numpy(pc.list_parent_indices(lists))
+    return Names(np.bincount(cell_of[is_name], minlength=len(lists)), names.take(is_name))
+
+
+def joins_labels(cells: Texts, separator: str) -> bool:
+    """Whether distinct `cells` plainly are sets of labels, and not names such as "golf ball"."""
+    if not contains(cells, separator).any():
+        return False
+    counts, names = split_at(cells, separator)
+    is_joined = counts > 1
+    if not is_joined.any():
+        return False
+    stands_alone = np.zeros(len(names.values), bool)
+    stands_alone[names.codes[np.repeat(counts == 1, counts)]] = True
+    cell_of = np.repeat(np.arange(len(cells)), counts)
+    has_new_word = np.bincount(cell_of[~stands_alone[names.codes]], minlength=len(cells)) > 0
+    if 2 * np.count_nonzero(is_joined & ~has_new_word) > np.count_nonzero(is_joined):
+        return True
+    # Few words in many mixtures of different lengths. Names seldom have the other marks at all.
+    lengths_differ = len(np.unique(counts[counts > 0])) > 1
+    if separator in "|;":
+        return len(names.values) < len(names)
+    return lengths_differ and len(names.values) < np.count_nonzero(counts)
+
+
+def by_position(found: Names) -> Names:
+    """Read cells such as "0 1 0" as the numbers of their ones. Others are returned as they are."""
+    counts, names = found
+    lengths = np.unique(counts[counts > 0])
+    if len(lengths) != 1 or lengths[0] < 2 or not is_among(names.values, ["0", "1"]).all():
+        return found
+    is_one = names.is_among(["1"])
+    cell_of = np.repeat(np.arange(len(counts)), counts)
+    positions = pa.array(np.flatnonzero(is_one) % lengths[0]).cast(TEXT)
+    return Names(np.bincount(cell_of[is_one], minlength=len(counts)), Coded.of(positions))
