@@ -10,7 +10,7 @@ from . import timm_models
 from .weights import Weights
 
 # What timm's scripts take where neither a flag nor the network's own configuration says.
-_GENERAL_DEFAULTS = {
+_GENERAL_DEFAULTS: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "crop_pct": 0.875,
     "interpolation": "bicubic",

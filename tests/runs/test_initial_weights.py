@@ -11,6 +11,7 @@ import torchvision
 from safetensors.torch import save_file
 
 import models
+from tests.support.deep_pictures import GREY, tiff
 from tests.support.imagenet_files import WNIDS
 from tests.support.pictures import CLASSES, TINY, write_splits
 from tests.support.runs import assert_close, load, summary
@@ -141,3 +142,16 @@ def test_networks_outside_the_zoo_train_and_resume(call, photos, arch):
     call(photos, TINY, "--image-size 64 --stop-after-steps 1 -a", arch).succeeded()
     call("--resume --stop-after-steps 2").succeeded()
     assert summary(f"checkpoints/folder-{arch.replace(':', '-')}")["steps"] == 2
+
+
+def test_a_runs_pixel_range_is_taken_for_evaluation_and_measured_anew_for_training(call):
+    for folder, top in (("scans", 4095), ("other", 16383)):
+        for name in CLASSES:
+            Path(folder, name).mkdir(parents=True)
+            for number in range(3):
+                Path(folder, name, f"{number}.tif").write_bytes(tiff((GREY * top).astype("u2")))
+    call("scans", TINY, "--stop-after-steps 0 --out first").succeeded()
+    assert load("first")["preprocessing"]["pixel_range"] == [0, 4095]
+    assert "from 0 to 4095" in call("other --weights first -e").succeeded().out
+    call("other --weights first", NO_STEP).succeeded()
+    assert load("run")["preprocessing"]["pixel_range"] == [0, 16383]

@@ -204,9 +204,8 @@ def _colours(page: TiffPage, values: NDArray[Any]) -> NDArray[Any]:
         palette = page.colormap
         if palette is None:
             raise ValueError("it has no palette")
-        if palette.max() > 255:  # As the standard has it. Some programs write bytes.
-            palette = palette >> 8
-        return palette.T.astype(np.uint8)[values[..., 0].astype(np.uint16)]
+        shift = 8 if palette.max() > 255 else 0  # Some programs write bytes, against the standard.
+        return (palette.T >> shift).astype(np.uint8)[values[..., 0].astype(np.uint16)]
     if page.photometric == PHOTOMETRIC.SEPARATED:
         inks = at_full_scale(values, _bits(page))
         image = Image.frombytes("CMYK", (inks.shape[1], inks.shape[0]), inks.tobytes())
