@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from ringdance.config.files import format_config
 from ringdance.config.settings import Invocation, Settings
+from ringdance.data.split_drawing import SplitFile
 from ringdance.runs.background_write import BackgroundWrite
 from ringdance.runs.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
 from ringdance.runs.console import Console, wants_bar
@@ -27,7 +28,7 @@ from ringdance.runs.records import RunRecords
 from ringdance.runs.wandb_log import WandbLog
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.plan import RunPlan
-from ringdance.utils import say
+from ringdance.utils import atomic_write, say
 
 
 class NoOutput:
@@ -56,7 +57,7 @@ class NoOutput:
 
     def claim(self, plan: RunPlan) -> None: ...
 
-    def stage(self, settings: Settings) -> None: ...
+    def stage(self, settings: Settings, splits: SplitFile | None = None) -> None: ...
 
     def publish(self, plan: RunPlan, has_loader: bool) -> None: ...
 
@@ -122,15 +123,21 @@ class RunOutput(NoOutput):
             return
         name = re.sub(r"[:/]", "-", f"{settings.dataset}-{settings.arch}")
         self.folder = placement.claim(re.sub("[<>]", "", name))
+        if plan.splits and plan.will_train and not placement.in_place:
+            self.folder.refuse_foreign_splits()
         self.is_new = not placement.in_place
         self.changes_a_run = plan.will_train and bool(self.folder.run_files)
         if placement.in_place and placement.source:
             _note_last_save(placement.source, plan.progress.step)
 
-    def stage(self, settings: Settings) -> None:
+    def stage(self, settings: Settings, splits: SplitFile | None = None) -> None:
         """Put a new run's other files beside its first checkpoint."""
         self.placement.carry_over()
         self._write_config(settings)
+        folder = self.checkpoint_folder
+        if splits and folder:
+            with folder.writing(), atomic_write(folder.splits) as file:
+                splits.write(file)
 
     def publish(self, plan: RunPlan, has_loader: bool) -> None:
         """Let this run take the place of what the folder held, and open its loggers."""

@@ -163,7 +163,7 @@ def _train(trainer: Trainer) -> Result:
         # Saving now makes a run resumable from its first moment, and shows a disk that is full.
         trainer.save()
         with fail_together(group):
-            output.stage(plan.settings)
+            output.stage(plan.settings, plan.splits)
     # Otherwise the trainer publishes the run after its first step. With an epoch's steps all
     # taken, it validates and saves before that step.
     if plan.progress.epoch_is_trained or not changes_a_run:
