@@ -93,6 +93,10 @@ RENAMED = {
     },
     "ringdance.data.batches": {"Pass": "MicroBatch", "MixedPass": "MixedMicroBatch"},
     "ringdance.data.splits": {"hold_out": "ringdance.data.split_drawing:hold_out"},
+    "ringdance.training.run_data": {
+        "with_validation": "ringdance.training.run_splits:with_validation",
+        "DEFAULT_VAL_FRACTION": "ringdance.training.run_splits:DEFAULT_VAL_FRACTION",
+    },
     "ringdance.optim.optimizers": {"laid_out_as": "ringdance.optim.state:laid_out_as"},
     "ringdance.reports.page": {"differing_settings": f"{_ADAPTERS}:differing_settings"},
     "ringdance.runtime.deferred_sums": {"LateSums": "DeferredSums"},

@@ -298,8 +298,8 @@ class StepSettings(SettingsGroup):
     )
     metrics: tuple[Text, ...] = setting(
         (),
-        "More validation metrics to compute, separated by commas: balanced_accuracy, or "
-        "module:name for your own. The flag may be repeated.",
+        "The validation scores to show after each epoch, separated by commas: a built-in one such "
+        "as macro_f1, or module:name for your own. The flag may be repeated.",
         reads_as="list",
         repeatable=True,
         metavar="NAMES",

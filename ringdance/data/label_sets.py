@@ -48,7 +48,8 @@ class LabelSets:
 
     def multi_hot(self, labels: ArrayLike, class_count: int) -> NDArray[np.bool_]:
         """Return for each of `labels` which classes it has (N x C)."""
-        table = np.zeros((np.size(labels), class_count), bool)
+        labels = np.asarray(labels)
+        table = np.zeros((len(labels), class_count), bool)
         table[self.pairs(labels)] = True
         return table
 

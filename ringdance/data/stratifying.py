@@ -15,6 +15,7 @@ from scipy import sparse
 _MOST_CANDIDATES = 100_000
 _MOST_TRIES_IN_A_ROUND = 3000
 _MOST_ROUNDS = 30
+_LARGE_SHARE = 0.25  # Of the held-out images.
 
 
 def choose_groups(
@@ -30,8 +31,14 @@ def choose_groups(
     order = np.argsort(keys)
     totals = counts.sum(axis=0)
     chosen = _evenly_by_rarest_class(counts, totals, fraction, order, keys[0] / 2.0**64)
+    # One large group would skew the classes and decide the score, so small groups are tried first.
+    sizes = counts.sum(axis=1)
+    is_small = sizes <= _LARGE_SHARE * fraction * sizes.sum()
+    chosen &= is_small
     _leave_each_class_a_group(counts, totals, chosen)
-    _improve(counts, _Goal.of(totals, fraction), chosen, order[:_MOST_CANDIDATES])
+    goal = _Goal.of(totals, fraction)
+    for candidates in (order[is_small[order]], order):
+        _improve(counts, goal, chosen, candidates[:_MOST_CANDIDATES])
     return chosen
 
 

@@ -1,7 +1,5 @@
 """What rank 0 decides before a run begins: the data, the settings and the position."""
 
-import contextlib
-import os
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,15 +10,12 @@ import torch
 from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.finished_runs import without_unused_changes
-from ringdance.config.recipe_fit import Hints
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings, pick
 from ringdance.data.crop_notes import crop_notes
-from ringdance.data.files.zips import as_place
-from ringdance.data.own.dataset_data import DatasetData, numbered_classes
-from ringdance.data.readers.pixel_range import with_pixel_range
+from ringdance.data.own.dataset_data import numbered_classes
 from ringdance.data.readers.source import Source
-from ringdance.data.readers.sources import Found, find_data, load_data
+from ringdance.data.readers.sources import find_data
 from ringdance.data.split_drawing import SplitFile
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -29,30 +24,31 @@ from ringdance.parallel import Group
 from ringdance.registry import refuse_missing_parts
 from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
-from ringdance.runs.console import wants_bar
 from ringdance.runs.head_files import StoredHead
 from ringdance.runs.initial_weights import InitialWeights, match_classes, read_initial_weights
 from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
-from ringdance.runtime import cpu
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
+from ringdance.training.data_loading import (
+    absolute_paths,
+    find_resumed,
+    load_for_run,
+    recipe_hints,
+    with_measured_pixels,
+)
 from ringdance.training.head_state import take_out_head
 from ringdance.training.labelling import check_loss, check_same_labelling, with_labelling
 from ringdance.training.preflight.checks import check_fit, check_settings
 from ringdance.training.preflight.optimizer_check import optimizer_values
 from ringdance.training.run_data import (
-    PATHS,
     as_stored,
-    copy_notes,
-    only_typed_table,
     resumed_source,
     source_of,
-    split_seed_of,
     with_replaced_dataset,
-    with_splits,
     without_replaced_paths,
 )
+from ringdance.training.run_splits import copy_notes, resumed_fractions, split_seed_of, with_splits
 from ringdance.utils import UserError, warn
 
 BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd", "strategy"}
@@ -106,7 +102,7 @@ def decide_plan(
     typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
     """Read the data, and resolve the settings for `ranks`. Only rank 0 calls it."""
-    typed = typed | _absolute_paths(typed)
+    typed = typed | absolute_paths(typed)
     if typed.get("weights") and typed.get("pretrained"):
         raise UserError("--weights and --pretrained each name the first weights.\nKeep one.")
     if placement.checkpoint:
@@ -124,32 +120,14 @@ def decide_plan(
     return replace(start, will_train=not placement.call.evaluate), data
 
 
-def _absolute_paths(typed: Overrides) -> Overrides:
-    """Checked again, since the working folder's name becomes a part of them."""
-    paths = {name: str(real_path(typed[name])) for name in PATHS if name in typed}
-    if "labels" in typed and not as_place(Path(typed["labels"])).exists():
-        del paths["labels"]  # It is looked for within the data.
-    if not typed.get("weights", "hf:").startswith("hf:"):
-        # Links stay: in the hub's cache, config.json lies beside the link.
-        paths["weights"] = os.path.abspath(typed["weights"])
-    return check_layer(paths)
-
-
-def _listed_folders(source: Source, found: Found) -> list[Path]:
-    """The folders whose whole content is the data: a pack, or the splits' trees of images."""
-    if source.pack:
-        return [source.pack]
-    lists = (found.files.train, found.files.val, found.files.test) if found.files else ()
-    return [Path(files.root) for files in lists if len(files) and files.extents is None]
-
-
 def _begin(
     typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
     call = placement.call
     only_typed = Settings(**pick(typed, Settings))
     found = find_data(source_of(only_typed, call))
-    hints = replace(_hints(only_typed, found), of_optimizer=optimizer_values(only_typed, device))
+    of_optimizer = optimizer_values(only_typed, device)
+    hints = replace(recipe_hints(only_typed, found), of_optimizer=of_optimizer)
     tensor_shape = found.datasets.tensor_shape if found.datasets else None
     if tensor_shape:
         typed = own_data.with_tensor_size(typed, tensor_shape)
@@ -172,10 +150,8 @@ def _begin(
         default_classes = numbered_classes(typed["num_classes"])
     elif initial and call.evaluate:
         default_classes = initial.weights.classes
-    if found.files:
-        source, files = with_pixel_range(source, found.files)
-        found = found._replace(files=files)
-    data = _load(source, placement, default_classes, found)
+    source, found = with_measured_pixels(source, found)
+    data = load_for_run(source, placement, default_classes, found)
     settings = with_labelling(settings, typed, data)
     fractions = settings.val_fraction, settings.test_fraction
     data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
@@ -184,8 +160,6 @@ def _begin(
     if initial:
         initial, data, note = match_classes(initial, data, call.evaluate)
         notes += (note,)
-    pixel_range = found.datasets.pixel_range if found.datasets else source.decoding.pixel_range
-    settings = settings.model_copy(update={"pixel_range": pixel_range or settings.pixel_range})
     settings = _with_facts(settings, source, data, fraction)
     if settings.precision == "auto":
         fastest = fastest_precision(settings, call, device)
@@ -209,20 +183,16 @@ def _resume(
     if typed.get("precision") == "auto":
         typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
     resolved = resolve_resumed(stored, typed, ranks)
-    progress = Progress.from_state_dict(checkpoint["progress"])
+    progress = placement.progress
     if not call.evaluate:
         resolved = _for_remaining_steps(stored, resolved, progress)
         refuse_missing_parts(resolved.settings.model_dump())
     settings = resolved.settings
     check_settings(settings, call, group, device)
     source = resumed_source(settings, call, steps)
-    data = _load(source, placement, checkpoint["classes"], _find_resumed(source, typed, call))
+    data = load_for_run(source, placement, checkpoint["classes"], find_resumed(source, typed, call))
     check_same_labelling(settings, data)
-    is_other_data = call.evaluate and data.digest != checkpoint.get("data_digest", "")
-    is_other_data |= call.evaluate and isinstance(data, DatasetData) and not len(data.train)
-    fractions = settings.val_fraction, settings.test_fraction
-    if is_other_data and "val_fraction" not in typed:
-        fractions = None, None
+    fractions = resumed_fractions(data, checkpoint, settings, typed, call.evaluate)
     data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
     if steps.tensor_shape:
         steps = own_data.tensor_preprocessing(settings, steps.tensor_shape)
@@ -230,27 +200,15 @@ def _resume(
     data = own_data.checked(data, settings, fraction, call)
     data = as_stored(data, checkpoint, call.evaluate)
     checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
-    if not call.evaluate:
-        progress = replace(progress, best_top1=placement.best_top1)
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
     notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
-    start = replace(start, splits=splits)
-    return replace(start, run_id=checkpoint.get("run_id", start.run_id)), data
-
-
-def _find_resumed(source: Source, typed: Overrides, call: Invocation) -> Found:
-    """Data that is named for --evaluate may be a copy of the run's own, or laid out otherwise."""
-    bare = only_typed_table(source, typed)
-    if call.evaluate and "data" in typed and bare != source:
-        with contextlib.suppress(UserError):
-            return find_data(source)
-        return find_data(bare)
-    return find_data(source)
+    return replace(start, run_id=checkpoint.get("run_id", start.run_id), splits=splits), data
 
 
 def _for_remaining_steps(stored: Resolved, resolved: Resolved, progress: Progress) -> Resolved:
-    goal = Stop(resolved.settings.epochs, resolved.settings.desired_acc)
+    settings = resolved.settings
+    goal = Stop(settings.epochs, settings.desired_acc, patience=settings.patience)
     if not goal.finished(progress):
         return resolved
     resolved, unused = without_unused_changes(stored, resolved)
@@ -286,26 +244,6 @@ def _lost_state_notes(
     return (f"every rank starts from the mean of the {len(ranks)} saved ranks' weights",)
 
 
-def _load(
-    source: Source,
-    placement: Placement,
-    default_classes: list[str] | None,
-    found: Found | None = None,
-) -> Data:
-    call, found = placement.call, found or find_data(source)
-    placement.refuse_inside(_listed_folders(source, found))
-    cores = cpu.usable_cpus() if call.workers is None else call.workers
-    return load_data(source, wants_bar(call.progress), found, cores, default_classes)
-
-
-def _hints(typed: Settings, found: Found) -> Hints:
-    if found.small_size:
-        return Hints("cifar", {"image_size": found.small_size})
-    is_large_noise = typed.dataset == "synthetic" and models.stem_for(typed.input_size) == "large"
-    is_large = found.files or found.datasets or is_large_noise
-    return Hints("imagenet" if is_large else "cifar")
-
-
 def _stored(checkpoint: Checkpoint, source: Path | None) -> Resolved:
     unknown = checkpoint["settings"].keys() - Settings.model_fields.keys()
     if unknown:
@@ -326,6 +264,7 @@ def _with_facts(
         "num_classes": len(data.classes),
         "val_fraction": val_fraction,
     }
+    facts["pixel_range"] = source.decoding.pixel_range
     if source.location:
         facts["data"] = str(real_path(source.location))
     if settings.stem == "auto":

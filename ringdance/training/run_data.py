@@ -1,22 +1,17 @@
-"""The run's data on rank 0: where it comes from, its validation split, and a resume's checks."""
+"""The run's data on rank 0: where it comes from, and a resume's checks."""
 
 from dataclasses import fields, replace
 from pathlib import Path
 
 from ringdance.config.frames import frame_of
 from ringdance.config.settings import Invocation, Overrides, Settings
-from ringdance.data.files.copies import with_copy_notes
-from ringdance.data.files.file_list import FileData
 from ringdance.data.own.dataset_data import DatasetData, numbered_classes
 from ringdance.data.pixels.decoding import Decoding
 from ringdance.data.readers.source import CIFAR, GENERATED, Source, is_own_dataset
-from ringdance.data.split_drawing import SplitFile, draw_splits, files_of
 from ringdance.data.splits import (
     Data,
     classes_with_images,
-    validation_only,
     with_classes,
-    without_test,
 )
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.transforms.augment import Preprocessing
@@ -24,7 +19,6 @@ from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.utils import UserError, printable, some_of, warn
 
-DEFAULT_VAL_FRACTION = 0.1
 PATHS = ("data", "train_dir", "val_dir", "val_labels", "test_dir", "labels")
 _OF_ONE_TABLE = [field.name for field in fields(TableOptions) if field.name != "multi_label"]
 
@@ -117,58 +111,6 @@ def only_typed_table(source: Source, typed: Overrides) -> Source:
     """Return `source` without what the stored run knew of its own table."""
     untyped = {name: getattr(TableOptions(), name) for name in _OF_ONE_TABLE if name not in typed}
     return replace(source, table=replace(source.table, **untyped))
-
-
-def with_validation(
-    data: Data, fraction: float | None, seed: int, evaluate: bool
-) -> tuple[Data, float | None]:
-    """The data with a validation split, and the share of training images held out for it."""
-    data, fraction, _ = with_splits(data, fraction, None, seed, evaluate)
-    return data, fraction
-
-
-def with_splits(
-    data: Data, val_fraction: float | None, test_fraction: float | None, seed: int, evaluate: bool
-) -> tuple[Data, float | None, SplitFile | None]:
-    """The data with all its splits, the share held out for validation, and what was drawn."""
-    if not len(data.train) and (val_fraction or not evaluate):
-        raise UserError(
-            "The data has validation images alone.\n"
-            "Name the training images with --train-dir (in Python, as data), or only validate, "
-            "with --evaluate."
-        )
-    if evaluate and val_fraction is None:
-        return _for_validation(data), None, None
-    if val_fraction is None and not len(data.val):
-        val_fraction = DEFAULT_VAL_FRACTION
-    data, drawn = draw_splits(data, val_fraction, test_fraction, seed)
-    if evaluate:
-        return without_test(data), val_fraction, None
-    return data, val_fraction, drawn
-
-
-def _for_validation(data: Data) -> Data:
-    """Score the validation split, or else the test split, or else all images."""
-    if len(data.val):
-        return without_test(data)
-    if len(data.test):
-        note = "the data has no validation split, so its test split is scored"
-        data = replace(data, val=data.test, notes=(*data.notes, note))
-    return without_test(validation_only(data))
-
-
-def copy_notes(data: Data) -> tuple[str, ...]:
-    """Remark on files that are in two splits or in two classes."""
-    train, val, test = map(files_of, (data.train, data.val, data.test))
-    if train is None or val is None or test is None:
-        return ()
-    files = FileData(data.name, data.classes, train, val, test=test, label_sets=data.label_sets)
-    return with_copy_notes(files).notes
-
-
-def split_seed_of(settings: Settings) -> int:
-    """Return the seed that draws the run's splits."""
-    return settings.seed if settings.split_seed is None else settings.split_seed
 
 
 def _unmatched(data: Data, classes: list[str], evaluate: bool) -> list[str]:
