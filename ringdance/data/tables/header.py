@@ -53,7 +53,8 @@ def find_header(first_rows: list[Row], typed: Collection[str] = ()) -> Header:
         if not above:
             return Header([], first_data)
         named = max(reversed(above), key=lambda at: _filled(rows[at]))
-        if _recurs(rows[named], rows[named + 1 :]):
+        has_class_number = len(rows[named]) == 2 and rows[named][1].isdigit()
+        if has_class_number or _recurs(rows[named], rows[named + 1 :]):
             return Header([], 0)
     # A spreadsheet gives the header an empty cell for each column that has none.
     empty = [""] * (len(first_rows[named]) - len(rows[named]))
@@ -83,19 +84,17 @@ def _key(rows: list[Row]) -> _Key | None:
 
 
 def _by_words(rows: list[Row], key: _Key | None, typed: Collection[str]) -> int | None:
-    """The row with the most headers that tables usually have."""
+    """Find the row with the most of the headers that tables usually have."""
     wanted = {letters(header) for header in typed if not header.isdigit()}
+    has_columns = any(map(_filled_twice, rows))
     scores = {}
     for at, row in enumerate(rows):
-        known = len({cell for cell in row if cell and (is_known(cell) or letters(cell) in wanted)})
+        cells = {cell for cell in row if cell and not cell.endswith(":")}  # "Name:" is a title.
+        known = sum(is_known(cell) or letters(cell) in wanted for cell in cells)
         # One such word may be a row's label, as "photo" is.
-        may_be_data = key.is_data(row) if key else any(map(_filled_twice, rows[:at]))
-        if known > may_be_data and (_filled(row) > 1 or not any(map(_filled_twice, rows))):
-            scores[at] = (known, _filled(row), at)
-    if key and key.has_extensions and any(map(_filled_twice, rows[max(scores, default=0) + 1 :])):
-        # A title such as "Name:,Ann" lies above a header whose words are not known.
-        widest = max(map(_filled, rows))
-        scores = {at: score for at, score in scores.items() if score[1] == widest}
+        may_be_data = key.is_data(row) if key else _recurs(row, rows[at + 1 :])
+        if known > may_be_data and (_filled_twice(row) or not has_columns):
+            scores[at] = (known, _filled(row), at if key else -at)
     return max(scores, key=scores.__getitem__, default=None)
 
 
@@ -118,7 +117,7 @@ def _aligned(header: Row, below: list[Row]) -> Row:
         return header
     names_at = next((at for at, cell in enumerate(header) if file_rank(cell)), None)
     if names_at is None:
-        is_shifted = has_extension(rows[0][0]) and len(header) > 2
+        is_shifted = has_extension(rows[0][0]) and rows[0][1].lstrip("-").isdigit()
     else:
         is_shifted = rows[0][0].isdigit() and has_extension(rows[0][names_at + 1])
     return ["", *header] if is_shifted else header

@@ -94,6 +94,19 @@ class Images:
         return len(pc.unique(found))
 
     @functools.cached_property
+    def sorted_by_class(self) -> NDArray[np.bool_]:
+        """Which folders are those of --val-dir or --test-dir, if that has only class folders."""
+        is_sorted = []
+        start = 0
+        for pool in self.pools:
+            own = range(start, start + len(pool.files.containers))
+            paths = [self.inner_paths[folder] for folder in own if self.is_used[folder]]
+            has_classes = all(paths) and not all(is_images_name(path[-1]) for path in paths)
+            is_sorted += [bool(pool.split) and has_classes] * len(own)
+            start = own.stop
+        return np.array(is_sorted, bool)
+
+    @functools.cached_property
     def _bare_names(self) -> Texts:
         return file_keys.bare(self.names)
 

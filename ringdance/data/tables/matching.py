@@ -69,8 +69,11 @@ def match_files(
     except _Ambiguous as error:
         first = error
     matchers = []
-    if splits is not None:
+    if splits is not None and splits.any():
         matchers.append(_Matcher(paths, images, scopes, splits))
+    unsorted = allowed & ~images.sorted_by_class
+    if (unsorted != allowed).any():
+        matchers.append(_Matcher(paths, images, list(_scopes(folders, images, unsorted))))
     matchers.append(_Matcher(paths, images, [_beside(table, paths.folders.values, images)]))
     for matcher in matchers:
         try:

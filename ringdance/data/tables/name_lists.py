@@ -94,14 +94,18 @@ def joins_labels(cells: Texts, separator: str) -> bool:
     stands_alone = np.zeros(len(names.values), bool)
     stands_alone[names.codes[np.repeat(counts == 1, counts)]] = True
     cell_of = np.repeat(np.arange(len(cells)), counts)
-    has_new_word = np.bincount(cell_of[~stands_alone[names.codes]], minlength=len(cells)) > 0
-    if 2 * np.count_nonzero(is_joined & ~has_new_word) > np.count_nonzero(is_joined):
+
+    def most_have(is_such: NDArray[np.bool_]) -> bool:
+        has_one = np.bincount(cell_of[is_such[names.codes]], minlength=len(cells)) > 0
+        return 2 * np.count_nonzero(is_joined & has_one) >= np.count_nonzero(is_joined)
+
+    if not most_have(~stands_alone):
         return True
-    # Few words in many mixtures of different lengths. Names seldom have the other marks at all.
     lengths_differ = len(np.unique(counts[counts > 0])) > 1
-    if separator in "|;":
-        return len(names.values) < len(names)
-    return lengths_differ and len(names.values) < np.count_nonzero(counts)
+    if separator in MARKS:  # Names seldom hold these, so words that recur are evidence enough.
+        return most_have(np.bincount(names.codes) > 1) and (lengths_differ or separator != ",")
+    # There are few words, in many mixtures of different lengths.
+    return lengths_differ and is_joined.sum() > 1 and len(names.values) <= np.count_nonzero(counts)
 
 
 def by_position(found: Names) -> Names:

@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from ringdance.data.files.split_names import is_images_name
 from ringdance.data.tables import columns, words
 from ringdance.data.tables.cells import matches, quoted, texts_of
 from ringdance.data.tables.choosing import Choice, Chooser, held_out_labels
@@ -13,7 +12,7 @@ from ringdance.data.tables.matching import NO_FILE, match_files
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.rows import Part
 from ringdance.data.tables.split_cells import read_splits
-from ringdance.data.tables.split_codes import NONE, TRAIN
+from ringdance.data.tables.split_codes import NONE
 from ringdance.data.tables.table import SAVE_AS_UTF8, Column, Table, listed
 from ringdance.utils import UserError, printable, some_of
 
@@ -157,7 +156,7 @@ def part_of_class_folders(images: Images, number: int) -> Part:
     files = files[images.is_used[images.folder_of[files]]]
     folders, folder_of = np.unique(images.folder_of[files], return_inverse=True)
     paths = [images.inner_paths[folder] for folder in folders]
-    if not paths or not all(paths) or all(is_images_name(path[-1]) for path in paths):
+    if not images.sorted_by_class[folders].any():
         raise UserError(
             f"{printable(str(pool.place))} has {len(files):,} images, and no table has a row for "
             "any of them.\nAdd their rows, or sort them into one folder for each class."
@@ -171,5 +170,5 @@ def part_of_class_folders(images: Images, number: int) -> Part:
     label = Column(2, "folder", pa.chunked_array([classes]))
     positions = np.arange(len(files))
     table = Table(pool.place, [name, label], positions + 1)
-    splits = np.full(len(files), pool.split or TRAIN, np.int8)
+    splits = np.full(len(files), pool.split, np.int8)
     return Part(table, name, LabelColumns([label]), None, None, positions, files, splits)

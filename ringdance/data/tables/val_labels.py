@@ -15,6 +15,8 @@ from ringdance.data.tables.table import SAVE_AS_UTF8, Column
 from ringdance.utils import UserError, did_you_mean, printable, some_of
 
 _LONGEST_CELL_SHOWN = 80
+# These number the classes if their values repeat, and otherwise the rows.
+_NUMBERS = ("id", "idx", "index", "no", "nr", "number")
 
 
 class ValTable:
@@ -104,7 +106,7 @@ class ValTable:
         if len(self._others) == 1 or not self._table.header_width or not holds_numbers(column):
             return True
         values = len(column.coded.values)
-        is_class_id = words.letters(column.header) == "id" and values < len(self._table)
+        is_class_id = words.letters(column.header) in _NUMBERS and values < len(self._table)
         if not column.header or (words.is_bookkeeping(column.header) and not is_class_id):
             return False
         named = _best_named(self._others)
