@@ -153,6 +153,12 @@ def test_images_beside_their_segmentations_and_a_split_beside_the_classes():
     assert (data.test.labels.tolist(), data.notes) == ([1, 1, 2, 2], ())
 
 
+def test_unlabelled_images_to_evaluate_on_are_no_split():
+    data = read(tree("training_set/*", "test_set/*", "evaluation"))
+    assert tops(data) == ["training_set", "test_set", ""]
+    assert "passed over: data/evaluation" in said(data)
+
+
 def test_a_flat_training_folder_is_the_one_that_is_refused():
     with pytest.raises(UserError, match=r"(?s)data/train2017 has no class folders.*--labels"):
         read(tree("train2017", "val2017"))

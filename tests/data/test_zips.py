@@ -122,6 +122,16 @@ def test_the_ways_to_name_zips(photos):
     assert_same_data(Path("each"), photos)
 
 
+def test_a_flat_val_is_labelled_by_a_table_in_the_zip(photos, own_photos):
+    (own_photos / "val/images").mkdir()
+    rows = []
+    for file in sorted(own_photos.glob("val/*/*.jpg")):
+        rows.append(f"{file.name}\t{file.parent.name}\t0\t32\t44\t62\n")
+        file.rename(own_photos / "val/images" / file.name)
+    (own_photos / "val/val_annotations.txt").write_text("".join(rows))
+    assert_same_data(zipped(own_photos), photos)
+
+
 def test_a_zip_path_is_like_a_path(photos):
     top = as_place(zipped(photos))
     file = top / "val/../train" / "ant/0_00.jpg"

@@ -144,7 +144,9 @@ def _splits_with(
             belongs = bool(inside) and inside <= set(classes)
         else:
             belongs = name.rest in (rest, "") or are_alike(classes, class_folder_names(entry))
-        if belongs:
+        if name.role is Role.EVAL and classes and not class_folder_names(entry):
+            by_role[Role.UNLABELLED].append(entry)
+        elif belongs:
             by_role[name.role].append(entry)
     vals, tests = by_role[Role.VAL], by_role[Role.TEST]
     if usual and usual.val:
