@@ -66,7 +66,7 @@ def combine_typed(flags: Overrides) -> Overrides:
 
 def users_code(typed: Overrides) -> contextlib.AbstractContextManager[None]:
     """Import the plugins and the `module:name` parts that the user has named, for this block."""
-    names = [typed[name] for name in BY_SETTING if typed.get(name)]
+    names = [typed[name] for name in (*BY_SETTING, "best_metric") if typed.get(name)]
     names += [*typed.get("metrics", ()), *typed.get("callbacks", ())]
     return plugins.allowing(typed.get("plugin", ()), names)
 
