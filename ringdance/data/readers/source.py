@@ -94,11 +94,14 @@ def reading(source: Source) -> Iterator[None]:
 
 def looks_like_data(path: Path) -> bool:
     """A quick guess from names."""
-    with contextlib.suppress(OSError, UserError):
+    try:
         if path.is_file() and is_table_name(path.name):
             return True
         return is_pack(path) or bool(path.is_dir() and find_places(path)) or looks_like_cifar(path)
-    return False
+    except UserError:  # It has images, in a layout that needs a flag.
+        return True
+    except OSError:
+        return False
 
 
 def find_files(source: Source) -> FileData | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ringdance.data.files.file_list import FileData
 from ringdance.data.files.passed_over import why_no_images
-from ringdance.data.files.zips import as_place
+from ringdance.data.files.zips import ZipPath, as_place
 from ringdance.data.images import ImageData
 from ringdance.data.own.dataset_data import dataset_data
 from ringdance.data.own.survey import Surveys, survey_datasets
@@ -125,7 +125,9 @@ def _load_cifar(source: Source, path: Path, show_bar: bool) -> ImageData:
 def _no_data(path: Path, dataset: str | None) -> UserError:
     if path.is_symlink() and not path.exists():
         return UserError(f"The data {path} is a link that leads nowhere.\nCorrect the link.")
-    if not path.exists():
+    if isinstance(as_place(path), ZipPath) and not as_place(path).exists():
+        return UserError(f"The zip has no folder {path}.\nCorrect the path, or name the zip alone.")
+    if not as_place(path).exists():
         return UserError(
             f"The data {path} does not exist.\n"
             "Correct the path. To download into it, make the folder and add --dataset cifar10."
