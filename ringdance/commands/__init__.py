@@ -19,6 +19,7 @@ from ringdance.commands import (
     runs,
 )
 from ringdance.commands.subcommands import add_help_flag, add_subcommands
+from ringdance.config.ranges import command_words
 from ringdance.runtime.known_errors import explained
 from ringdance.utils import RunError, printable, say
 
@@ -66,7 +67,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
         "--version", action="version", version=version, help="Show the version and exit."
     )
     add_subcommands(parser, "subcommand", _SUBCOMMANDS)
-    options, others = parser.parse_known_args(arguments)
+    options, others = parser.parse_known_args(command_words(arguments))
     if others and not hasattr(options.command, "TAKES_TRAINER_FLAGS"):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     options.trainer_flags = others

@@ -1,7 +1,6 @@
 """The command line, made from the settings' schema. It imports no torch, so it answers at once."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -11,6 +10,7 @@ from ringdance import __version__
 from ringdance.config.checking import check_layer
 from ringdance.config.foreign_flags import Launch, add_foreign_flags, translate
 from ringdance.config.launcher import launcher_rank
+from ringdance.config.ranges import command_words
 from ringdance.config.schema import split_at_commas, traits
 from ringdance.config.settings import GROUPS, Overrides, flags_of
 from ringdance.utils import UserError, did_you_mean, printable
@@ -125,8 +125,7 @@ def parse_flags(arguments: Sequence[str] | None = None) -> Overrides:
     any of its flags were given. `arguments` defaults to those of this process.
     """
     parser = _build_parser()
-    if arguments is None:
-        arguments = sys.argv[1:]
+    arguments = command_words(arguments)
     known = [option for action in parser._actions for option in action.option_strings]
     for word in arguments:
         option = word.partition("=")[0]

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import re
 import reprlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # These three are far above any real use, so that a row of nines can stand for "never".
@@ -48,6 +50,20 @@ def quoted(value: object) -> str:
         return _SHORT_REPR.repr(value)
     except ValueError:  # Python refuses to print so long an integer, and TOML has hexadecimal ones.
         return "a number of thousands of digits"
+
+
+def command_words(arguments: Sequence[str] | None) -> list[str]:
+    """Return the words for argparse, which would take the -1000,400 of a range for a flag.
+
+    `arguments` defaults to those of this process.
+    """
+    words: list[str] = []
+    for word in sys.argv[1:] if arguments is None else arguments:
+        if words[-1:] == ["--pixel-range"] and re.match(r"-[\d.]", word):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:

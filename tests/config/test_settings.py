@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from ringdance.commands import parse_arguments
 from ringdance.config.files import read_config, recipe_names
 from ringdance.config.flags import parse_flags
 from ringdance.config.resolve import Ranks, combine_typed, resolve_new, resolve_resumed
@@ -49,6 +50,14 @@ def batch_and_rate(run):
 )
 def test_batch_and_rate(flags, ranks, expected):
     assert batch_and_rate(resolved(flags, ranks)) == pytest.approx(expected)
+
+
+def test_a_pixel_range_may_begin_with_a_minus():
+    assert typed("--pixel-range -1000,400 -b 2")["pixel_range"] == (-1000, 400)
+    spaced, joined = (
+        parse_arguments(f"data check scans --pixel-range{between}-.5,1".split()) for between in " ="
+    )
+    assert spaced == joined
 
 
 def test_the_default_recipe_and_its_warm_up():
