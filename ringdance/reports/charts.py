@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES
 from ringdance.reports.groups import COLOURS, GREY, RunGroup, group_runs
-from ringdance.runs.records import USUAL_SCORES, Record, RunRecords
+from ringdance.runs.best_scores import STANDARD_SCORES, is_informative, is_percent, score_title
+from ringdance.runs.records import Record, RunRecords
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,6 +61,10 @@ _SCORE_CHARTS = (
     Chart("Top-1, %", "top1", of_both=True),
     Chart("Top-5, %", "top5", of_both=True),
 )
+_CLASS_CHARTS = tuple(
+    Chart(f"Validation {score_title(name)}, %", name, section="val")
+    for name in (*CLASS_SCORES, *SET_SCORES)
+)
 _LEARNING_RATE = Chart("Learning rate", "lr")
 _GRADIENT_NORM = Chart("Gradient norm, before clipping", "grad_norm")
 _SPEED_CHARTS = (
@@ -75,13 +81,14 @@ def colour(number: int) -> str:
 def draw_charts(runs: Sequence[RunRecords]) -> list[tuple[str, bytes]]:
     """Return each chart's title and picture. The page has the legend, so no name is drawn."""
     groups = group_runs(runs)
-    charts = list(_SCORE_CHARTS)
+    charts = [each for each in _SCORE_CHARTS if any(is_informative(each.key, run) for run in runs)]
     if not draws_both_curves(groups):
         charts = [
             Chart(f"{split} {chart.title.lower()}", chart.key, section=section)
             for split, section in (("Validation", "val"), ("Training", "train"))
-            for chart in _SCORE_CHARTS
+            for chart in charts
         ]
+    charts += [chart for chart in _CLASS_CHARTS if any(_points(run, chart) for run in runs)]
     charts += further_charts(runs)[:MOST_FURTHER_CHARTS]
     charts.append(_LEARNING_RATE)
     if any(_points(run, _GRADIENT_NORM) for run in runs):  # Older runs lack it.
@@ -104,7 +111,7 @@ def further_charts(runs: Sequence[RunRecords]) -> list[Chart]:
                 metrics[name] = Chart(f"Validation {name}", name, section="val")
             for name in record.get("logged", {}):
                 logged[name] = Chart(f"Logged {name}", name, section="logged")
-    usual = (*USUAL_SCORES, "count", "correct1")
+    usual = (*STANDARD_SCORES, "count", "correct1")
     return [chart for name, chart in metrics.items() if name not in usual] + list(logged.values())
 
 
@@ -129,6 +136,8 @@ def mean_curve(runs: Sequence[RunRecords], chart: Chart) -> Curve | None:
 
 
 def _points(run: RunRecords, chart: Chart) -> list[tuple[float, float]]:
+    if chart.section != "logged" and not is_informative(chart.key, run):
+        return []
     points = {}
     for record in _records_for(run, chart):
         values = record.get(chart.section, {}) if chart.section else record
@@ -204,7 +213,7 @@ def _exploded(chart: Chart, lines: list[_Line]) -> list[_Line]:
 
 
 def _is_percent(chart: Chart) -> bool:
-    return chart.section != "logged" and chart.key in ("top1", "top5")
+    return chart.section != "logged" and is_percent(chart.key)
 
 
 def _plot_mean(axes: "Axes", line: _Line, may_mark: bool) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ringdance.reports.scores import Score
+from ringdance.runs.best_scores import BestScores, best_metric_of, best_metrics
 from ringdance.runs.comparison import chosen_columns, seed_groups, short_texts
 from ringdance.runs.records import RunRecords
 
@@ -53,6 +55,26 @@ class RunGroup:
         """Each run's best validation top-1, in percent."""
         return Spread.of(run.best_top1 for run in self.scored_runs)
 
+    @property
+    def metric(self) -> str:
+        """The score that picks these runs' best models."""
+        return best_metric_of(self.runs[0])
+
+    @property
+    def has_test(self) -> bool:
+        """Whether any of the runs has scored a test split."""
+        return any(run.summary.get("test") for run in self.runs)
+
+    def interval(self, split: str) -> tuple[float, float] | None:
+        """The 95% interval of one run's `metric` on "val" or "test". A mean of runs has none."""
+        if len(self.scored_runs) > 1:
+            return None
+        return BestScores.of(self.scored_runs[0]).intervals.get(split)
+
+    def spread(self, score: Score) -> Spread:
+        """Summarise a column of the tables."""
+        return Spread.of(map(score.of, self.scored_runs))
+
     def last_score(self, name: str, section: str = "val") -> Spread:
         """Summarise one score of each run's latest validation."""
         return Spread.of(run.last_scores(section).get(name) for run in self.scored_runs)
@@ -80,11 +102,18 @@ def group_runs(runs: Sequence[RunRecords]) -> list[RunGroup]:
         groups.append(RunGroup(label, indices, [runs[index] for index in indices]))
     has_too_many = len(groups) > len(COLOURS)
     if has_too_many or len(groups) < len(runs):
-        groups.sort(key=lambda group: -(group.best_top1.mean or 0))
+        metrics = best_metrics(runs)
+        groups.sort(key=lambda group: _standing(group, metrics))
     # The last colour is a grey itself.
     for group, colour in zip(groups, COLOURS[:-1] if has_too_many else COLOURS, strict=False):
         group.colour = colour
     return groups
+
+
+def _standing(group: RunGroup, metrics: list[str]) -> tuple[int, float]:
+    """Groups are ranked only against those with the same best metric."""
+    mean = group.spread(Score("", group.metric, is_of_best=True)).mean
+    return BestScores.of(group.scored_runs[0]).sort_key(mean, metrics)
 
 
 def _labels(runs: list[RunRecords]) -> list[str]:

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import jinja2
 from PIL import Image
@@ -15,34 +15,28 @@ from ringdance.reports.charts import (
     draws_both_curves,
     further_charts,
 )
+from ringdance.reports.classes import class_table, confusion_matrix
 from ringdance.reports.groups import GREY, RunGroup, group_runs
+from ringdance.reports.scores import best_model_scores, leading_scores, score_text
+from ringdance.runs.best_scores import best_metrics, score_title
 from ringdance.runs.comparison import chosen_columns, differing_columns, short_texts
-from ringdance.runs.records import USUAL_SCORES, RunRecords
+from ringdance.runs.records import RunRecords
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review
 
 
-class _Score(NamedTuple):
-    """A column of the tables. `digits` is a %-format."""
-
-    title: str
-    name: str
-    digits: str
-    section: str = "val"
-
-
 def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> bytes:
     """Make the page. For each run, `reviews` has its mistakes, or the reason why it has none."""
     groups = group_runs(runs)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["picture"] = _picture_address
-    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    page = environment.from_string(template).render(
+    page = _template().render(
         runs=runs,
         reviews=reviews,
         groups=groups,
-        scores=_scores(runs),
+        metrics=best_metrics(runs),
+        scores=leading_scores(runs),
+        all_scores=best_model_scores(runs),
+        mixes_labelling=len({bool(run.settings.get("multi_label")) for run in runs}) > 1,
         charts=[(title, _address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
         charts_left_out=[chart.key for chart in further_charts(runs)[MOST_FURTHER_CHARTS:]],
         has_both_curves=draws_both_curves(groups),
@@ -51,6 +45,23 @@ def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> byt
         chosen=_chosen_settings(runs),
     )
     return page.encode(errors="backslashreplace")
+
+
+def _template() -> jinja2.Template:
+    files = resources.files(__package__)
+    loader = jinja2.FunctionLoader(lambda name: files.joinpath(name).read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(
+        picture=_picture_address,
+        class_table=class_table,
+        confusion_matrix=confusion_matrix,
+        score_text=score_text,
+        score_title=score_title,
+        warnings=_warnings,
+    )
+    return environment.get_template("page.html")
 
 
 def _settings_of_groups(groups: Sequence[RunGroup]) -> dict[str, list[str]]:
@@ -67,13 +78,10 @@ def _chosen_settings(runs: Sequence[RunRecords]) -> dict[str, list[str]]:
     return {name: short_texts(name, columns[name]) for name in names}
 
 
-def _scores(runs: Sequence[RunRecords]) -> list[_Score]:
-    scores = [_Score("Last top-1", "top1", "%.2f%%")]
-    if any(run.settings.get("tta", "none") != "none" for run in runs):
-        scores.append(_Score("Last with test-time augmentation", "top1", "%.2f%%", "val_tta"))
-    scores += [_Score("Last top-5", "top5", "%.2f%%"), _Score("Last loss", "loss", "%.4g")]
-    names = dict.fromkeys(name for run in runs for name in run.last_scores())
-    return scores + [_Score(f"Last {n}", n, "%.4g") for n in names if n not in USUAL_SCORES]
+def _warnings(run: RunRecords) -> list[str]:
+    """What the run has said of its scores when it ended."""
+    warnings = run.summary.get("warnings")
+    return list(map(str, warnings)) if isinstance(warnings, list) else []
 
 
 def _address(content: bytes, kind: str) -> str:

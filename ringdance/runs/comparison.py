@@ -21,6 +21,7 @@ _BOOKKEEPING = ("format_version", "log_every", "val_batch_size", "wandb", "wandb
 _FILLED_FROM = {
     "data": ("dataset",),
     "num_classes": ("dataset", "data", "train_dir", "labels", "label_column", "ignore_labels"),
+    "val_resize": ("resize_mode",),
     "loss": ("multi_label",),
     "pixel_range": ("data", "train_dir", "labels", "seed", "split_seed"),
     "stem": ("image_size", "image_width"),
