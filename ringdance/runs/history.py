@@ -66,7 +66,7 @@ class History:
     def add(self, record: Record) -> None:
         """Append a record to both files. A full disk gets one warning, and the run goes on."""
         record = {"format_version": FORMAT_VERSION, "time": round(time.time(), 3), **record}
-        if self._mirror and record["kind"] != "test":  # Its step has been sent, and is closed.
+        if self._mirror:
             self._mirror(record["step"], _scalars(record) | {"epoch": record["epoch"]})
         try:
             with self._folder.metrics.open("ab") as file:
@@ -78,11 +78,24 @@ class History:
                 warn(f"Metrics cannot be written to {self._folder.path}: {error.strerror}.")
             self._warned = True
 
+    def add_test(self, step: int, scores: Record) -> None:
+        """Add the test split's scores to the record of `step`, so that no step has two records.
+
+        The mirror has closed that step, and gets them with the summary.
+        """
+        records = records_until(self._folder, step)
+        if records and records[-1]["step"] == step:
+            records[-1]["test"] = scores
+            self._folder.write(self._folder.metrics, b"".join(map(to_json, records)))
+        event = _event({"kind": "epoch", "step": step, "time": time.time(), "test": scores})
+        with self._folder.writing(), self._events.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+
 
 def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[Record]:
     """Read the folder's records up to `step`. Unless `is_logged`, leave out that of `step`.
 
-    The test split's record is left out too, since a run writes it whenever it finishes.
+    The test split's scores are left out, since a run adds them whenever it finishes.
     """
     if not folder.metrics.exists():
         return []
@@ -91,7 +104,9 @@ def records_until(folder: RunFolder, step: int, is_logged: bool = True) -> list[
     except OSError as error:
         raise cannot_read(error, folder.metrics, "Check its permissions.") from error
     last_step = step if is_logged else step - 1
-    records = [record for record in parse_records(content) if record["kind"] != "test"]
+    records = parse_records(content)
+    for record in records:
+        record.pop("test", None)
     return [record for record in records if record["step"] <= last_step]
 
 

@@ -39,10 +39,9 @@ class Loggers:
             self.console.epoch(progress, record)
 
     def log_test(self, progress: Progress, scores: Record) -> None:
-        """Store the scores of the test split, as the finished run's last record."""
+        """Store the scores of the test split, in the finished run's last record."""
         if self.history:
-            position = {"step": progress.step, "epoch": progress.epochs_done}
-            self.history.add({"kind": "test", **position, "test": scores})
+            self.history.add_test(progress.step, scores)
 
     def close(self) -> None:
         """Take the progress bar off the terminal."""

@@ -156,7 +156,6 @@ class RunRecords:
             settings = parse_toml(decode_text(read_file(config, limits.CONFIG_FILE)), config)
         with _unless_damaged():
             records = read_records(path / "metrics.jsonl")
-            records = [record for record in records if record["kind"] != "test"]  # It is no step.
         with _unless_damaged():
             summary = _read_summary(path / "summary.json")
         return cls(path, settings, records, summary)

@@ -207,7 +207,8 @@ def _test(trainer: Trainer, earlier_summary: dict[str, Any]) -> dict[str, Any]:
         if scores is None:
             return {}
         entries = entries_of_test(scores, trainer.criterion)
-    trainer.output.loggers.log_test(trainer.progress, entries["test"])
+    with fail_together(trainer.group):
+        trainer.output.loggers.log_test(trainer.progress, entries["test"])
     return entries
 
 

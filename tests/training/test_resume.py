@@ -188,6 +188,10 @@ def test_every_file_loads_without_code_and_describes_itself(lenet):
             "std": [0.2470, 0.2435, 0.2616],
             "exif_rotation": True,
             "background": [255, 255, 255],
+            "resize_mode": "crop",
+            "image_width": 32,
+            "pixel_range": None,
+            "reading_version": 2,
         }
 
 
