@@ -5,12 +5,10 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ringdance.config.ranges import MOST_COUNT, MOST_WORKERS, whole_number
-from ringdance.data.tables.options import TableOptions
 from ringdance.runtime import cpu
 from ringdance.utils import UserError, progress_bar, say
 
@@ -18,11 +16,19 @@ if TYPE_CHECKING:
     from ringdance.data.readers.source import Source
 
 _SECONDS_BETWEEN_LINES = 10
-# These have the same flags and checks as in training.
-_TRAINERS_SETTINGS = (
-    *(field.name for field in fields(TableOptions)),
-    *("class_folders", "pixel_range"),
-)
+# The trainer's schema checks their values. It cannot supply the flags, since `ringdance doctor`
+# builds this parser too, and must run where the schema's library is missing.
+_TRAINERS_SETTINGS = {
+    "class_folders": ("top|leaf", "Take the class from this level of nested folders."),
+    "labels": ("FILE", "Read the labels from this table."),
+    "image_column": ("COLUMN", "Take the file names from the column with this header or number."),
+    "label_column": ("COLUMN", "Take the labels from this column."),
+    "group_column": ("COLUMN", "Take each image's subject from this column."),
+    "split_column": ("COLUMN", "Take each image's split from this column."),
+    "ignore_labels": ("NAMES", "Leave out the rows with these labels, separated by commas."),
+    "label_separator": ("CHARACTER", "Split a cell with several labels at this character."),
+    "pixel_range": ("LOW,HIGH", "Make these values black and white in files of more than 8 bits."),
+}
 
 
 def at_least(lowest: int, highest: int = MOST_COUNT) -> Callable[[str], int]:
@@ -37,10 +43,6 @@ def path(text: str) -> Path:
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that name the data, and -j."""
-    from ringdance.config.flags import flag_keywords
-    from ringdance.config.settings import Settings
-    from ringdance.config.settings import flag as flag_of
-
     parser.add_argument(
         "data", nargs="?", type=path, metavar="DATA", help="Read this data, as training does."
     )
@@ -51,10 +53,11 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         ("--test-dir", "DIR", "Read the test images from the class folders in DIR."),
     ):
         parser.add_argument(flag, type=path, metavar=metavar, help=about)
-    for name in _TRAINERS_SETTINGS:
-        about = Settings.model_fields[name]
-        keywords = flag_keywords(name, about)
-        parser.add_argument(flag_of(name), dest=name, help=about.description, **keywords)
+    for name, (metavar, about) in _TRAINERS_SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=about)
+    parser.add_argument(
+        "--multi-label", action="store_true", help="Let an image have any number of labels."
+    )
     parser.add_argument(
         "--max-pixels",
         type=at_least(1),
@@ -75,8 +78,9 @@ def source_of(options: argparse.Namespace) -> "Source":
     from ringdance.config.checking import check_layer
     from ringdance.data.pixels.decoding import DEFAULT_MAX_PIXELS, Decoding
     from ringdance.data.readers.source import Source
+    from ringdance.data.tables.options import TableOptions
 
-    values = {name: getattr(options, name, None) for name in _TRAINERS_SETTINGS}
+    values = {name: getattr(options, name, None) for name in (*_TRAINERS_SETTINGS, "multi_label")}
     typed = check_layer({name: value for name, value in values.items() if value is not None})
     if not (options.data or options.train_dir or options.val_dir or typed.get("labels")):
         raise UserError("No data is named.\nGive DATA, or --train-dir and --val-dir.")

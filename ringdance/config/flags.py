@@ -70,7 +70,7 @@ def _metavar(name: str, field: FieldInfo) -> str:
     return last_word.upper()
 
 
-def flag_keywords(name: str, field: FieldInfo) -> dict[str, Any]:
+def _flag_keywords(name: str, field: FieldInfo) -> dict[str, Any]:
     """Return argparse's keywords for a setting's flag. Values stay text, for the schema to read."""
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
@@ -103,7 +103,7 @@ def _build_parser() -> _Parser:
             if name == "data":
                 section.add_argument(name, nargs="?", metavar="DATA", help=field.description)
             else:
-                keywords = flag_keywords(name, field)
+                keywords = _flag_keywords(name, field)
                 section.add_argument(*flags_of(name), dest=name, help=field.description, **keywords)
     add_foreign_flags(parser)
     return parser

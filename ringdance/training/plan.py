@@ -182,6 +182,9 @@ def _resume(
     stored = replace(stored, settings=_with_typed_data(stored.settings, steps, typed, call))
     if typed.get("precision") == "auto":
         typed = typed | {"precision": fastest_precision(stored.settings, call, device)}
+    if stored.settings.best_metric is None and typed.get("best_metric") == "top1":
+        # That is what the first release chose by, though it stored no name.
+        typed = {name: value for name, value in typed.items() if name != "best_metric"}
     resolved = resolve_resumed(stored, typed, ranks)
     progress = placement.progress
     if not call.evaluate:
