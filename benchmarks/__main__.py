@@ -24,6 +24,7 @@ def commands(cifar: Path, photos: Path) -> dict[str, list[object]]:
         "loading": ["loading", photos, "--rounds", 7, "--batches", 16],
         "gpu": ["photo_training", photos, "--steps", 40, "--epochs", 3],
         "index": ["large_index"],
+        "table": ["large_table"],
         "head": ["sharded_head"],
         "projection": ["projection"],
     }

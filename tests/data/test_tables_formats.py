@@ -53,11 +53,20 @@ def images():
 
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
-def test_a_table_gives_the_clean_result(content):
+def test_a_table_gives_the_clean_result(content, monkeypatch):
     write("data/t.csv", content)
-    data = read()
-    assert labels_of(data) == TRUTH
-    assert not any("without a file" in note for note in data.notes)
+    small = read()
+    monkeypatch.setattr("ringdance.data.tables.text_tables._LARGE_BYTES", 0)
+    for data in (small, read()):
+        assert labels_of(data) == TRUTH
+        assert not any("without a file" in note for note in data.notes)
+
+
+@pytest.mark.parametrize("large_bytes", [0, 10**6])
+def test_rows_are_numbered_as_a_spreadsheet_shows_them(large_bytes, monkeypatch):
+    monkeypatch.setattr("ringdance.data.tables.text_tables._LARGE_BYTES", large_bytes)
+    write("data/t.csv", f'Pets\n\n{CSV}\n"x,y.jpg",dog'.replace("\n", "\r\n"))
+    noted(read(), '1 row(s) without a file, which are left out: "x,y.jpg" (row 9)')
 
 
 def write_workbook(**sheets):

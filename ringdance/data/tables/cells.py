@@ -53,8 +53,7 @@ def is_among(texts: Texts, values: Sequence[str]) -> NDArray[np.bool_]:
 
 
 def are_image_names(texts: Texts) -> NDArray[np.bool_]:
-    # No extension is longer, and the search is quicker in short texts.
-    return matches(pc.utf8_slice_codeunits(texts, -6), _IMAGE_NAME)
+    return matches(texts, _IMAGE_NAME)
 
 
 def replaced(texts: Texts, pattern: str, replacement: str) -> Texts:

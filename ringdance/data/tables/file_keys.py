@@ -75,17 +75,26 @@ def stems(names: Texts) -> Texts:
     return pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
 
 
+def loose_stems(names: Texts) -> Texts:
+    """Return names without extensions in one spelling, whatever a spreadsheet has made of them."""
+    names = pc.utf8_lower(composed(names))
+    if contains(names, " ").any():  # Uploads turn spaces into underscores.
+        names = replaced(names, " +", "_")
+    if contains(names, ".0").any():
+        names = replaced(names, r"^(\d+)\.0+$", r"\1")
+    without_zeros = pc.utf8_lpad(pc.utf8_ltrim(names, "0"), 1, "0")
+    return pc.if_else(pc.ascii_is_decimal(names), without_zeros, names)
+
+
 def loose(names: Texts) -> Texts:
-    """Return names in one spelling, whatever a spreadsheet or an upload has made of them."""
-    names = replaced(pc.utf8_lower(composed(names)), r" +", "_")
-    names = replaced(replaced(names, r"\.jpeg$", ".jpg"), r"^(\d+)\.0+$", r"\1")
-    is_padded = matches(names, r"^0\d+(\.|$)")
-    if not is_padded.any():
-        return names
-    trimmed = replaced(pc.utf8_ltrim(names.filter(is_padded), "0"), r"^(\.|$)", r"0\1")
-    return pc.replace_with_mask(names, is_padded, trimmed)
+    """Return whole names in one spelling."""
+    halves = pc.split_pattern(names, ".", max_splits=1, reverse=True)
+    endings = Coded.of(halves.values.take(to_numpy(halves.offsets)[1:] - 1))
+    usual = replaced(pc.utf8_lower(endings.values), "^(jp)e(g)$|^(tif)f$", r"\1\2\3")
+    parts = loose_stems(pc.list_element(halves, 0)), usual.take(endings.codes)
+    return pc.binary_join_element_wise(*parts, pa.scalar(".", TEXT))
 
 
-def bare(names: Texts) -> Texts:
-    """Return the `loose` names without any extension."""
-    return loose(pc.if_else(matches(names, _ANY_EXTENSION), stems(names), names))
+def bare(cells: Texts) -> Texts:
+    """Return the `loose_stems` of cells, which may or may not have an extension."""
+    return loose_stems(pc.if_else(matches(cells, _ANY_EXTENSION), stems(cells), cells))

@@ -90,7 +90,7 @@ class Images:
     def naming(self, cells: Texts) -> int:
         """Count how many different files `cells` name, in any folder and spelling."""
         keys = file_keys.bare(file_keys.without_upload_prefix(file_keys.split_paths(cells)))
-        found = self._bare_names.filter(pc.is_in(self._bare_names, keys))
+        found = self.loose_stems.filter(pc.is_in(self.loose_stems, keys))
         return len(pc.unique(found))
 
     @functools.cached_property
@@ -107,8 +107,12 @@ class Images:
         return np.array(is_sorted, bool)
 
     @functools.cached_property
-    def _bare_names(self) -> Texts:
-        return file_keys.bare(self.names)
+    def stems(self) -> Texts:
+        return file_keys.stems(self.names)
+
+    @functools.cached_property
+    def loose_stems(self) -> Texts:
+        return file_keys.loose_stems(self.stems)
 
     @functools.cached_property
     def mask_depths(self) -> NDArray[np.int64]:

@@ -153,39 +153,48 @@ class _Matcher:
         self._paths, self._images, self._scopes, self._splits = paths, images, scopes, splits
 
     def run(self) -> NDArray[np.int64]:
-        names = self._paths.names
+        images, names = self._images, self._paths.names
         self._found = np.full(len(names), NO_FILE)
-        self._is_free = self._images.is_used[self._images.folder_of]
+        self._is_free = images.is_used[images.folder_of]
         is_whole = are_image_names(names)
         is_stem = ~is_whole & to_numpy(pc.not_equal(names, ""))
-        self._compare(names, is_whole, _same, _same)
-        self._compare(names, is_stem, _same, file_keys.stems)
-        names = file_keys.without_upload_prefix(self._paths)
-        self._compare(names, is_whole, _same, _same)
-        self._compare(names, is_whole, file_keys.loose, file_keys.loose)
-        self._compare(names, is_stem, file_keys.loose, _loose_stems)
+        self._compare(names, is_whole, _same, lambda free: _chosen(images.names, free))
+        self._compare(names, is_stem, _same, lambda free: _chosen(images.stems, free))
+        original = file_keys.without_upload_prefix(self._paths)
+        if original is not names:
+            self._compare(original, is_whole, _same, lambda free: _chosen(images.names, free))
+        self._compare(original, is_whole, file_keys.loose, self._loose_names)
+        self._compare(original, is_stem, file_keys.loose_stems, self._loose_stems)
         # If most names have the right extension, then a.png is not what a missing a.jpg means.
         if 2 * np.count_nonzero(self._found != NO_FILE) < np.count_nonzero(is_whole | is_stem):
-            self._compare(names, is_whole | is_stem, file_keys.bare, _loose_stems)
+            self._compare(original, is_whole | is_stem, file_keys.bare, self._loose_stems)
         return self._found
+
+    def _loose_names(self, is_free: NDArray[np.bool_]) -> Texts:
+        return file_keys.loose(_chosen(self._images.names, is_free))
+
+    def _loose_stems(self, is_free: NDArray[np.bool_]) -> Texts:
+        return _chosen(self._images.loose_stems, is_free)
 
     def _compare(
         self,
         names: Texts,
         is_wanted: NDArray[np.bool_],
-        row_key: Callable[[Texts], Texts],
-        file_key: Callable[[Texts], Texts],
+        keys_of_names: Callable[[Texts], Texts],
+        keys_of_files: Callable[[NDArray[np.bool_]], Texts],
     ) -> None:
         """Match the wanted rows that have no file yet with the files that have no row yet."""
         is_open = is_wanted & (self._found == NO_FILE)
         if not is_open.any() or not self._is_free.any():
             return
-        row_keys, keys = _numbers(
-            row_key(_chosen(names, is_open)), file_key(_chosen(self._images.names, self._is_free))
-        )
-        sides = _Sides(np.flatnonzero(is_open), row_keys, np.flatnonzero(self._is_free), keys)
+        of_rows, of_files = keys_of_names(_chosen(names, is_open)), keys_of_files(self._is_free)
+        # Hashing is most of the work, and is in vain for numbers that have lost their zeros.
+        lengths = pc.unique(pc.binary_length(of_files))
+        may_fit = to_numpy(pc.is_in(pc.binary_length(of_rows), lengths))
+        row_keys, keys = _numbers(_chosen(of_rows, may_fit), of_files)
+        rows, files = np.flatnonzero(is_open)[may_fit], np.flatnonzero(self._is_free)
         for scopes in self._scopes:
-            self._take(self._within(sides, scopes))
+            self._take(self._within(_Sides(rows, row_keys, files, keys), scopes))
 
     def _within(self, sides: _Sides, scopes: _Scopes) -> _Sides:
         """Keep what is still open in `scopes`, with keys that are equal only within one scope."""
@@ -227,8 +236,13 @@ class _Matcher:
 
 def _numbers(of_rows: Texts, of_files: Texts) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Give equal keys equal numbers, below the number of rows. A key that no row has gets -1."""
-    numbers = pc.index_in(pa.chunked_array([of_rows, of_files]), value_set=of_rows)
-    both = to_numpy(numbers.fill_null(-1))
+    keys = pa.chunked_array([of_rows, of_files])
+    if 2 * len(of_rows) < len(of_files):  # Then a table of the rows' keys alone is quicker.
+        both = to_numpy(pc.index_in(keys, value_set=of_rows).fill_null(-1))
+    else:
+        encoded = keys.dictionary_encode().chunks
+        both = to_numpy(pa.chunked_array([chunk.indices for chunk in encoded], pa.int32()))
+        both[both > both[: len(of_rows)].max(initial=-1)] = -1
     return both[: len(of_rows)], both[len(of_rows) :]
 
 
@@ -238,7 +252,3 @@ def _chosen(texts: Texts, is_chosen: NDArray[np.bool_]) -> Texts:
 
 def _same(names: Texts) -> Texts:
     return names
-
-
-def _loose_stems(names: Texts) -> Texts:
-    return file_keys.loose(file_keys.stems(names))

@@ -8,12 +8,18 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
 from ringdance.data.files.zips import Place
 from ringdance.data.tables.cells import Texts
 from ringdance.data.tables.header import Header, find_header, has_extension
 from ringdance.data.tables.table import CHUNK_ROWS, Row, columns_of, unusable
+from ringdance.disk import limits
 
 FIRST_ROWS = 300
+_LARGE_BYTES = limits.MIB
 _SEPARATORS = "\t;,|"
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
@@ -78,18 +84,46 @@ def _read(
 ) -> tuple[list[Texts], Header]:
     lines = _lines(content)
     if separator == " ":
-        lines = map(str.strip, _lines(content.replace(b"\t", b" ")))
+        content = content.replace(b"\t", b" ")
+        lines = map(str.strip, _lines(content))
     rows: Iterator[Row] = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     if by_line:
         rows = (_cells(line, separator) for line in lines)
     first_rows = list(itertools.islice(rows, FIRST_ROWS))
     rows = itertools.chain(first_rows, rows)
     header = find_header(first_rows, typed)
+    width = max(map(len, first_rows[header.data_start :]), default=0)
     if separator == " ":
         header, words = _plain_list(header, first_rows)
+        width = words.width
         rows = (words.regrouped(row) if len(row) > words.width else row for row in rows)
+    if len(content) > _LARGE_BYTES and not by_line:
+        columns = _read_regular(content, separator, header.data_start, width)
+        if columns:
+            return columns, header
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK_ROWS)), [])
     return columns_of(chunks, place), header
+
+
+def _read_regular(content: bytes, separator: str, skipped: int, width: int) -> list[Texts] | None:
+    """Read with pyarrow, five times faster. None unless each row is one line of `width` cells."""
+    has_padding = b"  " in content if separator == " " else b' "' in content
+    if has_padding or not 0 < width <= limits.TABLE_COLUMNS.most:
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(column_names=names, skip_rows=skipped, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if skipped + len(table) != content.count(b"\n") + (not content.endswith(b"\n")):
+        return None
+    above = pa.repeat("", skipped)
+    return [pa.chunked_array([above, *pc.utf8_trim_whitespace(c).chunks]) for c in table.columns]
 
 
 def _plain_list(header: Header, first_rows: list[Row]) -> tuple[Header, _Words]:
