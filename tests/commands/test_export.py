@@ -1,6 +1,7 @@
 """Each export is loaded by its own library alone, and set beside the checkpoint."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import models
 from ringdance.inference import exporting
+from ringdance.inference.trained import load_trained
 from tests.support.runs import assert_close, load
 
 
@@ -74,3 +76,20 @@ def test_nothing_wrong_is_written(tool, trained, monkeypatch):
     monkeypatch.setattr(exporting, "portable", lambda state: {k: 2 * v for k, v in state.items()})
     tool("export", run, "-o model.pt").refused("differ", code=1)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [
+        ({}, 1),
+        ({"resize_mode": "squash"}, 2),
+        ({"image_width": 40}, 2),
+        ({"pixel_range": (0, 4095)}, 2),
+    ],
+)
+def test_the_version_rises_only_if_an_old_reader_would_go_wrong(trained, change, version):
+    model = load_trained(trained / "run")
+    model = replace(model, preprocessing=replace(model.preprocessing, **change))
+    about = exporting.export(model, ".safetensors").metadata
+    assert (about["format_version"], about["thresholds"]) == (version, None)
+    assert about["input_shape"] == [3, 24, change.get("image_width", 24)]

@@ -1,15 +1,19 @@
 import csv
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 import ringdance
 from ringdance.training import head_state
 from tests.commands.conftest import ODD_CLASSES
-from tests.support.pictures import TINY, write_splits
+from tests.support.pictures import TINY, picture, write_splits
 from tests.support.runs import load, summary
 from utils import UserError
 
@@ -82,3 +86,44 @@ def test_mistakes_leave_no_file_and_replace_none(tool, trained):
     assert Path("mine.csv").read_text() == "mine"
     with pytest.raises(UserError, match="top_k"):
         ringdance.predict(run, val, top_k=0)
+
+
+def test_skipped_files_are_counted_by_kind(tool, small, capsys):
+    """The run is made one of the first release, which reads no HEIC even with the extra."""
+    checkpoint = load(small / "run", "best.pt")
+    del checkpoint["preprocessing"]["reading_version"]
+    torch.save(checkpoint, "old.pt")
+    Path("new/deep").mkdir(parents=True)
+    for name in ("a.HEIC", "deep/b.heic", "scan.dcm", "notes.txt", ".DS_Store"):
+        Path("new", name).write_bytes(b"other")
+    tool("predict old.pt new -o labels.csv").refused("no images", "2 HEIC", "1 DICOM", "1 .txt")
+    picture(0).save("new/c.jpg")
+    outcome = tool("predict old.pt new").succeeded()
+    (warning,) = (line for line in outcome.err.splitlines() if line.startswith("warning"))
+    assert re.fullmatch(r"warning: skipped 4 files .*: 2 HEIC .*, 1 DICOM .*, 1 \.txt\.", warning)
+    assert [one.path for one in ringdance.predict("old.pt", "new")] == ["new/c.jpg"]
+    assert capsys.readouterr().err == f"{warning}\n"
+
+
+def test_a_zip_and_its_parts_are_labelled_as_if_unpacked(tool, small):
+    shutil.make_archive("new", "zip", small / "data")
+    run, parts = small / "run", ["", "/val", "/val/bee/1_00.jpg"]
+    unpacked = list(ringdance.predict(run, [f"{small}/data{part}" for part in parts]))
+    zipped = list(ringdance.predict(run, [f"new.zip{part}" for part in parts]))
+    assert len(zipped) == 9 + 3 + 1
+    assert zipped == [
+        one._replace(path=one.path.replace(f"{small}/data", "new.zip")) for one in unpacked
+    ]
+    tool("predict", run, "new.zip/absent").refused("does not exist")
+    tool("predict", run, "new.zip/val --format csv --overwrite -o new.zip").refused("the input")
+    Path("cut.zip").write_bytes(Path("new.zip").read_bytes()[:-40])
+    tool("predict", run, "cut.zip").refused("not a whole zip")
+
+
+def test_deep_files_for_a_run_without_a_pixel_range_get_a_warning(tool, small):
+    Image.fromarray(np.arange(4096, dtype=np.uint16).reshape(64, 64)).save("deep.png")
+    assert "more than 8 bits" in tool("predict", small / "run", "deep.png").succeeded().err
+
+
+def test_a_threshold_needs_a_multi_label_run(tool, small):
+    tool("predict", small / "run", small / "data", "--threshold 0.5").refused("multi-label runs")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 from ringdance.runs.folder import RunFolder
 from tests.support.launch import PYTHON, launch
 from tests.support.runs import load, summary
-from tests.support.sweeps import write_run
+from tests.support.sweeps import write_run, write_scored_run
 
 USUAL = ["run", "status", "epochs", "best top-1", "network", "data", "changed"]
 
@@ -166,3 +167,53 @@ def test_listing_needs_no_torch(sweep):
         "assert main(['runs', 's', '--sort', 'lr']) == 0; assert 'torch' not in sys.modules"
     )
     assert "cifar-94" in launch(PYTHON, ("-c", script)).succeeded().out
+
+
+@pytest.fixture
+def mixed():
+    write_scored_run("s/f1-low", "macro_f1", {"top1": 90, "macro_f1": 40}, test={"macro_f1": 45})
+    write_scored_run("s/f1-high", "macro_f1", {"top1": 60, "macro_f1": 50}, test={"macro_f1": 30})
+    write_scored_run("s/f1-mid", "macro_f1", {"top1": 65, "macro_f1": 45})
+    write_scored_run("s/loss-high", "loss", {"top1": 80, "macro_f1": 70, "loss": 0.9})
+    write_scored_run("s/loss-low", "loss", {"top1": 70, "macro_f1": 20, "loss": 0.3})
+    write_run("s/old", [99])
+
+
+def test_each_best_metric_has_a_column_of_its_own(tool, mixed):
+    rows = {row["run"]: row for row in table(tool("runs s"))}
+    titles = ("best macro-F1", "best loss", "best top-1", "test macro-F1", "best_metric")
+    assert [rows["s/f1-low"][t] for t in titles] == ["40.00%", "1", "90.00%", "45.00%", "macro_f1"]
+    assert [rows["s/old"][t] for t in titles] == ["-", "1.01", "99.00%", "-", "top1"]
+    assert "macro_f1" not in rows["s/old"]
+    (row,) = csv.DictReader(io.StringIO(tool("runs s/f1-low --format csv").out))
+    names = ("best_top1", "best_macro_f1", "test_macro_f1", "best_interval_low", "best_metric")
+    assert [row[name] for name in names] == ["90", "40", "45", "39", "macro_f1"]
+
+
+@pytest.mark.parametrize(
+    ("key", "order"),
+    [
+        ("best", "f1-high f1-mid f1-low loss-low loss-high old"),
+        ("best_macro_f1", "loss-high f1-high f1-mid f1-low loss-low old"),
+        ("macro_f1", "loss-high f1-high f1-mid f1-low loss-low old"),
+        ("best_loss", "loss-low loss-high"),
+        ("test", "f1-low f1-high"),
+    ],
+)
+def test_different_metrics_are_never_ranked_against_each_other(tool, mixed, key, order):
+    outcome = tool("runs s --sort", key)
+    names = [row["run"].removeprefix("s/") for row in table(outcome)]
+    assert " ".join(names).startswith(order)
+    assert ("different metrics" in outcome.err) == (key == "best")
+
+
+def test_a_run_without_a_summary_has_the_best_scores_of_its_records(tool):
+    folder = write_run("s/live", [50, 80, 60], best_metric="auc")
+    (folder / "summary.json").unlink()
+    records = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    for record, auc in zip(records, (90, 70, 90), strict=True):
+        record["val"]["auc"] = auc
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (row,) = csv.DictReader(io.StringIO(tool("runs s --format csv").out))
+    assert (row["best_auc"], row["best_top1"]) == ("90", "60")  # The tie goes to the lower loss.
+    tool("runs s --sort test").refused("test score")

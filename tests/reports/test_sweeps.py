@@ -12,7 +12,7 @@ from ringdance.reports.charts import Chart, draw_charts, mean_curve
 from ringdance.reports.groups import GREY, group_runs
 from ringdance.runs.records import RunRecords
 from tests.support.pages import Page
-from tests.support.sweeps import write_run
+from tests.support.sweeps import write_run, write_scored_run
 
 TOP1 = Chart("", "top1", section="val")
 
@@ -112,3 +112,39 @@ def test_the_gradient_norm_metrics_and_logged_values_are_charted(drawn):
         (line,) = charts[title].lines
         bottom, top = charts[title].get_ylim()
         assert line.get_xydata().tolist() == points and bottom < points[0][1] < top
+
+
+def test_groups_are_ranked_by_their_own_best_metric(tool, monkeypatch):
+    monkeypatch.setattr(page, "draw_charts", lambda runs: [])
+    for seed in range(2):
+        drawn = {"seed": seed, "pixel_range": [0, 4000 + seed]}  # Measured on each seed's split.
+        scores = {"top1": 90, "auc": 60 + 2 * seed}
+        write_scored_run(f"a{seed}", "auc", scores, {"auc": 50 + 4 * seed}, **drawn)
+        write_scored_run(f"b{seed}", "auc", {"top1": 10, "auc": 70}, peak_lr=0.5, **drawn)
+    write_scored_run("c", "top1", {"top1": 99, "auc": 99})
+    tool("report c a0 a1 b0 b1 --curves-only").succeeded()
+    found = Page()
+    assert [[row[t] for t in ("n", "Best AUC", "Test AUC")] for row in found.rows(0)] == [
+        ["2", "70.00% ± 0.00", ""],
+        ["2", "61.00% ± 1.41", "52.00% ± 2.83"],
+        ["1", "99.00%", ""],
+    ]
+    assert found.rows(2)[-1]["top-1"] == "99.00% (98.00% to 100.00%)"
+    assert "by different scores (AUC, top-1)" in " ".join(found.texts)
+
+
+@pytest.mark.parametrize(
+    ("settings", "titles"),
+    [
+        ({"num_classes": 6}, ["Top-1, %", "Top-5, %"]),
+        ({"num_classes": 5}, ["Top-1, %"]),
+        ({"multi_label": True, "best_metric": "map"}, []),
+    ],
+)
+def test_only_scores_that_say_something_are_charted(drawn, settings, titles):
+    charts = drawn([read("run", [50], metrics={"macro_f1": 30, "auc": None}, **settings)])
+    assert [title for title in charts if title.startswith(("Top", "Validation"))] == [
+        *titles,
+        "Validation macro-F1, %",
+    ]
+    assert charts["Validation macro-F1, %"].lines[0].get_xydata().tolist() == [[1, 30]]

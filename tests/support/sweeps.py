@@ -26,3 +26,14 @@ def write_run(folder, scores, *, status="finished", changed=None, metrics=None, 
         for file in folder.iterdir():
             os.utime(file, (changed, changed))
     return folder
+
+
+def write_scored_run(folder, metric, val, test=None, **typed):
+    """Write a run of one epoch that `metric` has picked. Its interval is 1 to each side."""
+    val = {"loss": 1} | val
+    folder = write_run(folder, [val["top1"]], metrics=val, best_metric=metric, **typed)
+    summary = json.loads((folder / "summary.json").read_text())
+    best = {"metric": metric, "value": val[metric], "lower_is_better": metric == "loss", "epoch": 1}
+    summary["best"] = best | {"interval": [val[metric] - 1, val[metric] + 1], "val": val}
+    (folder / "summary.json").write_text(json.dumps(summary | ({"test": test} if test else {})))
+    return folder
