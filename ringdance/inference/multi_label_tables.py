@@ -1,10 +1,11 @@
 """A multi-label model's predictions as lines of text: CSV, JSON lines, or a terminal's table."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ringdance.inference.tables import WIDEST_LABEL, as_path, as_text, csv_line
+from ringdance.inference.tables import WIDEST_LABEL, as_path, csv_line, is_formula
 from ringdance.utils import printable
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 # With more classes than these, a row has the probabilities of its own labels alone.
 _MOST_CLASSES_IN_A_FILE = 100
 _MOST_CLASSES_ON_A_TERMINAL = 8
-_SEPARATORS = ";|,"
+_SEPARATOR = ";"
+_LIST_SIGNS = re.compile(r"[;,|\t\n\[{]")
 _NO_LABEL = "-"
 
 
@@ -35,16 +37,17 @@ def multi_label_lines(
 def _csv_lines(
     predictions: Iterable["Prediction"], classes: list[str], has_all: bool
 ) -> Iterator[str]:
-    letters = set("".join(classes))
-    separator = next((each for each in _SEPARATORS if each not in letters), "\t")
+    # Joined, such names could not be told apart again, or a spreadsheet would run them.
+    needs_lists = any(_LIST_SIGNS.search(name) or is_formula(name) for name in classes)
     shown = classes if has_all else []
     yield csv_line(["path", "labels", "confidences", *(f"probability_{name}" for name in shown)])
     for prediction in predictions:
-        cells = [
-            as_path(prediction.path),
-            as_text(separator.join(prediction.labels)),
-            separator.join(f"{share:.6f}" for share in prediction.confidences),
-        ]
+        if needs_lists:
+            labels = json.dumps(prediction.labels, ensure_ascii=False)
+        else:
+            labels = _SEPARATOR.join(prediction.labels)
+        confidences = _SEPARATOR.join(f"{share:.6f}" for share in prediction.confidences)
+        cells = [as_path(prediction.path), labels, confidences]
         if has_all:
             cells += [f"{share:.6f}" for share in prediction.probabilities.values()]
         yield csv_line(cells)

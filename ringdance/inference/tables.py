@@ -46,14 +46,19 @@ def lines(
             yield "".join(shown) + printable(path)
 
 
+def is_formula(text: str) -> bool:
+    """Tell whether a cell that begins with `text` may be a formula to a spreadsheet."""
+    return bool(_FORMULA.match(text))
+
+
 def as_text(label: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{label}" if _FORMULA.match(label) and not _NUMBER.fullmatch(label) else label
+    return f"'{label}" if is_formula(label) and not _NUMBER.fullmatch(label) else label
 
 
 def as_path(path: str) -> str:
     """As `as_text`, but the result still names the file."""
-    return f"./{path}" if _FORMULA.match(path) else path
+    return f"./{path}" if is_formula(path) else path
 
 
 def csv_line(cells: Iterable[str]) -> str:

@@ -88,8 +88,8 @@ class BestScores:
         val = _scores(best.get("val") or _best_validation(run, metric))
         if metric == "top1" and not best:
             val["top1"] = run.best_top1
-        stored = {"val": best.get("interval"), "test": run.summary.get("test_interval")}
-        intervals = {split: (*ends,) for split, ends in stored.items() if _is_interval(ends)}
+        stored: Record = {"val": best.get("interval"), "test": run.summary.get("test_interval")}
+        intervals = {split: tuple(ends) for split, ends in stored.items() if _is_interval(ends)}
         return cls(metric, lower_is_better, val, _scores(run.summary.get("test")), intervals)
 
     def score(self, split: str, name: str) -> float | None:

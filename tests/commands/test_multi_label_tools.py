@@ -123,8 +123,8 @@ def test_with_many_classes_a_row_has_only_its_own_probabilities():
     found = [Prediction("-x.png", ("=a;b", "7"), (0.9, 0.25)), Prediction("y.png", (), ())]
     assert list(multi_label_lines(found, "csv", classes)) == [
         "path,labels,confidences",
-        "./-x.png,'=a;b|7,0.900000|0.250000",
-        "y.png,,",
+        './-x.png,"[""=a;b"", ""7""]",0.900000;0.250000',
+        "y.png,[],",
     ]
     rows = [re.split("  +", line) for line in multi_label_lines(found, "table", classes)]
     assert rows == [["labels", "path"], ["=a;b 90.0%, 7 25.0%", "-x.png"], ["-", "y.png"]]
