@@ -58,5 +58,6 @@ def test_the_benchmarks_of_input_and_head_run(photos):
 
     assert "| ringdance, pack of" in table("benchmarks.loading", photos, "--rounds 1 --batches 1")
     assert "| 2,560 | cached |" in table("benchmarks.large_index --millions 0.003")
+    assert table("benchmarks.large_table --millions 0.003").count("| 3,000 |") == 4
     head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1"
     assert "| 10 | ringdance |" in table(head)

@@ -87,6 +87,14 @@ def test_a_workbook_keeps_its_row_numbers_and_whole_numbers():
     noted(data, "sheet pets", '"x" (row 6)')
 
 
+def test_a_merged_cell_holds_for_each_of_its_rows():
+    write_workbook(pets=[["file", "label"], ["a.jpg", "cat"], ["b.jpg"], ["d.jpg", "dog"]])
+    book = openpyxl.load_workbook("data/t.xlsx")
+    book["pets"].merge_cells("B2:B3")
+    book.save("data/t.xlsx")
+    assert labels_of(read()) == {"a.jpg": "cat", "b.jpg": "cat", "d.jpg": "dog"}
+
+
 def test_sheets_are_splits_or_the_run_asks():
     one, other = ([["file", "label"], *rows] for rows in ([*TRUTH.items()][:2], [("d.jpg", "dog")]))
     write_workbook(train=one, val=other)

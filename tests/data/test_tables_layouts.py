@@ -50,6 +50,7 @@ def test_a_table_may_lie_apart_from_its_images():
     shutil.move("whole.csv", "up")
     for path in ("data", "data/annotations/pets.csv", "up/pets.csv", "up/whole.csv"):
         assert by_name(read(path)) == {"a.jpg": "cat", "b.jpg": "dog"}
+    assert read(labels="pets.csv").classes == ["cat", "dog"]
 
 
 @pytest.mark.parametrize(

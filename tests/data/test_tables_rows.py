@@ -127,6 +127,19 @@ def test_columns_of_zero_and_one():
     refused('row 4 of data/t.csv, the column "dog" has "O"', multi_label=True)
 
 
+def test_numbers_as_numpy_writes_them_and_gaps_among_zeros():
+    table("a.jpg 1.200000e+01 / b.jpg 0.000000e+00 / c.jpg 12")
+    assert values() == ["12", "0", "12"]
+    table("file,cat,dog / a.jpg,1e+00,0 / b.jpg,NaN,1 / c.jpg,0,1")
+    assert values(multi_label=True) == ["cat", "dog", "dog"]
+    noted(read(multi_label=True), '1 empty cell(s) count as 0, such as "cat" in row 3')
+
+
+def test_no_other_column_stands_in_for_an_empty_one():
+    table("file,label,place / a.jpg,,here / b.jpg,,there")
+    refused("no column of labels", '"label" is empty')
+
+
 def test_ignored_labels_under_multi_label():
     table(MULTI["flags"])
     data = read(multi_label=True, ignore_labels=["cat"])

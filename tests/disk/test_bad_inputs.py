@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import openpyxl
 import pytest
 import safetensors.torch
 import torch
@@ -78,6 +79,11 @@ READERS = {
     "image to predict": Reader("one.jpg", f"{PREDICT} one.jpg"),
     "image tar": Reader("tars/ILSVRC2012_img_train.tar", f"{CHECK} tars"),
     "table": Reader("table.csv", f"{CHECK} flat --val-labels table.csv"),
+    "image zip": Reader("photos.zip", f"{CHECK} photos.zip"),
+    **{
+        f"{kind} of labels": Reader(f"labels.{kind}", f"{CHECK} photos/train --labels labels.{kind}")
+        for kind in ("csv", "jsonl", "xlsx")
+    },
     "meta.bin": Reader("meta.bin", f"{CHECK} flat --val-labels meta.bin"),
     "meta.mat": Reader(f"{DEVKIT}/data/meta.mat", f"{CHECK} flat --val-labels {DEVKIT}"),
     "ground truth": Reader(
@@ -119,6 +125,8 @@ def sound_files(tmp_path_factory):
         write_splits("photos", train=2, val=1)
         for kind in IMAGE_KINDS:
             picture(0, (70, 70)).save(f"photos/val/ant/extra.{kind}")
+        shutil.make_archive("photos", "zip", "photos")
+        write_tables()
         picture(0).save("one.jpg")
         write_tars(write_flat("flat"), "tars")
         write_devkit("devkit")
@@ -130,6 +138,18 @@ def sound_files(tmp_path_factory):
         assert command("data pack -j 0 photos pack") == 0
         assert command(f"train photos {TINY} -j 0 --epochs 2 --out run") == 0
     return root
+
+
+def write_tables():
+    files = sorted(Path("photos/train").glob("*/*"))
+    rows = [("file", "label"), *((str(file), file.parent.name) for file in files)]
+    Path("labels.csv").write_text("".join(f"{name},{label}\n" for name, label in rows))
+    records = (json.dumps(dict(zip(rows[0], row, strict=True))) for row in rows[1:])
+    Path("labels.jsonl").write_text("\n".join(records))
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save("labels.xlsx")
 
 
 def write_weights():
@@ -193,7 +213,7 @@ def spoilers(file, sound, chance):
     yield "a device", lambda: file.symlink_to("/dev/zero")
     yield "a pipe", lambda: os.mkfifo(file)
     yield "deep", writing(b"a = " + deep if file.suffix == ".toml" else deep)
-    if file.suffix in (".gz", ".zip", ".npz", ".pt", ".bin"):
+    if file.suffix in (".gz", ".zip", ".xlsx", ".npz", ".pt", ".bin"):
         yield "a bomb", lambda: write_bomb(file, "data_batch_1")
     for number in range(DRAWS):
         yield f"damaged {number}", writing(damaged(sound, chance))

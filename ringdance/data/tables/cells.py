@@ -21,7 +21,9 @@ _ENDINGS = "|".join(ending[1:] for ending in (*IMAGE_EXTENSIONS, *HEIC_EXTENSION
 _IMAGE_NAME = rf"(?i)\.({_ENDINGS})$"
 _LONGEST_CELL_SHOWN = 80
 # How pandas, SQL and spreadsheets write an empty cell. "None" and "NA" may well be classes.
-_NO_VALUE = ("nan", "null", "n/a", "#n/a", "<na>")
+_NO_VALUE = ("nan", "null", "n/a", "<na>", "#n/a", "#ref!", "#value!", "#div/0!", "#name?")
+# As numpy.savetxt writes numbers, and as East Asian keyboards type them.
+_ODD_NUMBER = r"^(-?\d(\.\d+)?[eE]\+0\d|[\x{ff10}-\x{ff19}]{1,15})$"
 
 
 def quoted(cell: str) -> str:
@@ -73,6 +75,10 @@ def composed(texts: Texts) -> Texts:
 def tidied(texts: Texts) -> Texts:
     """Return labels or groups in one spelling: 1.0 is 1, and "NaN" is nothing."""
     texts = replaced(composed(pc.utf8_trim_whitespace(texts)), r"^(-?\d+)\.0+$", r"\1")
+    is_odd = matches(texts, _ODD_NUMBER)
+    if is_odd.any():
+        numbers = [f"{float(text):.15g}" for text in texts.filter(is_odd).to_pylist()]
+        texts = pc.replace_with_mask(texts, is_odd, texts_of(numbers))
     return pc.if_else(is_among(pc.utf8_lower(texts), _NO_VALUE), pa.scalar("", TEXT), texts)
 
 

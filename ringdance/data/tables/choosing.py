@@ -62,7 +62,7 @@ class Chooser:
             except UserError as error:
                 if is_surely_table(place) and self.split_of(place) != NONE:
                     raise
-                if is_surely_table(place) or "annotation" in str(place).lower():
+                if is_surely_table(place):
                     self.failure = self.failure or error
                 self.pass_over(place, "no table of labels")
         return tables
@@ -177,7 +177,7 @@ def _headers(choice: Choice) -> list[str]:
 
 
 def _which_table(rivals: list[Choice]) -> UserError:
-    remedy = "Choose one with --labels FILE."
+    remedy = f"Choose one, as with --labels {printable(rivals[0].table.place.name)}."
     if len({choice.table.place for choice in rivals}) == 1:
         remedy = "Save the right sheet as a file of its own, and name that with --labels."
     elif rivals[0].split in _HELD_OUT:

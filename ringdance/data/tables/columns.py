@@ -88,13 +88,15 @@ def _files_in_sample(column: Column) -> tuple[object, ...]:
     return tuple(file_keys.bare(paths.names).to_pylist())
 
 
-def split_column(table: Table, typed: str | None, is_required: bool = True) -> Column | None:
+def split_column(table: Table, options: TableOptions, is_required: bool) -> Column | None:
     """Return the column that --split-column names, or else one that is plainly of splits."""
+    typed = options.split_column
     if typed and typed.lower() == "none" and table.find(typed) is None:
         return None
     if typed:
         return typed_column(table, typed, "--split-column") if is_required else table.find(typed)
-    candidates = list(filter(is_split_column, table.columns))
+    taken = list(map(table.find, options.typed_columns))
+    candidates = [c for c in table.columns if c not in taken and is_split_column(c)]
     if len(candidates) > 1:
         raise UserError(
             f"In {table}, the splits may be those of the columns {listed(candidates)}.\n"
@@ -108,6 +110,9 @@ def possible_labels(table: Table, taken: Sequence[Column | None]) -> list[Column
     others = [column for column in table.columns if column not in taken and len(column.sample)]
     if table.place.name == _ROBOFLOW_TABLE:
         return others
+    named = [column for column in table.columns if words.label_rank(column.header) == 3]
+    if named and not any(len(column.sample) for column in named):
+        return []  # The labels are still to be filled in, so no other column is meant.
     possible = []
     for column in others:
         is_beyond_header = 0 < table.header_width < column.number
@@ -133,8 +138,10 @@ def label_columns(
         return _typed_labels(table, options.label_column, options.multi_label)
     candidates = possible_labels(table, taken)
     if not candidates:
+        empty = [column for column in table.columns if column.header and not len(column.sample)]
+        which = f", but {listed(empty)} is empty" if empty else ""
         raise UserError(
-            f"{table} has no column of labels. Its columns are {listed(table.columns)}.\n"
+            f"{table} has no column of labels. Its columns are {listed(table.columns)}{which}.\n"
             "Add one, or name it with --label-column."
         )
     flags = list(filter(is_flag_column, candidates))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ringdance.data.label_sets import LabelSets
@@ -116,9 +117,10 @@ def file_groups(
 ) -> NDArray[np.int32]:
     """Number the groups in the order of the files, so that the order of rows does not matter."""
     cells = rows.cells(lambda part: part.group)
-    cells = cells.with_values(tidied(cells.values))
-    named = np.flatnonzero(is_kept & ~cells.is_among([""]))
-    files, codes = rows.files[named], cells.codes[named]
+    # To take P01 and p01 for one subject costs little, and to part them might leak.
+    subjects = cells.with_values(pc.utf8_lower(tidied(cells.values)))
+    named = np.flatnonzero(is_kept & ~subjects.is_among([""]))
+    files, codes = rows.files[named], subjects.codes[named]
     conflict = disagreeing(files, codes)
     if conflict:
         one, other = (named[position] for position in conflict)
@@ -126,17 +128,17 @@ def file_groups(
             f"In {rows.cite(one, other)}, {quoted(rows.name(one))} is in the groups "
             f"{quoted(cells[one])} and {quoted(cells[other])}.\nGive each image one group."
         )
-    keys = len(cells.values) + np.arange(len(splits))
+    keys = len(subjects.values) + np.arange(len(splits))
     keys[files] = codes
     is_used = splits != NONE
-    alone = np.count_nonzero(is_used & (keys >= len(cells.values)))
+    alone = np.count_nonzero(is_used & (keys >= len(subjects.values)))
     if alone:
         notes.append(f"{alone:,} image(s) have no group, so each is a group of its own")
-    occurs = np.zeros((len(cells.values), TEST + 1), bool)
+    occurs = np.zeros((len(subjects.values), TEST + 1), bool)
     occurs[codes, splits[files]] = True
     shared = np.flatnonzero(occurs[:, TRAIN:].sum(axis=1) > 1)
     if len(shared):
-        names = [quoted(name) for name in cells.values.take(shared[:_EXAMPLES]).to_pylist()]
+        names = [quoted(cells[named[(codes == code).argmax()]]) for code in shared[:_EXAMPLES]]
         notes.append(
             f"{len(shared):,} group(s) have images in two of the given splits, which flatters the "
             f"scores: {examples(names, len(shared))}. To have the splits drawn by group, give one "

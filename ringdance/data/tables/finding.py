@@ -1,15 +1,17 @@
 """Whether data is labelled by a table, and which files may be that table. It reads only names."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from ringdance.data.files.file_names import is_hidden
-from ringdance.data.files.listing import holds_images, readable_subfolders
+from ringdance.data.files.listing import holds_images
 from ringdance.data.files.split_names import Role, is_part_name, plain_role, split_name
 from ringdance.data.files.zips import Place, ZipPath, as_place
-from ringdance.utils import UserError, printable
+from ringdance.disk.walking import is_folder
+from ringdance.utils import UserError, printable, some_of
 
 # Files with these endings are tables or nothing. Those with the others may be any text.
 _TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls", ".ods")
@@ -26,6 +28,9 @@ _MOST_LEVELS = 4
 _FOLDERS_TRIED = 12
 # Any more are a text beside each image, as captions and YOLO's boxes are.
 _MOST_TEXTS = 24
+_IN_TABLES_NAME = re.compile(r"(?i)label|\.(?!txt$|json$)\w+$|^(train|val|valid|test)\.")
+_ENTRIES_TRIED = 20_000
+_USUAL_TABLES = ("_classes.csv", "metadata.csv", "metadata.jsonl", "labels.csv")
 
 
 def is_table_name(name: str) -> bool:
@@ -54,8 +59,12 @@ def locate(typed: Path, folders: list[Place], flag: str = "--labels") -> Place:
         places = [inner / typed for folder in folders for inner in _wrappers(folder)]
     found = next((place for place in places if place.exists()), None)
     if found is None or found.is_dir():
-        there = [printable(table.name) for folder in folders for table in tables_in(folder)]
-        remedy = f"Name one of {', '.join(there)}." if there else "Correct the path."
+        tables = [table for folder in folders for table in tables_in(folder)]
+        namesakes = [table for table in tables if table.name == str(typed)]
+        if len(namesakes) == 1:
+            return namesakes[0]
+        there = [printable(str(table)) for table in tables]
+        remedy = f"Name one of {some_of(there)}." if there else "Correct the path."
         cause = "does not exist" if found is None else "is a folder or a zip, not a table"
         raise UserError(f"{flag} {printable(str(typed))} {cause}.\n{remedy}")
     return found
@@ -66,11 +75,16 @@ def tables_in(top: Place) -> list[Place]:
     found: list[Place] = []
     level = [top]
     for _ in range(_MOST_LEVELS):
+        has_table = any(map(is_surely_table, found))
         below = []
         for folder in level:
-            tables, folders = _entries(folder)
+            names, inner_names = _scan(folder, is_whole=not has_table)
+            tables = _tables(folder, names)
             found += tables
-            below += [inner for inner in folders if len(folders) == 1 or _may_hold_tables(inner)]
+            is_wrapper = len(inner_names) == 1 and not any(map(is_surely_table, tables))
+            if len(inner_names) < _ENTRIES_TRIED:
+                wanted = [name for name in inner_names if is_wrapper or _may_hold_tables(name)]
+                below += _readable(folder, wanted)
         level = below[:_MOST_TEXTS]
     return found
 
@@ -80,7 +94,7 @@ def is_class_tree(folder: Place) -> bool:
     for _ in range(2 * _MOST_LEVELS):
         folders: list[Place] = []
         meanings = set()
-        for inner in filter(has_images, readable_subfolders(folder)):
+        for inner in filter(has_images, _first_subfolders(folder)):
             folders.append(inner)
             meanings.add(_meaning(inner.name))
             if len(folders) > _FOLDERS_TRIED and len(meanings - {""}) > 1:
@@ -103,29 +117,55 @@ def has_images(folder: Place, levels: int = _MOST_LEVELS) -> bool:
     """A quick look, which follows only the first few folders of each level."""
     if holds_images(folder):
         return True
-    below = readable_subfolders(folder)[:_FOLDERS_TRIED] if levels else []
+    below = itertools.islice(_first_subfolders(folder), _FOLDERS_TRIED if levels else 0)
     return any(has_images(inner, levels - 1) for inner in below)
 
 
 def _wrappers(folder: Place) -> Iterator[Place]:
     for _ in range(_MOST_LEVELS):
         yield folder
-        below = readable_subfolders(folder)
+        below = list(itertools.islice(_first_subfolders(folder), 2))
         if len(below) != 1:
             return
         folder = below[0]
 
 
-def _entries(folder: Place) -> tuple[list[Place], list[Place]]:
-    names = folder.folder.files if isinstance(folder, ZipPath) else os.listdir(folder)
-    files = [folder / name for name in sorted(filter(is_table_name, names))]
-    if len(files) > _MOST_TEXTS:
-        files = list(filter(is_surely_table, files))[:_MOST_TEXTS]
-    return [file for file in files if file.is_file()], readable_subfolders(folder)
+def _scan(folder: Place, is_whole: bool = False) -> tuple[list[str], list[str]]:
+    """Return the names of tables and of folders. Unless it `is_whole`, a vast folder is sampled."""
+    if isinstance(folder, ZipPath):
+        tables, folders = set(filter(is_table_name, folder.folder.files)), folder.folder.subfolders
+    else:
+        tables, folders = set(), []
+        with os.scandir(folder) as entries:
+            for entry in itertools.islice(entries, None if is_whole else _ENTRIES_TRIED):
+                if is_folder(entry):
+                    folders.append(entry.name)
+                elif is_table_name(entry.name):
+                    tables.add(entry.name)
+            if next(entries, None):
+                tables.update(_USUAL_TABLES)
+    return list(tables), [name for name in folders if not is_hidden(name)]
 
 
-def _may_hold_tables(folder: Place) -> bool:
-    return _is_storage(folder.name) or bool(_FOLDER_OF_TABLES.fullmatch(folder.name))
+def _tables(folder: Place, names: list[str]) -> list[Place]:
+    if len(names) > _MOST_TEXTS:
+        names = [name for name in names if _IN_TABLES_NAME.search(name)]
+    files = (folder / name for name in sorted(names))
+    return list(itertools.islice((file for file in files if file.is_file()), _MOST_TEXTS))
+
+
+def _first_subfolders(folder: Place) -> Iterator[Place]:
+    yield from _readable(folder, _scan(folder)[1])
+
+
+def _readable(folder: Place, names: list[str]) -> Iterator[Place]:
+    for inner in (folder / name for name in sorted(names) if not is_hidden(name)):
+        if isinstance(inner, ZipPath) or os.access(inner, os.R_OK):
+            yield inner
+
+
+def _may_hold_tables(name: str) -> bool:
+    return _is_storage(name) or bool(_FOLDER_OF_TABLES.fullmatch(name))
 
 
 def _words(name: str) -> list[str]:

@@ -25,6 +25,12 @@ def ones(column: Column) -> NDArray[np.bool_]:
     return is_among(_spelled(column.coded.values), _ONES)[column.coded.codes]
 
 
+def gaps(column: Column) -> NDArray[np.bool_]:
+    """Return which cells are empty, if others have a 0. Otherwise empty is how 0 is written."""
+    values = _spelled(column.coded.values)
+    return (is_among(values, [""]) & is_among(values, _ZEROS).any())[column.coded.codes]
+
+
 def neither(column: Column) -> NDArray[np.bool_]:
     """Return which cells are not 0, 1 or empty."""
     values = _spelled(column.coded.values)

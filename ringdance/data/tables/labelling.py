@@ -75,7 +75,7 @@ def _label_images(layout: Layout, options: TableOptions, val_only: bool) -> File
     rows = Rows(parts)
     notes += remarks.files_without_row(rows, images)
     data = _labelled(rows, images, options, notes)
-    if not val_only:
+    if layout.folder and not val_only:
         _check_trainable(data, parts[0].table)
     return replace(data, notes=(*notes, *chooser.notes, *listing_notes))
 
@@ -191,6 +191,11 @@ def _files(
 
 
 def _check_trainable(data: FileData, table: Table) -> None:
+    if not len(data.train):
+        raise UserError(
+            f"{table} has no image for training.\n"
+            "Add the training rows, or use all rows with --split-column none."
+        )
     if len(data.classes) < 2 and data.label_sets is None:
         raise UserError(
             f"{table} has only the class {quoted(data.classes[0])}.\n"

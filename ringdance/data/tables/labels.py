@@ -20,7 +20,7 @@ from ringdance.data.tables.cells import (
     tidied,
     to_numpy,
 )
-from ringdance.data.tables.flags import neither, ones
+from ringdance.data.tables.flags import gaps, neither, ones
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.rows import Part, Rows, disagreeing
 from ringdance.data.tables.table import SAVE_AS_UTF8, Column
@@ -45,7 +45,7 @@ def read_labels(rows: Rows, options: TableOptions, notes: list[str]) -> Labels:
     for part, start in zip(rows.parts, rows.starts, strict=False):
         if part.labels.are_flags:
             from_flags += [_flagged(part, column, start) for column in part.labels.columns]
-            _note_unused_flags(part, notes)
+            _note_flags(part, notes)
             continue
         for column in part.labels.columns:
             cells.append(Labels(start + np.arange(len(part.files)), _cells(part, column)))
@@ -85,10 +85,17 @@ def _flagged(part: Part, column: Column, start: int) -> Labels:
     return Labels(rows, names.with_values(composed(names.values)))
 
 
-def _note_unused_flags(part: Part, notes: list[str]) -> None:
+def _note_flags(part: Part, notes: list[str]) -> None:
     unused = [str(c) for c in part.labels.columns if not ones(c)[part.positions].any()]
     if unused:
         notes.append(f"{part.table} has no image with a 1 under {some_of(unused)}")
+    empty = {c: part.positions[gaps(c)[part.positions]] for c in part.labels.columns}
+    first = next((column for column in empty if len(empty[column])), None)
+    if first:
+        notes.append(
+            f"{sum(map(len, empty.values())):,} empty cell(s) count as 0, such as {first} in "
+            f"{part.table.cite(empty[first][0])}"
+        )
 
 
 def _named(cells: Labels, rows: Rows, options: TableOptions, notes: list[str]) -> Labels:

@@ -29,7 +29,7 @@ def read_parts(
         group = table.find(options.group_column) if options.group_column else None
         if options.group_column and is_first:
             group = columns.typed_column(table, options.group_column, "--group-column")
-        split = columns.split_column(table, options.split_column, is_required=is_first)
+        split = columns.split_column(table, options, is_required=is_first)
         taken = [choice.image, group, split]
         if is_first:
             labels = columns.label_columns(table, taken, options)

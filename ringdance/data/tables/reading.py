@@ -99,14 +99,23 @@ def _sheets(content: bytes, place: Place) -> dict[str, list[list[Any]]]:
             check_unpacked_size(sum(each.file_size for each in members), len(content), str(place))
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        # With the empty area, rows and columns keep the numbers that the user sees.
-        sheets = {n: book.get_sheet_by_name(n).to_python(skip_empty_area=False) for n in names}
+        sheets = {name: _values(book.get_sheet_by_name(name)) for name in names}
     except (limits.Refused, MemoryError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic of calamine's Rust code is no `Exception`.
         cause = f"it is not a whole workbook without a password ({first_line(error)})"
         raise unusable(place, cause, "Save it again as xlsx or as CSV.") from error
     return {name: rows for name, rows in sheets.items() if rows}
+
+
+def _values(sheet: Any) -> list[list[Any]]:
+    """A cell that is merged over several rows, as a patient's may be, holds for each of them."""
+    # With the empty area, rows and columns keep the numbers that the user sees.
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1] if left == right else ():
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _text(value: Any) -> str:

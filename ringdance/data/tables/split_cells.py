@@ -11,7 +11,8 @@ from ringdance.data.tables.table import Column, Table
 from ringdance.data.tables.words import letters
 from ringdance.utils import UserError
 
-_MAYBE_SPLITS = ("set", "subset", "partition", "phase", "usage", "dataset", "datasplit")
+# Under these headers, or under none, every cell must name a split.
+_MAYBE_SPLITS = ("partition", "phase", "usage", "dataset", "datasplit", "")
 _MOST_SPELLINGS = 1000
 
 
@@ -22,11 +23,12 @@ def is_split_column(column: Column) -> bool:
         return False
     if header in ("isvalid", "isval"):  # If most are true, it rather says that a file is sound.
         return is_flag_column(column) and 2 * ones(column).sum() <= len(column.cells)
-    if header in _MAYBE_SPLITS or not header:
-        splits = {split_of(value) for value in pc.unique(column.sample).to_pylist()}
-        # Without a header, only train beside another split is plain enough.
-        return splits != {NONE} if header else NONE not in splits and splits > {TRAIN}
-    return header == "split"
+    if header not in ("set", "subset", *_MAYBE_SPLITS):
+        return header == "split"
+    splits = {split_of(value) for value in pc.unique(column.sample).to_pylist()}
+    if header in _MAYBE_SPLITS:
+        return NONE not in splits and splits > {TRAIN}
+    return splits != {NONE}
 
 
 def read_splits(column: Column) -> NDArray[np.int8]:

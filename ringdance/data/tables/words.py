@@ -15,7 +15,8 @@ _FIELD_HEADER = re.compile(r"diagnosis|dx|species|breed")
 # What annotation tools, pandas and spreadsheets add to a table.
 _BOOKKEEPING = re.compile(
     r"id|idx|index|row|rowid|no|nr|number|unnamed\d*|annotationid|annotator|completedby|agreement"
-    r"|createdat|updatedat|leadtime|(image|img)?(width|height)|[xy](min|max)|(k?fold)|timestamp"
+    r"|createdat|updatedat|leadtime|(image|img)?(width|height)|[xy](min|max)|k?fold"
+    r"|date|time|timestamp|(comment|note|remark)s?|caption|description|licen[cs]e"
 )
 _SUBJECT_WORD = re.compile(
     r"(patient|subject|sender|user|person|participant|individual|animal|lesion|video|session|case"
