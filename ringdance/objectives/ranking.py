@@ -88,7 +88,7 @@ class ScoreTable:
             counts[:, span] = _count_negatives(positives.scores[span], negatives)
         group.sum_(torch.from_numpy(counts))
 
-        for number in present:
+        for number in present.tolist():
             span = positives.span(number)
             scores, (above, at_least) = positives.scores[span], counts[:, span]
             pairs = len(scores) * (positives.image_count - len(scores))

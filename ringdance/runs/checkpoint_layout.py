@@ -51,6 +51,7 @@ class _Progress(_Part):
 
 class _Validation(_Part):
     scores: _Scores
+    of_users: list[str]
     intervals: dict[str, _Pair]
     baselines: dict[str, float]
 

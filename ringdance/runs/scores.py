@@ -1,7 +1,7 @@
 """A validation's scores, and the rule by which one model is better than another."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 _BASIC = ("count", "correct1", "top1", "top5", "loss")
@@ -18,6 +18,7 @@ class Scores:
     Attributes:
         metrics: All other scores, by name.
         shown: Those of the `metrics` that the console shows after each epoch. None is for all.
+        of_users: Those of the `metrics` that a user's code has computed.
         intervals: The 95% confidence intervals of the scores that have one.
         baselines: What a model that ignores the image would score, where that is known.
         thresholds: For multi-label data, the probability from which each class counted as present.
@@ -30,6 +31,7 @@ class Scores:
     loss: float
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
     shown: tuple[str, ...] | None = field(default=None, compare=False)
+    of_users: tuple[str, ...] = field(default=(), compare=False)
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict, compare=False)
     baselines: dict[str, float] = field(default_factory=dict, compare=False)
     thresholds: tuple[float, ...] | None = field(default=None, compare=False, repr=False)
@@ -56,16 +58,22 @@ class Scores:
     def state_dict(self) -> dict[str, Any]:
         """Return the scores with their intervals and baselines, as plain values."""
         intervals = {name: list(interval) for name, interval in self.intervals.items()}
-        return {"scores": self.as_dict(), "intervals": intervals, "baselines": self.baselines}
+        return {
+            "scores": self.as_dict(),
+            "of_users": list(self.of_users),
+            "intervals": intervals,
+            "baselines": self.baselines,
+        }
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         """Rebuild the scores from the result of `state_dict`."""
-        scores = cls.from_dict(state["scores"])
-        for name, (low, high) in state["intervals"].items():
-            scores.intervals[name] = low, high
-        scores.baselines.update(state["baselines"])
-        return scores
+        return replace(
+            cls.from_dict(state["scores"]),
+            of_users=tuple(state["of_users"]),
+            intervals={name: (low, high) for name, (low, high) in state["intervals"].items()},
+            baselines=state["baselines"],
+        )
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def score_model(
             estimates[name] = estimates[part.name]
     scores = _as_scores(total, estimates | totals.estimates(group))
     used = None if scorer.thresholds is None else tuple(scorer.thresholds)
-    return replace(scores, shown=tuple(metrics), thresholds=used)
+    return replace(scores, shown=tuple(metrics), of_users=tuple(users), thresholds=used)
 
 
 def has_ranking_scores(settings: Settings, metrics: Metrics, image_count: int) -> bool:

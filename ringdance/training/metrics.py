@@ -114,10 +114,17 @@ def find_metrics(plan: RunPlan, batches: Batches, typed: Overrides, warns: bool)
     settings = plan.settings
     found: dict[str, Metric | StandardScore] = {}
     for name in (*settings.metrics, *_further_best_metric(plan)):
-        if name not in METRICS and not plan.will_train and "metrics" not in typed:
+        is_stored = "metrics" not in typed
+        has_lost_code = is_stored and _hides_users_metric(name, plan)
+        if (name not in METRICS or has_lost_code) and is_stored and not plan.will_train:
             if warns:
                 warn(f"The run's metric {printable(name)} is left out, as its code was not given.")
             continue
+        if has_lost_code:
+            raise UserError(
+                f"The run's metric {name} is your own, and its code was not given.\n"
+                "Give it again, by --plugin MODULE or as metrics= in Python."
+            )
         score_name, part = _score_name(name), METRICS.get(name)
         if part is BalancedAccuracy:
             part = StandardScore("balanced_accuracy")
@@ -152,6 +159,16 @@ def find_criterion(plan: RunPlan, metrics: Metrics) -> Criterion:
             "Give the run the metric that it began with, or start a new run with --weights."
         )
     return criterion
+
+
+def _hides_users_metric(name: str, plan: RunPlan) -> bool:
+    """Whether a built-in score would silently take the place of a stored run's own metric."""
+    if not (plan.checkpoint and name in METRICS.names()):
+        return False
+    is_built_in = METRICS.get(name) == StandardScore(name)
+    if "selection" in plan.checkpoint and plan.progress.val:
+        return is_built_in and name in plan.progress.val.of_users
+    return is_built_in and plan.settings.best_metric is None  # That release had no such score.
 
 
 def _score_name(metric: str) -> str:

@@ -78,6 +78,8 @@ def test_a_users_metric_keeps_its_name(cifar):
     flags = {"model": "lenet", "epochs": 1, "out": "run", "best_metric": "auc"}
     val = ringdance.train(cifar, metrics=metrics, **flags).summary["val"]
     assert (val["auc"], val["f"]) == (7, val["macro_f1"])
+    with pytest.raises(ringdance.UserError, match="auc is your own"):
+        ringdance.train(resume="run", epochs=2)
     with pytest.raises(ringdance.UserError, match="not the one that has picked"):
         ringdance.train(resume="run", epochs=2, metrics="auc")
 
