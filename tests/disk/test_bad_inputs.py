@@ -81,7 +81,9 @@ READERS = {
     "table": Reader("table.csv", f"{CHECK} flat --val-labels table.csv"),
     "image zip": Reader("photos.zip", f"{CHECK} photos.zip"),
     **{
-        f"{kind} of labels": Reader(f"labels.{kind}", f"{CHECK} photos/train --labels labels.{kind}")
+        f"{kind} of labels": Reader(
+            f"labels.{kind}", f"{CHECK} photos/train --labels labels.{kind}"
+        )
         for kind in ("csv", "jsonl", "xlsx")
     },
     "meta.bin": Reader("meta.bin", f"{CHECK} flat --val-labels meta.bin"),

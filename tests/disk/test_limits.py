@@ -131,7 +131,9 @@ def test_a_small_pickle_cannot_take_much_memory():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "cause"), [(8 * GIB, "limit of 4 GiB"), (GIB, "it is no image")])
+@pytest.mark.parametrize(
+    ("size", "cause"), [(8 * GIB, "limit of 4 GiB"), (GIB, "its format is video")]
+)
 def test_a_video_among_the_images_is_named_without_being_read(run, own_photos, size, cause):
     video = oversize(own_photos / "train/ant/video.jpg", b"\0\0\0\x20ftypisom", size)
     endings = [

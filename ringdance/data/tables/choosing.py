@@ -138,7 +138,7 @@ class Chooser:
             rivals = [choice for choice in held_out if choice.split == split] if split else main
             if not self._are_for_different_folders(rivals):
                 raise _which_table(rivals)
-        return [*main, *held_out]
+        return [*main, *sorted(held_out, key=lambda choice: choice.split)]
 
     def _prefer(self, choices: list[Choice], preferred: list[Choice]) -> list[Choice]:
         for choice in choices:

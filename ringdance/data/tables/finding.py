@@ -76,7 +76,7 @@ def tables_in(top: Place) -> list[Place]:
     level = [top]
     for _ in range(_MOST_LEVELS):
         has_table = any(map(is_surely_table, found))
-        below = []
+        below: list[Place] = []
         for folder in level:
             names, inner_names = _scan(folder, is_whole=not has_table)
             tables = _tables(folder, names)

@@ -164,6 +164,9 @@ def _check_single(cells: Labels, rows: Rows, notes: list[str]) -> None:
                 f"{ASK_FOR_MULTI_LABEL} If that is one class's name, add --label-separator none."
             )
     has_mark = matches(values, f"[{name_lists.MARKS}]")
+    is_plural = rows.parts[0].labels.columns[0].header.lower() in ("labels", "tags", "classes")
+    if is_plural and _share_words(values):
+        has_mark |= contains(values, " ")
     if has_mark.any():
         _, cell = _example(cells, has_mark)
         notes.append(f"{cell} is one class (--multi-label would split it)")

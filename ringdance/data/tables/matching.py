@@ -226,7 +226,7 @@ class _Matcher:
         if is_ambiguous.any():
             first = is_ambiguous.argmax()
             namesakes = files[keys == sides.row_keys[first]]
-            raise _Ambiguous(sides.rows[first], namesakes, np.count_nonzero(is_ambiguous))
+            raise _Ambiguous(sides.rows[first], namesakes, int(is_ambiguous.sum()))
         file_of_key = np.full(key_count, NO_FILE)
         file_of_key[keys] = files
         found = file_of_key[sides.row_keys]

@@ -97,7 +97,7 @@ def joins_labels(cells: Texts, separator: str) -> bool:
 
     def most_have(is_such: NDArray[np.bool_]) -> bool:
         has_one = np.bincount(cell_of[is_such[names.codes]], minlength=len(cells)) > 0
-        return 2 * np.count_nonzero(is_joined & has_one) >= np.count_nonzero(is_joined)
+        return bool(2 * (is_joined & has_one).sum() >= is_joined.sum())
 
     if not most_have(~stands_alone):
         return True
@@ -105,7 +105,8 @@ def joins_labels(cells: Texts, separator: str) -> bool:
     if separator in MARKS:  # Names seldom hold these, so words that recur are evidence enough.
         return most_have(np.bincount(names.codes) > 1) and (lengths_differ or separator != ",")
     # There are few words, in many mixtures of different lengths.
-    return lengths_differ and is_joined.sum() > 1 and len(names.values) <= np.count_nonzero(counts)
+    has_few_words = len(names.values) <= np.count_nonzero(counts)
+    return bool(lengths_differ and is_joined.sum() > 1 and has_few_words)
 
 
 def by_position(found: Names) -> Names:

@@ -39,7 +39,8 @@ class ValTable:
                 rows = _rows_of(names, column)
                 count = sum(map(bool, rows))
                 # Where files and classes are both numbers, only an extension tells them apart.
-                score = (are_image_names(column.sample).any(), count, rank_for_files(column))
+                has_extensions = bool(are_image_names(column.sample).any())
+                score = (has_extensions, count, rank_for_files(column))
                 if count and score > best:
                     best, self._table, self._rows = score, table, rows
                     self._others = [c for c in table.columns if c is not column and len(c.sample)]
@@ -72,6 +73,8 @@ class ValTable:
         subject = f"its row {table.row_numbers[row]} has"
         if not cells:
             return f"{subject} {'no label' if named else 'nothing but the name'}."
+        if len(named) == 1:
+            subject = f"in the column {named[0]}, {subject}"
         if not self._classes:
             return f'{subject} {some_of(cells)}. Give the right column the header "label".'
         by_lower_case = {name.lower(): name for name in self._classes}
