@@ -38,8 +38,8 @@ def _weights_of_labels(
         return 1 / np.bincount(labels).clip(min=1)
     sets, classes = label_sets.pairs(np.arange(len(label_sets)))
     shares = 1 / label_sets.class_counts(labels, 0).clip(min=1)
-    weights = np.bincount(sets, shares[classes], len(label_sets))
+    weights = np.bincount(sets, shares[classes], len(label_sets)).astype(np.float64)
     # The images without any label count as one more class.
     is_empty = np.diff(label_sets.starts) == 0
-    weights[is_empty] = 1 / max(1, np.count_nonzero(is_empty[labels]))
+    weights[is_empty] = 1 / max(1, int(is_empty[labels].sum()))
     return weights

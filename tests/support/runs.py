@@ -93,9 +93,8 @@ def assert_same_run(first, second):
     assert_same_weights(first, second)
     assert summary(first)["val"] == pytest.approx(summary(second)["val"], abs=1e-9)
     for one, other in zip(records(first), records(second), strict=True):
-        assert (one["step"], one.get("lr")) == (other["step"], other.get("lr"))
-        part = "test" if one["kind"] == "test" else "train"
-        assert one[part] == pytest.approx(other[part], abs=1e-9)
+        assert (one["step"], one["lr"]) == (other["step"], other["lr"])
+        assert one["train"] == pytest.approx(other["train"], abs=1e-9)
 
 
 def assert_bit_equal(first, second):

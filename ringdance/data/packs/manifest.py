@@ -107,7 +107,9 @@ def open_pack(folder: Path) -> FileData:
             raise damaged(folder / name, f"has {size:,} bytes, not {expected.bytes:,}")
     train, val = (_read_index(folder / index_name(split), manifest) for split in SPLITS)
     side = manifest.short_side
-    notes = (f"the pack's images are downsized to a shorter side of {side} px",) if side else ()
+    notes: tuple[str, ...] = ()
+    if side:
+        notes += (f"the pack's images are downsized to a shorter side of {side} px",)
     test = FileList.of()
     if index_name("test") in manifest.files:
         test = _read_index(folder / index_name("test"), manifest)
