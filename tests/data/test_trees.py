@@ -86,7 +86,12 @@ def test_splits_under_other_names(splits, layout):
     [
         ("bus/day", "bus/night", "car/day", "car/night", "train/day", "train/night"),
         ("bus/day", "car/night", "train/day", "train/night"),
+        ("bus/day", "bus/night", "train/day", "train/night"),
+        ("bus", "car", "train/steam", "train/diesel"),
         ("bullet_train", "test_tube"),
+        ("beaker/top", "beaker/side", "test_tube/top", "test_tube/side"),
+        ("pre_test/anna", "pre_test/bert", "post_test/anna", "post_test/bert"),
+        ("part_a/top", "part_a/side", "part_b/top", "part_b/side"),
         ("freight_train/a", "freight_train/b", "passenger_train/a", "passenger_train/b"),
         ("valid_signature", "invalid_signature"),
         ("mask/anna", "mask/bert", "no_mask/anna", "no_mask/bert"),
@@ -106,7 +111,11 @@ def test_classes_that_only_sound_like_splits(folders):
     [
         (("fold1/*", "fold2/*", "fold3/*"), "fold1, fold2, fold3, which look like splits"),
         (("learn/*", "final_test/*"), "look like splits of the classes forest, sea, street"),
-        (("train/*", "exam/*"), "exam, train, which could be splits or classes"),
+        (("train_set/*", "exam/*"), "exam, train_set, which could be splits or classes"),
+        (("train/*", "old/*", "new/*"), "new, old, train, which could be splits or classes"),
+        (("valid/*", "invalid/*"), "has valid, but no training split is recognised in invalid"),
+        (("a/a/train/*", "a/a/valid/*", "test/test"), "has test, but no training split"),
+        (("a/a/train/*", "a/a/test/*", "b/b/*"), "data/a/a has splits of its own"),
         (("train_a/*", "train_b/*", "test/*"), "could be the training split: train_a, train_b"),
         (("train_set/*", "test1/*", "test2/*"), "could be the validation split: test1, test2"),
         (("full/train/*", "full/test/*", "figures"), "data/full has splits of its own"),
@@ -119,6 +128,24 @@ def test_the_run_asks_where_folders_do_not_tell(folders, doubt):
     assert read(train_dir="data").classes == sorted({name.split("/")[0] for name in folders})
     first = Path("data", folders[0]).parent
     assert read(train_dir=first).classes == SCENES
+
+
+@pytest.mark.parametrize(
+    ("folders", "splits"),
+    [
+        (("train/*", "cropped/*"), ["train", "", ""]),
+        (("train/*", "test/*", "val_old/*"), ["train", "test", ""]),
+        (("train/bus", "train/car", "bus", "car"), ["train", "", ""]),
+    ],
+)
+def test_further_folders_leave_the_usual_splits_as_they_are(folders, splits):
+    data = read(tree(*folders))
+    assert tops(data) == splits
+    assert "folders that are passed over" in said(data)
+
+
+def test_validation_images_beside_other_folders_can_be_scored():
+    assert tops(read(tree("val/*", "other/*"), val_only=True)) == ["", "val", ""]
 
 
 def test_all_that_is_passed_over_is_named():

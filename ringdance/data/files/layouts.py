@@ -11,10 +11,15 @@ from ringdance.data.files.listing import (
     subfolders,
     zips_in,
 )
-from ringdance.data.files.named_splits import Splits, recognise_splits, splits_among_classes
+from ringdance.data.files.named_splits import (
+    Splits,
+    recognise_splits,
+    splits_among_classes,
+    which_are_splits,
+)
 from ringdance.data.files.split_names import is_images_name, is_mask_name
 from ringdance.data.files.zips import Place, ZipPath, as_place, is_same_place
-from ringdance.utils import UserError
+from ringdance.utils import UserError, some_of
 
 # In the order of preference.
 _TRAIN_NAMES = ("train", "training", "ilsvrc2012_img_train", "ilsvrc2012_img_train.tar")
@@ -79,6 +84,18 @@ def choose_places(
         val_found = places.val if val_dir else _unless_same(places.val, test)
         places = places._replace(val=val_found, test=test, test_is_named=True)
     return places
+
+
+def refuse_missed_training_split(places: Places) -> None:
+    """Raise `UserError` if no training split was found, although other folders hold images."""
+    if places.train or not (places.val and places.searched):
+        return
+    top = places.searched[-1]
+    others = [each for each in readable_subfolders(top) if each not in (places.val, places.test)]
+    names = [folder.name for folder in others if has_images(folder, _DEEP_SEARCH)]
+    if names:
+        doubt = f"has {places.val.name}, but no training split is recognised in {some_of(names)}"
+        raise which_are_splits(top, doubt)
 
 
 def _unless_same(found: Place | None, named: Place) -> Place | None:

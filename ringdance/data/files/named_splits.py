@@ -19,6 +19,7 @@ from ringdance.data.files.split_names import (
     SplitName,
     is_extra_name,
     is_mask_name,
+    is_vehicle_name,
     plain_role,
     split_name,
 )
@@ -69,12 +70,16 @@ def recognise_splits(
     train, vals, tests = found[0]
     splits = Splits(train, _the_one(vals), _the_one(tests))
     has_partner = any(name.role is not Role.TRAIN for name in named.values())
-    if usual and usual.train and (has_partner or usual.val):
+    has_usual_name = bool(usual and usual.train)
+    if has_usual_name and (has_partner or splits.val):
         return splits
-    lookalikes = _lookalikes(train, [folder for folder in folders if folder not in named])
-    if len(lookalikes) > 1 and not has_partner:
+    others = [folder for folder in folders if folder not in named]
+    if not has_partner and _is_among_vehicles(train, others):
         return None
-    if len(lookalikes) > has_partner and may_ask:
+    # A split that is beyond doubt may have another version of itself beside it.
+    most_lookalikes = 1 if has_partner or has_usual_name else 0
+    lookalikes = _lookalikes(train, others)
+    if len(lookalikes) > most_lookalikes and may_ask:
         names = some_of(sorted(folder.name for folder in (*named, *lookalikes)))
         raise which_are_splits(path, f"has {names}, which could be splits or classes")
     return splits
@@ -142,6 +147,8 @@ def _splits_with(
             # The run can do without this one, so it is taken only if it fits.
             inside = set(class_folder_names(entry))
             belongs = bool(inside) and inside <= set(classes)
+            if name.rest and usual.test and not usual.val:
+                belongs = False  # Such as val_old does not displace the folder that validates.
         else:
             belongs = name.rest in (rest, "") or are_alike(classes, class_folder_names(entry))
         if name.role is Role.EVAL and classes and not class_folder_names(entry):
@@ -194,8 +201,15 @@ def are_alike(first: list[str], second: list[str]) -> bool:
     return shared > 1 and 2 * shared >= min(len(first), len(second))
 
 
+def _is_among_vehicles(train: Place, others: list[Place]) -> bool:
+    """Whether `train` is a class beside such as bus and car, which are not its own classes."""
+    inside = set(class_folder_names(train))
+    vehicles = (folder for folder in others if is_vehicle_name(folder.name))
+    return any(each.name not in inside and has_images(each, _SEARCH_DEPTH) for each in vehicles)
+
+
 def _lookalikes(train: Place, others: list[Place]) -> list[Place]:
-    """Return the folders that are built as `train` is, as bus and car are with day and night."""
+    """Return the folders that hold much the same subfolders as `train`."""
     inside = set(class_folder_names(train))
     found = []
     for folder in others:

@@ -8,6 +8,7 @@ from ringdance.data.files.file_list import FileList
 from ringdance.data.files.named_splits import are_alike, which_are_splits
 from ringdance.data.files.split_names import (
     Role,
+    ends_in_role,
     is_images_name,
     is_mask_name,
     is_part_name,
@@ -34,18 +35,17 @@ def refuse_splits_as_classes(place: Place, folders: ImageFolders, is_top: bool) 
 
     `is_top` says that the top folders are the classes, and not the leaves.
     """
+    inner = _folder_with_splits(folders)
+    if inner:
+        raise UserError(
+            printable(f"{place / inner} has splits of its own, beside other folders of images.")
+            + "\nName the folder of the data set as DATA. If each of these folders is a "
+            + printable(f"class, give --train-dir {place}.")
+        )
     inside = _subfolders(folders)
-    for name in inside:
-        if _has_splits(inside[name], folders, name):
-            raise UserError(
-                printable(f"{place / name} has splits of its own, beside other folders of images.")
-                + "\nName the folder of the data set as DATA. If each of these folders is a "
-                + printable(f"class, give --train-dir {place}.")
-            )
     if not (is_top and _are_parallel(inside, folders)):
         return
-    roles = {found.role for found in map(split_name, inside) if found} - {Role.TRAIN}
-    if all(map(is_part_name, inside)) or (roles and len(inside) <= _MOST_SPLITS):
+    if all(map(is_part_name, inside)) or _has_one_to_score_on(list(inside)):
         shared = some_of(next(iter(inside.values())))
         doubt = f"has {some_of(list(inside))}, which look like splits of the classes {shared}"
         raise which_are_splits(place, doubt)
@@ -60,15 +60,29 @@ def _subfolders(folders: Iterable[tuple[str, ...]]) -> dict[str, list[str]]:
     return {name: list(inner) for name, inner in inside.items()}
 
 
-def _has_splits(inner_names: list[str], folders: ImageFolders, name: str) -> bool:
-    """Whether the top folder `name` holds a training split and another with the same classes."""
-    read = {inner: split_name(inner) for inner in inner_names}
-    splits = {inner: found.role for inner, found in read.items() if found}
-    if len(set(splits.values())) < 2 or Role.TRAIN not in splits.values():
+def _folder_with_splits(folders: ImageFolders) -> str | None:
+    """Find a folder below the top that holds a training split and another with its classes."""
+    classes: dict[str, dict[Role, list[str]]] = {}
+    for path in folders:
+        for depth in range(1, len(path) - 1):
+            name = split_name(path[depth])
+            if name:
+                by_role = classes.setdefault("/".join(path[:depth]), {})
+                by_role.setdefault(name.role, []).append(path[-1])
+    for folder, by_role in classes.items():
+        of_train = by_role.pop(Role.TRAIN, [])
+        if any(are_alike(of_train, other) for other in by_role.values()):
+            return folder
+    return None
+
+
+def _has_one_to_score_on(names: list[str]) -> bool:
+    """Whether a few folders are such as learn and final_test, and not pre_test and post_test."""
+    if len(names) > _MOST_SPLITS:
         return False
-    classes = _subfolders(path[1:] for path in folders if path[:1] == (name,))
-    first, *others = (classes.get(inner, []) for inner in splits)
-    return any(are_alike(first, other) for other in others)
+    like_splits = [split_name(name) for name in names if ends_in_role(name)]
+    roles = [found.role for found in like_splits if found and found.role is not Role.TRAIN]
+    return 0 < len(roles) < len(names)
 
 
 def _are_parallel(inside: dict[str, list[str]], folders: ImageFolders) -> bool:
@@ -92,7 +106,8 @@ def nesting_notes(place: Place, folders: ImageFolders) -> list[str]:
         if len(inner) > 1 and set(inner) <= classes - {name}:
             return [
                 f"the class {name} of {place} holds folders that are named like the other "
-                f"classes ({some_of(inner)}). If it is no class, move it elsewhere"
+                f"classes ({some_of(inner)}). If it is no class, move it elsewhere. If it is a "
+                f"copy of the whole data set, name {place / name} as DATA"
             ]
     example = "/".join(next(path for path in leaves if len(path) > 1))
     note = (

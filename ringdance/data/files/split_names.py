@@ -28,11 +28,16 @@ _ROLE_WORD = re.compile(f"(?:{_FILLER})?({'|'.join(_ROLES)})(?:{_FILLER})?")
 _ANY_ROLE_WORD = re.compile("|".join([*_ROLES, "h[eo]ld"]))
 _BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
 _HOLD_OUT = re.compile(r"(h[eo]ld)[\W_]?out", re.IGNORECASE)
-_PART = re.compile(r"(fold|split|set|subset|part|partition|batch|chunk|shard)[\W_]*(\d+|[a-z])")
+_PART = re.compile(r"(fold|split|set|subset|partition)([\W_]*\d+|[\W_]+[a-z])")
 _EXTRA_WORDS = {
     *("all", "full", "raw", "original", "originals", "extra", "more", "additional", "external"),
     *("aug", "augmented", "resized", "backup", "copy", "public", "private", "sample", "samples"),
+    *("part", "batch", "chunk", "shard"),
 }
+_VEHICLE_WORD = re.compile(
+    r"(car|automobile|bus|buse|truck|lorry|van|taxi|tram|metro|subway|tractor|bicycle|bike"
+    r"|motorbike|motorcycle|scooter|boat|ship|ferry|plane|airplane|aeroplane|aircraft|helicopter)s?"
+)
 _MASK_WORD = re.compile(r"(mask|seg|segmentation|annotation|label|gt|groundtruth|trimap)s?")
 
 
@@ -68,8 +73,19 @@ def plain_role(name: str) -> Role | None:
     return found.role if found and not found.rest else None
 
 
+def ends_in_role(name: str) -> bool:
+    """Whether the name is that of a kind of split, as final_test is and test_tube is not."""
+    words = _words(name)
+    return bool(plain_role(name) or (words and plain_role(words[-1])))
+
+
+def is_vehicle_name(name: str) -> bool:
+    """Whether it names a means of transport, beside which "train" is one too."""
+    return any(map(_VEHICLE_WORD.fullmatch, _words(name)))
+
+
 def is_part_name(name: str) -> bool:
-    """Whether it names a numbered part of a data set, as fold_1 and SetB do."""
+    """Whether it names a numbered part of a data set, as fold_1 and "set B" do."""
     return bool(_PART.fullmatch(name.lower()))
 
 

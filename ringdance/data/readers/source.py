@@ -10,7 +10,12 @@ from typing import Literal
 from ringdance.data.digests import split_digest
 from ringdance.data.files.file_list import FileData
 from ringdance.data.files.folders import read_folders
-from ringdance.data.files.layouts import Places, choose_places, find_places
+from ringdance.data.files.layouts import (
+    Places,
+    choose_places,
+    find_places,
+    refuse_missed_training_split,
+)
 from ringdance.data.files.zips import as_place
 from ringdance.data.packs.manifest import MANIFEST, is_pack, open_pack
 from ringdance.data.pixels.decoding import Decoding
@@ -157,6 +162,8 @@ def _places(source: Source, path: Path | None) -> Places | None:
     places = choose_places(place, *folders, source.decoding.version)
     if places is None:
         return None
+    if not (source.val_only or source.val_dir):
+        refuse_missed_training_split(places)
     if source.val_only and not (places.val or source.train_dir):
         places = places._replace(train=None, val=places.train, val_is_test=False)
     if source.val_labels and not places.val:
