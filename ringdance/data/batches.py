@@ -1,6 +1,7 @@
 """One rank's batches for training and validation."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -151,6 +152,13 @@ class Batches:
         turns = self._turns(self.data.test)
         taken = self.loader.test(turns) if self.loader else self._take_turns(self.data.test, turns)
         return self._preprocessed(taken)
+
+    def scored_samples(self, split: Samples) -> NDArray[np.int64]:
+        """Return the numbers of the samples that `val` or `test` has just given of its `split`."""
+        samples = np.fromiter(itertools.chain(*self._turns(split)), np.int64)
+        if isinstance(self.loader, Loader):
+            samples = samples[~np.isin(samples, self.loader.left_out)]
+        return samples
 
     def _turns(self, split: Samples) -> Sequence[range]:
         return chunks(range(len(split)), self.val_batch_size)[self.rank :: self.plan.ranks]

@@ -1,4 +1,7 @@
-"""95% confidence intervals of scores. Each is a formula, so it is the same in every run."""
+"""95% confidence intervals of scores. Each is a formula, so it is the same in every run.
+
+A `design_effect` is the factor by which images that depend on each other raise the variance.
+"""
 
 import math
 from statistics import NormalDist
@@ -20,7 +23,9 @@ def wilson_interval(percent: float, count: float) -> Interval:
     return max(0.0, min(percent, 100 * (centre - radius))), min(100.0, 100 * (centre + radius))
 
 
-def class_mean_interval(percents: Values, sizes: Values | Counts, image_count: int) -> Interval:
+def class_mean_interval(
+    percents: Values, sizes: Values | Counts, image_count: float, design_effect: float = 1
+) -> Interval:
     """Return the interval of the mean of the classes' scores, each measured on `sizes` trials.
 
     It is Wilson's interval at Kish's effective sample size, in which small classes weigh most.
@@ -29,8 +34,8 @@ def class_mean_interval(percents: Values, sizes: Values | Counts, image_count: i
     """
     sizes, mean = np.maximum(sizes, 1), float(percents.mean())
     effective_count = len(sizes) ** 2 / (1 / sizes).sum()
-    low, high = wilson_interval(mean, min(float(effective_count), image_count))
-    variances = percents * (100 - percents) / np.maximum(sizes - 1, 1)
+    low, high = wilson_interval(mean, min(float(effective_count), image_count) / design_effect)
+    variances = design_effect * percents * (100 - percents) / np.maximum(sizes - 1, 1)
     radius = _Z * math.sqrt(max(0.0, variances.sum())) / len(sizes)
     return max(0.0, min(low, mean - radius)), min(100.0, max(high, mean + radius))
 
@@ -43,19 +48,19 @@ def auc_trials(percents: Values, positives: Counts, negatives: Counts) -> Values
     return positives * negatives / (1 + (positives + negatives - 2) * shared)
 
 
-def mean_interval(total: float, squares: float, count: float) -> Interval:
+def mean_interval(total: float, squares: float, count: float, design_effect: float = 1) -> Interval:
     """Return the normal interval of a mean, from the sums of the values and their squares."""
     mean = total / count
     variance = max(0.0, squares - total * mean) / max(1, count - 1)
-    radius = _Z * math.sqrt(variance / count)
+    radius = _Z * math.sqrt(design_effect * variance / count)
     return mean - radius, mean + radius
 
 
-def loss_interval(total: float, squares: float, count: float) -> Interval:
+def loss_interval(total: float, squares: float, count: float, design_effect: float = 1) -> Interval:
     """As `mean_interval`, on a logarithmic scale, since a few images have most of the loss."""
     mean = total / count
     if not mean > 0:
         return mean, mean
-    _, high = mean_interval(total, squares, count)
+    _, high = mean_interval(total, squares, count, design_effect)
     factor = math.exp(min(high / mean - 1, _Z))  # The cap is for sums that have overflowed.
     return mean / factor, mean * factor

@@ -16,6 +16,9 @@ from torch import Tensor
 from ringdance.objectives.tallies import Counts, Values
 from ringdance.parallel import Group
 
+MOST_RANKED_VALUES = 2**26
+"""AUC and average precision keep 8 bytes for each image and class. This is the default limit."""
+
 # The scores go to the host in pieces of this many. So a GPU holds little, and seldom waits.
 _PIECE_VALUES = 2**22
 
@@ -28,12 +31,15 @@ class Ranking:
         support: The number of images that have the class.
         auc: The area under the ROC curve in percent, or NaN without positives or negatives.
         average_precision: In percent, or NaN without positives.
+        precision_bias: How much of that comes from each positive counting itself among the images
+            that are found. It makes the average precision of a small class too high.
         best_cut: The lowest score that is accepted where F1 is highest, or NaN without positives.
     """
 
     support: Counts
     auc: Values
     average_precision: Values
+    precision_bias: Values
     best_cut: Values
 
 
@@ -78,9 +84,9 @@ class ScoreTable:
         If any score is NaN, the images have no order, and all results but `support` are NaN.
         """
         positives = _Positives.of_all_ranks(self.pieces, group)
-        auc, precision, cut = np.full((3, len(positives.support)), np.nan)
+        auc, precision, bias, cut = np.full((4, len(positives.support)), np.nan)
         if positives.has_nan or not len(positives.scores):
-            return Ranking(positives.support, auc, precision, cut)
+            return Ranking(positives.support, auc, precision, bias, cut)
         counts = np.zeros((2, len(positives.scores)), np.int64)
         present = np.flatnonzero(positives.support)
         for number, negatives in self.negatives(present):
@@ -97,8 +103,10 @@ class ScoreTable:
             # With a cut at each positive's score, this many positives are accepted.
             found = len(scores) - np.searchsorted(scores, scores, "left")
             precision[number] = 100 * (found / (found + at_least)).mean()
+            of_others = 1 - at_least / np.maximum(found - 1 + at_least, 1)
+            bias[number] = precision[number] - 100 * of_others.mean()
             cut[number] = scores[np.argmax(found / (found + at_least + len(scores)))]
-        return Ranking(positives.support, auc, precision, cut)
+        return Ranking(positives.support, auc, precision, bias, cut)
 
     def negatives(self, classes: Counts) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yield each of the `classes`, with its scores for this rank's images that lack it."""

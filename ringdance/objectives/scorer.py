@@ -45,7 +45,7 @@ class SingleLabelScorer:
         labels, answers = renumbered.reshape(pairs.shape)
         scores = single_label_scores(sums, tally_answers(labels, answers, len(classes)))
         if self._table:
-            scores |= ranking_scores(self._table.ranking(group), len(labels), multi_label=False)
+            scores |= ranking_scores(self._table.ranking(group), sums, multi_label=False)
         return scores
 
 
@@ -72,4 +72,4 @@ class MultiLabelScorer:
             exact_matches += int((present == targets.T).all(1).sum())
         totals = group.sum_(torch.from_numpy(np.append(counts, exact_matches))).numpy()
         scores = multi_label_scores(sums, Tallies(*totals[:-1].reshape(3, -1)), int(totals[-1]))
-        return scores | ranking_scores(ranking, int(sums.images), multi_label=True)
+        return scores | ranking_scores(ranking, sums, multi_label=True)

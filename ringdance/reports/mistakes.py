@@ -19,8 +19,7 @@ from ringdance.data.files.file_list import FileList
 from ringdance.data.images import Split
 from ringdance.data.loaders.loader import VALIDATION
 from ringdance.data.transforms.augment import Preprocessing
-from ringdance.objectives.class_scores import MOST_RANKED_VALUES
-from ringdance.objectives.ranking import Ranking, ScoreTable
+from ringdance.objectives.ranking import MOST_RANKED_VALUES, Ranking, ScoreTable
 from ringdance.objectives.tallies import Counts, Tallies, tally_sets
 from ringdance.objectives.thresholds import DEFAULT_THRESHOLD, present_classes
 from ringdance.parallel import SoloGroup

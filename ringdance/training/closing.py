@@ -43,7 +43,7 @@ def score_warnings(best: Best, multi_label: bool) -> list[str]:
         warnings.append(
             f"The validation set is too small to choose by: on {counted(val.count, 'image')}, "
             f"{criterion.title} may lie anywhere from {low:.0f}% to {high:.0f}%. Give it more "
-            "images, above all of its smallest classes."
+            "images of different subjects, above all in its smallest classes."
         )
     return warnings
 

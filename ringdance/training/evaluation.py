@@ -1,10 +1,12 @@
 """Validation: every image exactly once, and scores that are the same on any number of ranks."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ringdance.config.settings import Settings
@@ -12,8 +14,9 @@ from ringdance.data.batches import MicroBatch
 from ringdance.data.transforms.tta import views
 from ringdance.objectives.averages import Estimate, ImageSums
 from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
-from ringdance.objectives.class_scores import MOST_RANKED_VALUES
 from ringdance.objectives.cross_entropy import cross_entropy
+from ringdance.objectives.design_effect import design_effect
+from ringdance.objectives.ranking import MOST_RANKED_VALUES
 from ringdance.objectives.scorer import MultiLabelScorer, SingleLabelScorer
 from ringdance.parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.registry.standard_scores import RANKING_SCORES, StandardScore
@@ -21,11 +24,14 @@ from ringdance.runs.progress import Scores
 from ringdance.runtime.activities import VALIDATING, loading
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import at_least_float32
-from ringdance.training.loss import best_five, score_sums
+from ringdance.training.loss import best_five, is_right, score_sums
 from ringdance.training.metrics import Metrics, MetricTotals
 from ringdance.training.step import TrainStep
 
 _USUAL_IMAGE_COUNT = 50_000  # ImageNet's, for callers that do not say how many they have.
+
+Subjects = Callable[[], NDArray[np.int32] | None]
+"""Once the batches are over, returns the group of each image in them, if the data has groups."""
 
 
 def evaluate(
@@ -36,6 +42,7 @@ def evaluate(
     metrics: Metrics | None = None,
     image_count: int = _USUAL_IMAGE_COUNT,
     thresholds: Sequence[float] | None = None,
+    subjects: Subjects = lambda: None,
 ) -> Scores:
     """Score the model of the step `strategy` on all ranks' `batches`. All ranks call it.
 
@@ -43,7 +50,9 @@ def evaluate(
     those that are best on these images.
     """
     with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model():
-        return score_model(strategy, batches, group, tta, metrics or {}, image_count, thresholds)
+        return score_model(
+            strategy, batches, group, tta, metrics or {}, image_count, thresholds, subjects
+        )
 
 
 @torch.no_grad()
@@ -55,6 +64,7 @@ def score_model(
     metrics: Metrics,
     image_count: int,
     thresholds: Sequence[float] | None,
+    subjects: Subjects,
 ) -> Scores:
     """As `evaluate`, within a context that has put the model to be scored in place."""
     settings, head = step.strategy.settings, step.head
@@ -64,7 +74,7 @@ def score_model(
     users = {name: part for name, part in metrics.items() if not isinstance(part, StandardScore)}
     totals = MetricTotals(users)
     sums = torch.zeros(4, dtype=torch.float64, device=step.device)
-    all_losses = [sums.new_zeros(0)]
+    outcomes = [sums.new_zeros(2, 0)]  # Each image's loss, and whether its answer is right.
     batches = HEARTBEAT.beating(loading(batches))
     if head:
         batches = _serving_others(batches, head, step, group)
@@ -73,19 +83,25 @@ def score_model(
             output = _mean_output(step.model, inputs, tta)
             losses, answers, best = _answer(output, labels, head)
             sums += score_sums(losses, labels, answers, best)
-        all_losses.append(losses)
+        outcomes.append(torch.stack([losses, is_right(answers, labels).to(losses.dtype)]))
         scorer.add(output, labels, answers)
         totals.add(output, labels)
 
-    squared_loss = torch.cat(all_losses).square().sum(0, keepdim=True)
+    of_images = torch.cat(outcomes, 1)
+    squared_loss = of_images[0].square().sum(0, keepdim=True)
     total = ImageSums(*group.sum_(torch.cat([sums, squared_loss]).cpu()).tolist())
     if not total.images:  # If all images are broken, the caller says so.
         return Scores(0, 0, 0.0, 0.0, 0.0)
+    own_subjects = subjects()
+    if own_subjects is not None:
+        own_subjects = own_subjects[: of_images.shape[1]]  # A stop may have cut the batches short.
+        effect = design_effect(own_subjects, of_images.cpu().numpy(), group)
+        total = total._replace(design_effect=effect)
     estimates = scorer.estimates(total, group)
     for name, part in metrics.items():
         if isinstance(part, StandardScore):
             estimates[name] = estimates[part.name]
-    scores = _as_scores(total, estimates | totals.estimates(group))
+    scores = _as_scores(total, estimates | totals.estimates(group, total.design_effect))
     used = None if scorer.thresholds is None else tuple(scorer.thresholds)
     return replace(scores, shown=tuple(metrics), of_users=tuple(users), thresholds=used)
 

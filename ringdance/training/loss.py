@@ -34,16 +34,21 @@ def score_sums(loss: Tensor, labels: Tensor, first: Tensor, best: Tensor | None)
     """Return the loss, the right answers, the samples, and the labels among the best five.
 
     `first` (N) is each sample's answer, and `best` (N x 5) its best five, or None if unknown.
-    With several labels for each sample (N x C), an answer is right if it is one of them.
     """
     if labels.ndim == 2:
         assert best is not None
-        is_right, in_best = labels.gather(1, first[:, None]), labels.gather(1, best).amax(1)
+        in_best = labels.gather(1, best).amax(1)
     else:
-        is_right = first == labels
         in_best = loss.new_full((), torch.nan) if best is None else best == labels[:, None]
-    parts = (loss.detach(), is_right, torch.ones_like(first), in_best)
+    parts = (loss.detach(), is_right(first, labels), torch.ones_like(first), in_best)
     return torch.stack([part.sum(dtype=torch.float64) for part in parts])
+
+
+def is_right(answers: Tensor, labels: Tensor) -> Tensor:
+    """Return whether each of the `answers` (N) is its label (N), or among its labels (N x C)."""
+    if labels.ndim == 2:
+        return labels.gather(1, answers[:, None])[:, 0].bool()
+    return answers == labels
 
 
 def best_five(logits: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class MetricTotals:
         """Return each metric's score over all ranks' batches. All ranks call it."""
         return {name: estimate.value for name, estimate in self.estimates(group).items()}
 
-    def estimates(self, group: Group) -> dict[str, Estimate]:
+    def estimates(self, group: Group, design_effect: float = 1) -> dict[str, Estimate]:
         """As `compute`, with an interval for each score that is a mean over the images."""
         if not self._metrics:
             return {}
@@ -104,7 +104,7 @@ class MetricTotals:
             total, interval = torch.stack([each[name] for each in of_ranks]).sum(0), None
             if isinstance(metric, MeanOfSamples):
                 values, count, squares = total.tolist()
-                interval = mean_interval(values, squares, max(1, count))
+                interval = mean_interval(values, squares, max(1, count), design_effect)
             estimates[name] = Estimate(float(metric.compute(total)), interval)
         return estimates
 

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ringdance.data.batches import Batch, Batches, MicroBatch
+from ringdance.data.splits import Samples
 from ringdance.objectives.thresholds import DEFAULT_THRESHOLD
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
@@ -119,12 +124,15 @@ class Trainer:
         batches: Iterable[MicroBatch] = self.batches.test()
         if self.stop.cause != ASKED_BY_CALLBACK:  # That only asks to end the training.
             batches = self.stop.until_raised(batches)
-        step, group, count = self.step, self.group, len(self.batches.data.test)
+        step, group, split = self.step, self.group, self.batches.data.test
+        subjects = partial(self._subjects, split)
         with (
             HEARTBEAT.doing(VALIDATING),
             best_weights(step, self.settings, group, self.output.folder) as thresholds,
         ):
-            scores = score_model(step, batches, group, "none", self.metrics, count, thresholds)
+            scores = score_model(
+                step, batches, group, "none", self.metrics, len(split), thresholds, subjects
+            )
         self._broken_images.check()
         return scores if self.stop.all_got_through() else None
 
@@ -164,13 +172,23 @@ class Trainer:
         self, is_final: bool, may_stop: bool, thresholds: tuple[float, ...] | None = None
     ) -> tuple[Scores, Scores | None]:
         """The plain scores, and after the last epoch also those with test-time augmentation."""
-        scores, count = [], len(self.batches.data.val)
+        scores, split = [], self.batches.data.val
+        subjects = partial(self._subjects, split)
         for tta in ways_to_score(self.settings.tta, is_final):
             batches: Iterable[MicroBatch] = self.batches.val()
             if may_stop:
                 batches = self.stop.until_raised(batches)
-            scores.append(
-                evaluate(self.step, batches, self.group, tta, self.metrics, count, thresholds)
+            found = evaluate(
+                self.step, batches, self.group, tta, self.metrics, len(split), thresholds, subjects
             )
+            scores.append(found)
             thresholds = scores[0].thresholds  # Those of the plain pass are the saved ones.
         return scores[0], next(iter(scores[1:]), None)
+
+    def _subjects(self, split: Samples) -> NDArray[np.int32] | None:
+        """The group of each image of `split` that this rank has just scored. All ranks call it."""
+        # Of images in memory, only rank 0 knows the files and their groups.
+        groups = self.group.broadcast_object(split.groups)
+        if groups is None:
+            return None
+        return groups[self.batches.scored_samples(split)]

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from parallel import SoloGroup
 from ringdance.objectives.averages import ImageSums
+from ringdance.objectives.design_effect import design_effect
 from ringdance.objectives.scorer import MultiLabelScorer, SingleLabelScorer
 
 
@@ -44,7 +46,7 @@ def hard_cases():
     }
 
 
-def own_estimates(logits, targets, group, thresholds=None, batch_size=10):
+def own_estimates(logits, targets, group, thresholds=None, batch_size=10, subjects=None):
     """Deals the batches to the ranks in turn. Returns the estimates and the thresholds."""
     if targets.ndim == 2:
         scorer = MultiLabelScorer(thresholds)
@@ -58,7 +60,11 @@ def own_estimates(logits, targets, group, thresholds=None, batch_size=10):
     for own_logits, own_targets in batches[group.rank :: group.size]:
         scorer.add(own_logits, own_targets, own_logits.argmax(1))
     totals = losses.sum(), right.sum(), len(logits), 0, losses.square().sum()
-    return scorer.estimates(ImageSums(*map(float, totals)), group), scorer.thresholds
+    sums = ImageSums(*map(float, totals))
+    if subjects is not None:
+        measures = np.stack([losses.double(), right.flatten().double()])
+        sums = sums._replace(design_effect=design_effect(subjects, measures, SoloGroup()))
+    return scorer.estimates(sums, group), scorer.thresholds
 
 
 def expected_scores(logits, targets, thresholds=None):

@@ -10,7 +10,7 @@ from sklearn import metrics
 from parallel import SoloGroup
 from ringdance.objectives import ranking
 from ringdance.objectives.averages import ImageSums
-from ringdance.objectives.class_scores import score_classes
+from ringdance.objectives.ranking import ScoreTable
 from ringdance.objectives.scorer import SingleLabelScorer
 from ringdance.objectives.thresholds import present_classes
 from tests.objectives.reference import assert_as_scikit_learn, draw, hard_cases, own_estimates
@@ -54,16 +54,17 @@ def test_given_thresholds_stay():
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_each_class_has_its_own_scores(multi_label):
     logits, targets = draw(90, 4, multi_label=multi_label)
-    found = score_classes(zip(logits.split(7), targets.split(7), strict=True), 4)
-    answers, columns, ranked = logits >= 0, targets, logits
+    table = ScoreTable()
+    for batch in zip(logits.split(7), targets.split(7), strict=True):
+        table.add(*batch)
+    found, columns, ranked = table.ranking(SoloGroup()), targets.numpy(), logits
     if not multi_label:
-        answers, columns, ranked = logits.argmax(1), np.eye(4)[targets], logits.double().softmax(1)
-    *expected, support = metrics.precision_recall_fscore_support(targets, answers)
-    expected += [metrics.roc_auc_score(columns, ranked, average=None)]
+        columns, ranked = np.eye(4)[targets], logits.double().softmax(1)
+    expected = [metrics.roc_auc_score(columns, ranked, average=None)]
     expected += [metrics.average_precision_score(columns, ranked, average=None)]
-    own = [found.precision, found.recall, found.f1, found.auc, found.average_precision]
+    own = [found.auc, found.average_precision]
     np.testing.assert_allclose(own, 100 * np.array(expected), rtol=0, atol=1e-9)
-    assert found.support.tolist() == support.tolist()
+    assert found.support.tolist() == columns.sum(0).tolist()
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

@@ -4,8 +4,10 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ringdance
@@ -50,11 +52,11 @@ def write_three_splits(folder):
 def write_multi_label(folder):
     """36 training, 18 validation and 12 test images."""
     Path(folder).mkdir()
-    rows = ["file,labels,split"]
+    rows = ["file,labels,split,subject"]
     for number, split in enumerate(["train"] * 36 + ["val"] * 18 + ["test"] * 12):
         picture(number, (32, 32), number).save(Path(folder, f"{number}.png"))
         labels = [("red", "green", "blue")[number % 3], *["odd"][: number % 2]]
-        rows.append(f"{number}.png,{' '.join(labels)},{split}")
+        rows.append(f"{number}.png,{' '.join(labels)},{split},{number // 3}")
     Path(folder, "labels.csv").write_text("\n".join(rows))
     return [Path(folder, "labels.csv"), "--multi-label"]
 
@@ -142,6 +144,25 @@ def test_broken_images_count_in_no_score(call, own_photos, recorder):
     for split, seen in zip(("val", "test"), recorder.passes[-2:], strict=True):
         assert summary("run")[split]["count"] == len(seen[1]) == 14
         assert_as_scikit_learn(summary("run")[split], *seen)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (90, 70)], ids=["in memory", "files"])
+def test_copies_of_an_image_in_one_group_do_not_narrow_the_interval(call, recorder, size):
+    Path("data").mkdir()
+    rows = ["file,label,split,subject"]
+    for subject, split in enumerate(["train"] * 4 + ["val"] * 20 + ["test"] * 20):
+        for copy in range(4 if subject == 5 else 3):
+            picture(subject, size, subject).save(f"data/{subject}_{copy}.png")
+            rows.append(f"{subject}_{copy}.png,{'ab'[subject % 2]},{split},{subject}")
+    cut_short(Path("data/5_0.png"))
+    Path("data/labels.csv").write_text("\n".join(rows))
+    flags = "--group-column subject --best-metric loss --metrics recorded --max-broken 1 --epochs 1"
+    call("data", SMALL, flags, "--out run").succeeded()
+    intervals = summary("run")["best"]["interval"], summary("run")["test_interval"]
+    for interval, seen in zip(intervals, recorder.passes[-2:], strict=True):
+        losses = torch.nn.functional.cross_entropy(*seen, reduction="none")[::3].numpy()
+        radius = stats.t.ppf(0.975, 19) * stats.sem(losses) / losses.mean()
+        assert np.log(interval / losses.mean()) == pytest.approx([-radius, radius], rel=1e-3)
 
 
 def test_multi_label_thresholds_are_chosen_on_validation_and_kept(call, recorder):

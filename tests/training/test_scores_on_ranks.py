@@ -16,7 +16,7 @@ COMMON = f"{SMALL} --precision fp64 --epochs 2"
 SINGLE = "single --test-dir single/test"
 RUNS = {
     "plain": f"{SINGLE} --best-metric auc",
-    "multi": "multi/labels.csv --multi-label --tta flip",
+    "multi": "multi/labels.csv --multi-label --group-column subject --tta flip",
     "sharded": f"{SINGLE} --enable-model-parallel --strategy zero --ema-decay 0.5",
 }
 
@@ -80,6 +80,8 @@ def test_one_two_and_three_ranks_give_scikit_learns_scores(call):
         for part in first.keys() & {"val", "val_tta", "test"}:
             assert summary(run)[part] == pytest.approx(first[part], abs=1e-9, rel=0)
         assert summary(run)["best"]["epoch"] == first["best"]["epoch"]
+        assert summary(run)["best"]["interval"] == pytest.approx(first["best"]["interval"])
+        assert summary(run)["test_interval"] == pytest.approx(first["test_interval"])
     assert_close(load("multi-3")["thresholds"], load("multi-1")["thresholds"], 1e-9)
     assert summary("sharded-3")["test"].keys() & {"auc", "macro_f1"} == {"macro_f1"}
 

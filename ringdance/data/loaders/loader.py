@@ -38,7 +38,8 @@ class Loader:
     """Gives bytes (N x H x W x 3) and labels on the device.
 
     Workers are told which files to render, so none of them holds the list. `broken` has, for each
-    split, the cause by file name.
+    split, the cause by file name. `left_out` numbers the broken samples of the latest `val` or
+    `test`.
     """
 
     tensor_shape = None
@@ -52,6 +53,7 @@ class Loader:
         uploader: Uploader | None = None,
     ) -> None:
         self.broken: dict[str, dict[str, str]] = {TRAINING: {}, VALIDATION: {}, TEST: {}}
+        self.left_out: list[int] = []
         self.engine = engine
         self._data, self._device = data, device
         self._uploader = uploader or Uploader(device)
@@ -91,11 +93,13 @@ class Loader:
     def _unchanged(
         self, split: Split | FileList, name: str, batches: Sequence[range]
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        self.left_out = []
         requests = (Request(_views(split, batch), self._val_size) for batch in batches)
         for (images, failures), batch in zip(self.engine.render(requests), batches, strict=True):
             samples = np.array(batch)
             for row, cause in failures.items():
                 self.broken[name][str(_sources(split)(batch[row]))] = cause
+                self.left_out.append(batch[row])
             if failures:
                 sound = np.delete(np.arange(len(batch)), list(failures))
                 images, samples = images[self._upload(sound)], samples[sound]
