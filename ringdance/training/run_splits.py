@@ -7,11 +7,7 @@ from ringdance.data.files.copies import with_copy_notes
 from ringdance.data.files.file_list import FileData
 from ringdance.data.own.dataset_data import DatasetData
 from ringdance.data.split_drawing import SplitFile, draw_splits, files_of
-from ringdance.data.splits import (
-    Data,
-    validation_only,
-    without_test,
-)
+from ringdance.data.splits import Data, validation_only, without_test
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.training.run_data import PATHS
 from ringdance.utils import UserError, warn
@@ -74,8 +70,10 @@ def resumed_fractions(
     has_only_val = isinstance(data, DatasetData) and not len(data.train)
     if "val_fraction" in typed or not (is_changed or has_only_val):
         return fractions
-    is_named_anew = typed.keys() & {*PATHS, "dataset"}
-    if settings.val_fraction and not (is_named_anew or len(data.val)):
+    # Another table, such as a corrected one, may still list the images that the run trained on.
+    places = [name for name in PATHS if name in typed and name != "labels"]
+    has_moved = any(typed[name] != checkpoint["settings"].get(name) for name in places)
+    if settings.val_fraction and not (has_moved or "dataset" in typed or len(data.val)):
         warn(
             "the run's files or their labels have changed, so its validation split cannot be drawn "
             "again. These scores are not those of that split, and may count training images."

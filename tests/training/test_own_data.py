@@ -94,6 +94,15 @@ def test_moved_data_and_other_data_are_scored_on_the_right_images(call, small):
     assert summary("scored")["val"]["count"] == 12
 
 
+def test_evaluating_with_a_corrected_table_warns_that_training_images_count(call, small):
+    shutil.copytree(small, "data")
+    call("data", COMMON, ONE, "--out run --stop-after-steps 0").succeeded()
+    Path("data/fewer.csv").write_text("\n".join(Path("data/one.csv").read_text().split("\n")[:40]))
+    for data in ("", "data"):
+        outcome = call(data, "--resume run --evaluate --labels fewer.csv").succeeded()
+        assert "may count training images" in outcome.err
+
+
 def first_loss(data, *flags):
     """The first step's loss, with its logits and labels, and the training split's labels."""
     words = Outcome.words([data, COMMON, "--dry-run", *flags])
