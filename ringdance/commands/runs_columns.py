@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from ringdance.registry.standard_scores import USUAL_SCORES, score_title
 from ringdance.runs.best_scores import (
     BestScores,
     best_metrics,
-    is_informative,
     is_percent,
-    score_title,
 )
-from ringdance.runs.records import USUAL_SCORES, RunRecords
+from ringdance.runs.records import RunRecords
 
 PREFIXES = {"val": "best", "test": "test"}
 """Of the columns with best.pt's scores, by their split."""
@@ -61,10 +60,7 @@ def best_columns(runs: Sequence[RunRecords], bests: Sequence[BestScores]) -> dic
         names += [name for best in bests for name in getattr(best, split)]
         for name in dict.fromkeys(names):
             values = [best.score(split, name) for best in bests]
-            if name == "top1":  # A multi-label run's is another measure.
-                pairs = zip(values, runs, strict=True)
-                values = [value if is_informative(name, run) else None for value, run in pairs]
-            show = "{:.2f}%" if is_percent(name) else "{:.4g}"
+            show = "{:.2f}%" if is_percent(name, runs) else "{:.4g}"
             title = f"{prefix} {score_title(name)}"
             column = _column(f"{prefix}_{name}", title, values, show.format, name not in falling)
             columns[column.name] = column

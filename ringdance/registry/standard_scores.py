@@ -10,6 +10,21 @@ CLASS_SCORES = ("balanced_accuracy", "precision", "recall", "macro_f1", *RANKING
 """The scores that are means over the classes."""
 SET_SCORES = ("micro_f1", "exact_match")
 """The scores that only multi-label runs have."""
+_TITLES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "exact_match": "exact match",
+    "auc": "AUC",
+    "map": "mAP",
+}
+
+
+def score_title(name: str) -> str:
+    """Return a score's name as it is written in a sentence."""
+    return _TITLES.get(name, name)
 
 
 @dataclass(frozen=True)

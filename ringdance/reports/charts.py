@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES
+from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, score_title
 from ringdance.reports.groups import COLOURS, GREY, RunGroup, group_runs
-from ringdance.runs.best_scores import STANDARD_SCORES, is_informative, is_percent, score_title
+from ringdance.runs.best_scores import STANDARD_SCORES, is_informative, is_percent
 from ringdance.runs.records import Record, RunRecords
 
 if TYPE_CHECKING:
@@ -88,7 +88,9 @@ def draw_charts(runs: Sequence[RunRecords]) -> list[tuple[str, bytes]]:
             for split, section in (("Validation", "val"), ("Training", "train"))
             for chart in charts
         ]
-    charts += [chart for chart in _CLASS_CHARTS if any(_points(run, chart) for run in runs)]
+    for chart in _CLASS_CHARTS:
+        if is_percent(chart.key, runs) and any(_points(run, chart) for run in runs):
+            charts.append(chart)
     charts += further_charts(runs)[:MOST_FURTHER_CHARTS]
     charts.append(_LEARNING_RATE)
     if any(_points(run, _GRADIENT_NORM) for run in runs):  # Older runs lack it.
@@ -111,7 +113,8 @@ def further_charts(runs: Sequence[RunRecords]) -> list[Chart]:
                 metrics[name] = Chart(f"Validation {name}", name, section="val")
             for name in record.get("logged", {}):
                 logged[name] = Chart(f"Logged {name}", name, section="logged")
-    usual = (*STANDARD_SCORES, "count", "correct1")
+    usual = ["loss", "count", "correct1"]
+    usual += [name for name in STANDARD_SCORES if is_percent(name, runs)]
     return [chart for name, chart in metrics.items() if name not in usual] + list(logged.values())
 
 
@@ -213,7 +216,8 @@ def _exploded(chart: Chart, lines: list[_Line]) -> list[_Line]:
 
 
 def _is_percent(chart: Chart) -> bool:
-    return chart.section != "logged" and is_percent(chart.key)
+    is_top_score = chart.section != "logged" and chart.key in ("top1", "top5")
+    return is_top_score or chart in _CLASS_CHARTS
 
 
 def _plot_mean(axes: "Axes", line: _Line, may_mark: bool) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import jinja2
 from PIL import Image
 
+from ringdance.registry.standard_scores import score_title
 from ringdance.reports.charts import (
     MOST_FURTHER_CHARTS,
     draw_charts,
@@ -17,8 +18,8 @@ from ringdance.reports.charts import (
 )
 from ringdance.reports.classes import class_table, confusion_matrix
 from ringdance.reports.groups import GREY, RunGroup, group_runs
-from ringdance.reports.scores import best_model_scores, leading_scores, score_text
-from ringdance.runs.best_scores import best_metrics, score_title
+from ringdance.reports.scores import best_model_scores, leading_scores
+from ringdance.runs.best_scores import best_metrics
 from ringdance.runs.comparison import chosen_columns, differing_columns, short_texts
 from ringdance.runs.records import RunRecords
 
@@ -57,7 +58,6 @@ def _template() -> jinja2.Template:
         picture=_picture_address,
         class_table=class_table,
         confusion_matrix=confusion_matrix,
-        score_text=score_text,
         score_title=score_title,
         warnings=_warnings,
     )

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ringdance.registry.standard_scores import CLASS_SCORES
+from ringdance.registry.standard_scores import CLASS_SCORES, score_title
 from ringdance.runs.best_scores import (
     BestScores,
     asked_scores,
     best_metrics,
     is_informative,
     is_percent,
-    score_title,
 )
 from ringdance.runs.records import RunRecords
 
@@ -23,10 +22,9 @@ class Score(NamedTuple):
     section: str = "val"
     is_of_best: bool = False
 
-    @property
-    def digits(self) -> str:
-        """A %-format."""
-        return _digits(self.name)
+    def digits(self, runs: Sequence[RunRecords]) -> str:
+        """Return the %-format of the score of these `runs`."""
+        return "%.2f%%" if is_percent(self.name, runs) else "%.4g"
 
     def of(self, run: RunRecords) -> float | None:
         """Return a run's value, if it has one that says something."""
@@ -39,15 +37,6 @@ class Score(NamedTuple):
     def on(self, split: str) -> "Score":
         """Return the same score on the images of "val" or "test"."""
         return self._replace(section=split)
-
-
-def _digits(name: str) -> str:
-    return "%.2f%%" if is_percent(name) else "%.4g"
-
-
-def score_text(value: float, name: str) -> str:
-    """Write a value of the score `name`."""
-    return _digits(name) % value
 
 
 def leading_scores(runs: Sequence[RunRecords]) -> list[Score]:

@@ -12,26 +12,24 @@ from ringdance.runs.records import Record, RunRecords
 STANDARD_SCORES = (*USUAL_SCORES, *CLASS_SCORES, *SET_SCORES)
 _TOP_SCORES = ("top1", "top5")
 _COUNTS = ("count", "correct1")
-_TITLES = {
-    "top1": "top-1",
-    "top5": "top-5",
-    "balanced_accuracy": "balanced accuracy",
-    "macro_f1": "macro-F1",
-    "micro_f1": "micro-F1",
-    "exact_match": "exact match",
-    "auc": "AUC",
-    "map": "mAP",
-}
 
 
-def score_title(name: str) -> str:
-    """Return a score's name as it is written in a sentence."""
-    return _TITLES.get(name, name)
+def is_built_in(name: str, run: RunRecords) -> bool:
+    """Tell whether a run's score is ringdance's. A user's own metric may have the same name."""
+    epochs = run.epochs
+    if name not in STANDARD_SCORES or (epochs and name in epochs[-1].get("own_metrics", ())):
+        return False
+    if run.settings.get("best_metric") or name not in run.last_scores():
+        return True
+    # An earlier release computed only these, so any other that the run asked for was the user's.
+    typed = run.settings.get("metrics")
+    asked = [str(each).rpartition(":")[2] for each in typed] if isinstance(typed, list) else []
+    return name == "balanced_accuracy" or name not in asked
 
 
-def is_percent(name: str) -> bool:
-    """Tell whether a score is known to be in percent. A user's own may have any scale."""
-    return name in STANDARD_SCORES and name != "loss"
+def is_percent(name: str, runs: Sequence[RunRecords]) -> bool:
+    """Tell whether all these runs have a score in percent. A user's own may have any scale."""
+    return name != "loss" and all(is_built_in(name, run) for run in runs)
 
 
 def best_metric_of(run: RunRecords) -> str:
@@ -62,7 +60,7 @@ def asked_scores(runs: Sequence[RunRecords]) -> list[str]:
         typed = run.settings.get("metrics")
         for name in run.last_scores():
             is_typed = isinstance(typed, list) and name in typed
-            if name not in STANDARD_SCORES or (is_typed and name not in USUAL_SCORES):
+            if not is_built_in(name, run) or (is_typed and name not in USUAL_SCORES):
                 asked.append(name)
     return list(dict.fromkeys(asked))
 
@@ -109,7 +107,7 @@ def _best_validation(run: RunRecords, metric: str) -> Record:
     validations = [record.get("val") or {} for record in run.epochs]
     validations = validations or [run.summary.get("val") or {}]
     scored = [val for val in validations if val.get(metric) is not None]
-    if not scored or metric not in STANDARD_SCORES:
+    if not (scored and is_built_in(metric, run)):
         return {}
     if run.settings.get("best_metric"):  # In older runs, a tie went to the earlier model.
         scored.sort(key=lambda val: math.inf if val.get("loss") is None else val["loss"])

@@ -10,20 +10,7 @@ from typing import Any
 
 from ringdance.disk import limits
 from ringdance.disk.reading import parse_json, parse_toml, read_file, within_memory
-from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, USUAL_SCORES
 from ringdance.utils import UserError, decode_text, printable, try_lock, warn
-
-__all__ = [
-    "CLASS_SCORES",
-    "SET_SCORES",
-    "USUAL_SCORES",
-    "Record",
-    "RunRecords",
-    "is_run",
-    "parse_records",
-    "read_records",
-    "setting_text",
-]
 
 Record = dict[str, Any]
 _FILES = ("config.toml", "metrics.jsonl", "summary.json", "last.pt")
@@ -91,6 +78,8 @@ def _has_its_type(key: str, value: Any) -> bool:
     """A field that no reader relies on may hold anything."""
     if key in _SECTIONS:
         return isinstance(value, dict) and all(map(_is_number, value.values()))
+    if key == "own_metrics":
+        return isinstance(value, list)
     if key == "best":
         return _describes_best_model(value)
     if key in ("interval", "test_interval"):

@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from ringdance.registry.standard_scores import score_title
+
 _BASIC = ("count", "correct1", "top1", "top5", "loss")
-_TITLES = {"top1": "top-1", "top5": "top-5"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Criterion:
     @property
     def title(self) -> str:
         """The score's name in a sentence."""
-        return _TITLES.get(self.metric, self.metric)
+        return self.metric if self.is_users else score_title(self.metric)
 
     def text(self, value: float) -> str:
         """Write a value of this score for the console."""

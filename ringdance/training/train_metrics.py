@@ -184,6 +184,8 @@ class TrainMetrics:
         lr = learning_rate(self._settings, epochs_before_last_step)
         record = self._record("epoch", progress, lr, self._take("epoch"))
         record["val"] = progress.val.as_dict()
+        if progress.val.of_users:
+            record["own_metrics"] = list(progress.val.of_users)
         if progress.val_tta:
             record["val_tta"] = progress.val_tta.as_dict()
         if distance is not None:

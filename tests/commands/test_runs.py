@@ -207,6 +207,20 @@ def test_different_metrics_are_never_ranked_against_each_other(tool, mixed, key,
     assert ("different metrics" in outcome.err) == (key == "best")
 
 
+def test_a_multi_label_run_has_its_top1_in_the_csv(tool):
+    write_scored_run("s/many", "map", {"top1": 90, "map": 40}, {"top1": 80}, multi_label=True)
+    (row,) = csv.DictReader(io.StringIO(tool("runs s --format csv").out))
+    assert (row["best_top1"], row["test_top1"]) == ("90", "80")
+
+
+def test_an_earlier_releases_own_metric_is_not_taken_for_the_built_in_one(tool):
+    folder = write_run("s/old", [50], metrics={"auc": 0.75})
+    config = folder / "config.toml"
+    config.write_text(config.read_text().replace("metrics = []", 'metrics = ["mine:auc"]'))
+    (row,) = table(tool("runs s --sort best_auc"))
+    assert (row["auc"], row["best AUC"]) == ("0.75", "0.75")
+
+
 def test_a_run_without_a_summary_has_the_best_scores_of_its_records(tool):
     folder = write_run("s/live", [50, 80, 60], best_metric="auc")
     (folder / "summary.json").unlink()

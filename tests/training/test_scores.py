@@ -75,11 +75,15 @@ def test_every_file_has_scikit_learns_scores(lenet, recorder):
     assert f"(95% confidence interval {low:.2f}% to {high:.2f}%)" in out.splitlines()[-1]
 
 
-def test_a_users_metric_keeps_its_name(cifar):
+def test_a_users_metric_keeps_its_name(cifar, tool):
     metrics = {"auc": lambda logits, targets: torch.full_like(targets, 7), "f": "macro_f1"}
     flags = {"model": "lenet", "epochs": 1, "out": "run", "best_metric": "auc"}
     val = ringdance.train(cifar, metrics=metrics, **flags).summary["val"]
     assert (val["auc"], val["f"]) == (7, val["macro_f1"])
+    tool("report run --curves-only -o page.html").succeeded()
+    page = Path("page.html").read_text()
+    assert "7.00%" not in page + tool("runs run").succeeded().out
+    assert "Validation auc" in page and "Validation AUC, %" not in page
     with pytest.raises(ringdance.UserError, match="auc is your own"):
         ringdance.train(resume="run", epochs=2)
     with pytest.raises(ringdance.UserError, match="not the one that has picked"):
