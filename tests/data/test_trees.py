@@ -180,6 +180,14 @@ def test_images_beside_their_segmentations_and_a_split_beside_the_classes():
     assert (data.test.labels.tolist(), data.notes) == ([1, 1, 2, 2], ())
 
 
+def test_a_linked_split_beside_the_classes_is_no_class():
+    tree("*")
+    Path("data/val").symlink_to(tree("*", top="elsewhere").resolve())
+    data = read()
+    assert (data.classes, len(data.train), len(data.val)) == (SCENES, 6, 6)
+    assert read(val_only=True).classes == SCENES
+
+
 def test_unlabelled_images_to_evaluate_on_are_no_split():
     data = read(tree("training_set/*", "test_set/*", "evaluation"))
     assert tops(data) == ["training_set", "test_set", ""]
@@ -197,6 +205,17 @@ def test_pictures_of_another_kind_are_named():
     Path("data/dog/scan.dcm").touch()
     with pytest.raises(UserError, match=r"only the class cat. .* 1 DICOM"):
         read()
+
+
+@pytest.mark.parametrize("path", ["data", "data.zip"])
+def test_scans_are_named_whatever_their_extension(path):
+    tree("cat", "dog")
+    for name in ("IM0001", "1.2.840.113"):
+        Path("data/dog", name).write_bytes(bytes(128) + b"DICM")
+    Path("data/dog/brain.nii.gz").touch()
+    shutil.make_archive("data", "zip", "data")
+    (note,) = read(path).notes
+    assert note.endswith("2 DICOM (convert to PNG or TIFF), 1 NIfTI (save the slices)")
 
 
 def test_a_test_split_that_picks_the_best_is_told():

@@ -78,8 +78,10 @@ def read_split(
         return FolderSplit(*list_tar(place, reading_version))
     files, ignored = list_images(place, reading_version)
     paths = [tuple(composed(path).split("/")) if path else () for path in files.containers]
-    for other in apart:
-        inner = str(real_place(other)).removeprefix(f"{files.root}/")
+    # A split that is a link lies both where the link is and where it leads.
+    links = [real_place(other.parent) / other.name for other in apart]
+    for other in (*links, *map(real_place, apart)):
+        inner = str(other).removeprefix(f"{files.root}/")
         is_apart = np.array([f"{path}/".startswith(f"{inner}/") for path in files.containers])
         files = files.select(~is_apart[files.container])
         paths = [() if is_out else path for path, is_out in zip(paths, is_apart, strict=True)]

@@ -39,7 +39,9 @@ def listing_variant(reading_version: int) -> str:
 
 
 def extension_of(name: str) -> str:
-    """Return the heading under which a file that is no image is counted."""
+    """Return the extension in lower case, or the words "no extension"."""
+    if name.lower().endswith(".nii.gz"):  # A scan, and no archive.
+        return ".nii.gz"
     return os.path.splitext(name)[1].lower() or "no extension"
 
 

@@ -33,7 +33,7 @@ def read_folders(
     """With `val_only`, the training images are not listed if there are others to validate on."""
     reader = _Reader(places, class_folders, reading_version)
     train, val, test = FolderSplit(), FolderSplit(), FolderSplit()
-    names = class_folder_names(places.train)
+    names = _class_names(places, reading_version)
     # Validation comes first, since it is quicker to list, unless it needs the training classes.
     has_no_classes = len(names) < 2 and places.train and places.train.is_dir()
     if places.train and (class_folders == "leaf" or has_no_classes):
@@ -68,6 +68,16 @@ def read_folders(
         test=test.under(classes),
         val_is_test=val_is_test,
     )
+
+
+def _class_names(places: Places, reading_version: int) -> list[str]:
+    """Name the training classes without listing them. A split that lies among them is none."""
+    names = class_folder_names(places.train)
+    for other in (places.val, places.test):
+        is_among = other and places.train and is_same_place(other.parent, places.train)
+        if other and is_among and reading_version > 1:
+            names = [name for name in names if name != other.name]
+    return names
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from ringdance.data.files.file_list import FileList
 from ringdance.data.files.file_names import (
     IMAGE_EXTENSIONS,  # noqa: F401 (It was released in this module.)
     composed,
-    extension_of,
     folder_order,
     is_hidden,
     is_image_name,
@@ -24,6 +23,7 @@ from ringdance.data.files.file_names import (
     listing_variant,
 )
 from ringdance.data.files.list_cache import IO_THREADS, Listing, cached
+from ringdance.data.files.unread import heading_of
 from ringdance.data.files.zip_listing import list_zip
 from ringdance.data.files.zips import Place, ZipPath, real_place
 from ringdance.data.pixels.decoding import looks_like_image
@@ -151,7 +151,7 @@ def _scan(root: str, version: int, folder: _Folder) -> _Content:
     status = os.stat(path)
     identity = (status.st_dev, status.st_ino)
     images, children, ignored = [], [], Counter[str]()
-    links_to_folders, extensions = 0, listed_extensions(version)
+    place, links_to_folders, extensions = Path(path), 0, listed_extensions(version)
     # A link back up would never end.
     for entry in [] if identity in folder.ancestors else list(os.scandir(path)):
         name = entry.name
@@ -167,7 +167,7 @@ def _scan(root: str, version: int, folder: _Folder) -> _Content:
         ):
             images.append(name)
         else:
-            ignored[extension_of(name)] += 1
+            ignored[heading_of(place, name)] += 1
     encoded = [os.fsencode(name) for name in sorted(images, key=composed)]
     lengths = np.fromiter(map(len, encoded), np.uint16)
     return _Content(b"".join(encoded), lengths, ignored, children, identity, links_to_folders)

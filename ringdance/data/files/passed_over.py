@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ringdance.data.files.file_names import extension_of, is_hidden, is_image_name
 from ringdance.data.files.listing import file_names_in, folder_levels, subfolders
+from ringdance.data.files.unread import heading_of
 from ringdance.data.files.zips import Place, ZipPath, real_place
 from ringdance.data.pixels.kinds import describe_skipped, kind_by_extension
 from ringdance.utils import printable, some_of
@@ -80,7 +81,7 @@ def why_no_images(place: Place) -> str:
     extensions, archives = Counter[str](), list[Place]()
     for folder in _first_folders(place):
         names = sorted(name for name in file_names_in(folder) if not is_hidden(name))
-        extensions.update(map(extension_of, names))
+        extensions.update(heading_of(folder, name) for name in names)
         archives += [folder / name for name in names if extension_of(name) in _ARCHIVES]
     told = unread_pictures(extensions)
     if archives:

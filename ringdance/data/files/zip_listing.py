@@ -10,12 +10,12 @@ import numpy as np
 from ringdance.data.files.file_list import FileList, FileReader, Location
 from ringdance.data.files.file_names import (
     composed,
-    extension_of,
     folder_order,
     is_hidden,
     listed_extensions,
 )
 from ringdance.data.files.list_cache import Listing
+from ringdance.data.files.unread import heading_of
 from ringdance.data.files.zips import ZipPath
 from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture
 from ringdance.disk.zip_members import READABLE_METHODS, Member, unreadable
@@ -40,7 +40,7 @@ def list_zip(top: ZipPath, reading_version: int) -> Listing:
             ):
                 images[name] = row
             else:
-                ignored[extension_of(name)] += 1
+                ignored[heading_of(place, name)] += 1
         in_order = sorted(images, key=composed)
         names += in_order
         rows += map(images.__getitem__, in_order)

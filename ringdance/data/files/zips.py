@@ -1,16 +1,18 @@
 """Paths that lead into a zip archive, so that it can be searched like a folder."""
 
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from ringdance.data.files.zip_index import ZipFolder, ZipIndex, read_index
 from ringdance.disk.limits import Limit
 from ringdance.disk.paths import is_same, real_path
 from ringdance.disk.reading import open_file, read_file
-from ringdance.disk.zip_members import Member, read_member
+from ringdance.disk.zip_members import Member, read_member, read_start
 
 _FIRST_BYTES = b"PK\x03\x04"
 
@@ -148,9 +150,18 @@ def read_place(place: Place, limit: Limit) -> bytes:
         return read_file(place, limit, allow_pipe=True)
     limit.check(place.size, str(place))
     with open_file(place.archive) as file:
+        return read_member(functools.partial(_read_range, file), place.member, str(place))
 
-        def read_range(offset: int, length: int) -> bytes:
-            file.seek(offset)
+
+def read_first_bytes(place: Place, length: int) -> bytes:
+    """Return the start of a regular file. Raises OSError if it cannot be read."""
+    if not isinstance(place, ZipPath):
+        with open_file(place) as file:
             return file.read(length)
+    with open_file(place.archive) as file:
+        return read_start(functools.partial(_read_range, file), place.member, str(place), length)
 
-        return read_member(read_range, place.member, str(place))
+
+def _read_range(file: BinaryIO, offset: int, length: int) -> bytes:
+    file.seek(offset)
+    return file.read(length)
