@@ -143,6 +143,8 @@ def _inexact_steps(weights: models.Weights, typed: Overrides) -> Iterator[str]:
         colour = tuple(steps["border_colour"])
         if colour != PAD_COLOUR:
             differences.append(f"borders of the colour {colour}, and ringdance's are {PAD_COLOUR}")
+    if steps and steps["resize"] < steps["image_size"] and "val_resize" not in typed:
+        differences.append("a border (a crop_pct above 1), and ringdance adds none")
     interpolation = steps.get("interpolation", "bicubic")
     if interpolation not in ("bilinear", "bicubic") and "interpolation" not in typed:
         differences.append(f"{interpolation} interpolation, and ringdance's is bicubic")

@@ -91,6 +91,13 @@ def test_a_published_crop_mode_that_is_not_followed_is_named(call, cifar, mode):
     assert warnings.count(f"crop mode '{mode}'") == (mode != "center")
 
 
+def test_a_published_crop_that_is_larger_than_the_image_is_named(call, cifar):
+    flags = argparse.Namespace(model="lenet", img_size=32, crop_pct=1.15, mean=None, std=None)
+    state = models.create_model("lenet", 10, "large").state_dict()
+    torch.save({"args": flags, "state_dict": state}, "w.pth")
+    assert "a crop_pct above 1" in call(cifar, "-a lenet --weights w.pth -e").succeeded().err
+
+
 @pytest.mark.parametrize(("crop_mode", "resize_mode"), [("squash", "squash"), ("border", "pad")])
 def test_a_timm_checkpoint_brings_its_preprocessing(call, photos, crop_mode, resize_mode):
     flags = argparse.Namespace(
