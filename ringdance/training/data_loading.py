@@ -18,10 +18,7 @@ from ringdance.disk.paths import real_path
 from ringdance.runs.console import wants_bar
 from ringdance.runs.placement import Placement
 from ringdance.runtime import cpu
-from ringdance.training.run_data import (
-    PATHS,
-    only_typed_table,
-)
+from ringdance.training.run_data import PATHS, only_typed_table
 from ringdance.utils import UserError
 
 
@@ -83,5 +80,7 @@ def _listed_folders(source: Source, found: Found) -> list[Path]:
     """The folders whose whole content is the data: a pack, or the splits' trees of images."""
     if source.pack:
         return [source.pack]
-    lists = (found.files.train, found.files.val, found.files.test) if found.files else ()
+    if not found.files or found.files.from_table:
+        return []
+    lists = found.files.train, found.files.val, found.files.test
     return [Path(files.root) for files in lists if len(files) and files.extents is None]

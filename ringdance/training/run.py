@@ -101,6 +101,8 @@ def _opening_lines(trainer: Trainer, folder: Path | None) -> str:
 def _notes_on_scores(trainer: Trainer) -> list[str]:
     settings, data = trainer.settings, trainer.batches.data
     count = max(len(data.val), len(data.test))
+    if settings.multi_label and not (trainer.plan.will_train or trainer.plan.checkpoint):
+        return ["--weights brings no thresholds, so each class counts from 0.5; --resume has them"]
     if settings.multi_label and not (trainer.plan.will_train or trainer.progress.thresholds):
         return ["no thresholds are stored with this model, so each class counts from 0.5"]
     if settings.enable_model_parallel or has_ranking_scores(settings, trainer.metrics, count):

@@ -75,6 +75,13 @@ def test_a_users_own_splits_csv_is_not_replaced(call, small):
     assert Path("run/splits.csv").read_text() == "path,split\nmine.png,val\n"
 
 
+def test_runs_may_lie_beside_the_table_that_lists_their_images(call):
+    write_labelled(Path.cwd(), size=(32, 32))
+    call("one.csv", COMMON, "--out run --stop-after-steps 0").succeeded()
+    call(".", COMMON, ONE, "--out second --stop-after-steps 0").succeeded()
+    assert splits_of("second") == splits_of("run")
+
+
 def test_a_test_folder_that_stood_in_for_validation_becomes_the_test_split(call):
     write_classes("data/train", 10, size=(32, 32))
     write_classes("data/test", 3, seed=1, size=(32, 32))

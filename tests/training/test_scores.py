@@ -196,6 +196,7 @@ def test_a_multi_label_run_resumes_with_its_thresholds(call):
     assert "counts from 0.5" in call("-e --resume run").succeeded().out
     call("--resume run --stop-after-steps 4").succeeded()
     call("--resume run").succeeded()
+    assert "--resume has them" in call(flags, "-e --weights run").succeeded().out
     assert_bit_equal("run", "unbroken")
     assert load("run")["thresholds"] == load("unbroken")["thresholds"]
     for part in ("best", "test"):

@@ -192,7 +192,8 @@ class FileData:
     """Images that stay on disk. Any split may be empty. `notes` are for the user.
 
     With `label_sets`, the files' labels number those sets, and not the classes. `val_is_test` says
-    that the data has no validation split, so that its test split stands in as `val`.
+    that the data has no validation split, so that its test split stands in as `val`. `from_table`
+    says that a table lists the images, so that other files in their folders are no part of them.
     """
 
     name: str
@@ -204,6 +205,7 @@ class FileData:
     test: FileList = field(default_factory=FileList.of)
     label_sets: LabelSets | None = None
     val_is_test: bool = False
+    from_table: bool = False
 
     decoded_size = None
     statistics = None

@@ -147,7 +147,7 @@ def _table_or_folders(source: Source) -> FileData | None:
         search=version > 1 and source.class_folders == "top",
     )
     if files:
-        return replace(files, digest=split_digest(files.train, files.label_sets))
+        return replace(files, digest=split_digest(files.train, files.label_sets), from_table=True)
     places = _places(source, path)
     if places is None:
         return None
