@@ -134,8 +134,8 @@ def _nothing_to_hold_out(data: Data, name: str) -> UserError:
             f"No class has two images, so none can be held out {purpose}.\nAdd images, or {remedy}."
         )
     return UserError(
-        f"No group can be held out {purpose}: there are too few, or each is the only one of a "
-        f"class.\nCheck --group-column, raise --{name}-fraction, or {remedy}."
+        f"No group can be held out {purpose}: each is too large for that fraction, or is the only "
+        f"one of a class.\nCheck --group-column, raise --{name}-fraction, or {remedy}."
     )
 
 

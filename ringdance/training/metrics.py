@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ringdance.config.settings import Overrides, Settings
 from ringdance.data.batches import Batches
+from ringdance.data.splits import Data, class_counts
 from ringdance.objectives.averages import Estimate
 from ringdance.objectives.balanced_accuracy import BalancedAccuracy
 from ringdance.objectives.intervals import mean_interval
@@ -159,6 +160,26 @@ def find_criterion(plan: RunPlan, metrics: Metrics) -> Criterion:
             "Give the run the metric that it began with, or start a new run with --weights."
         )
     return criterion
+
+
+def refuse_undefined(criterion: Criterion, data: Data) -> None:
+    """Raise `UserError` if the validation labels leave the `criterion` NaN for every model."""
+    two_sided = ["auc"]
+    if data.label_sets is not None:
+        two_sided.append("balanced_accuracy")
+    if criterion.is_users or criterion.metric not in (*two_sided, "map"):
+        return
+    counts = class_counts(data, data.val)
+    if not counts.any():
+        cause = "no validation image has a label"
+    elif criterion.metric in two_sided and (counts[counts > 0] == len(data.val)).all():
+        cause = "all validation images have the same label"
+    else:
+        return
+    raise UserError(
+        f"{criterion.metric} cannot pick best.pt, because {cause}.\n"
+        "Check the validation labels, or give --best-metric loss."
+    )
 
 
 def _hides_users_metric(name: str, plan: RunPlan) -> bool:

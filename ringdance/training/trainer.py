@@ -24,7 +24,7 @@ from ringdance.training.callbacks import Callbacks
 from ringdance.training.checkpoints import Checkpointer, Stateful
 from ringdance.training.evaluation import evaluate, score_model, ways_to_score
 from ringdance.training.job import Job
-from ringdance.training.metrics import find_criterion, find_metrics
+from ringdance.training.metrics import find_criterion, find_metrics, refuse_undefined
 from ringdance.training.output import NoOutput
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
@@ -51,6 +51,8 @@ class Trainer:
         with fail_together(group):
             self.metrics = find_metrics(plan, batches, job.typed, warns=group.rank == 0)
             self.criterion = find_criterion(plan, self.metrics)
+            if plan.will_train:
+                refuse_undefined(self.criterion, batches.data)
             self.callbacks = Callbacks(
                 job.options.callbacks, plan, step, self.log, self.stop, group
             )

@@ -15,6 +15,7 @@ from ringdance.runs.scores import Best, Criterion
 from ringdance.training import trainer
 from ringdance.training.closing import score_warnings
 from tests.objectives.reference import draw, own_estimates
+from tests.support.pictures import picture
 from tests.support.runs import load, summary
 
 ONE_STEP_EPOCHS = "--dataset synthetic --synthetic-samples 4 -a lenet -b 4 --epochs 9 --out run"
@@ -102,6 +103,19 @@ def test_a_users_metric_may_be_better_when_lower():
 def test_a_score_that_the_run_lacks_is_refused_before_training(call, flags, phrase):
     call(ONE_STEP_EPOCHS, flags).refused(phrase)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("label", "flags", "phrase"),
+    [("a", "--best-metric auc", "the same label"), ("", "--multi-label", "has a label")],
+)
+def test_so_is_one_that_the_validation_labels_leave_undefined(call, label, flags, phrase):
+    rows = ["file,labels,split"]
+    for number, cells in enumerate(["a,train", "b,train", f"{label},val", f"{label},val"]):
+        picture(number, (32, 32), number).save(f"{number}.png")
+        rows.append(f"{number}.png,{cells}")
+    Path("labels.csv").write_text("\n".join(rows))
+    call("labels.csv -a lenet -b 2 -j 0", flags).refused("cannot pick best.pt", phrase)
 
 
 def warnings_for(logits, targets, metric):
