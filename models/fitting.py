@@ -43,7 +43,8 @@ def fit_weights(
             return stem, rows
         failures.append((problems, stem))
     problems, stem = min(failures, key=lambda failure: len(failure[0]))
-    raise _misfit(weights, name, problems, "" if chosen.external else f" with the {stem} stem")
+    variant = "" if chosen.external else f" with the {stem} stem"
+    raise _misfit(weights, name, own, problems, variant)
 
 
 def _class_count_for_custom(weights: Weights, name: str) -> int | None:
@@ -76,7 +77,7 @@ def apply_weights(model: nn.Module, name: str, weights: Weights, keep_classifier
         given |= {key: own[key] for key in fresh}
     problems = mismatches(own, given)
     if problems:
-        raise _misfit(weights, name, problems)
+        raise _misfit(weights, name, own, problems)
     load_weights(model, given)
 
 
@@ -142,7 +143,26 @@ def _moved_positions(weights: Weights, own: Mapping[str, Tensor], size: ImageSiz
     return [f"{key} is for images of other proportions" for key in tables]
 
 
-def _misfit(weights: Weights, name: str, problems: list[str], variant: str = "") -> ModelError:
+def _prefix_of_network(state: Mapping[str, Tensor], own: State) -> str | None:
+    """The prefix of the network's keys, if `state` has other entries too, such as a loss's."""
+    first = next(iter(own), "")
+    for prefix in (key.removesuffix(first) for key in state if key.endswith(f".{first}")):
+        has_others = any(not key.startswith(prefix) for key in state)
+        if has_others and all(prefix + key in state for key in own):
+            return prefix
+    return None
+
+
+def _misfit(
+    weights: Weights, name: str, own: State, problems: list[str], variant: str = ""
+) -> ModelError:
+    prefix = _prefix_of_network(weights.state, own)
+    if prefix:
+        others = first_few([key for key in weights.state if not key.startswith(prefix)])
+        return ModelError(
+            f"{weights.source} holds {name} under {prefix!r}, and also other entries: {others}."
+            f"\nIf those are no part of the network, save only the keys that begin with {prefix!r}."
+        )
     trained = _trained_size(weights)
     size = size_text(trained) if trained else None
     if architecture(name).custom:

@@ -144,6 +144,12 @@ def test_a_prefix_that_all_keys_share_makes_no_difference(prefix):
     assert models.fit_weights(large, "resnet18", ["small", "large"], 32) == ("large", 37)
 
 
+def test_entries_beside_a_prefixed_network_are_named():
+    weights = read({"state_dict": prefixed("model.") | {"criterion.weight": torch.ones(10)}})
+    with pytest.raises(models.ModelError, match=r"under 'model\.'.*entries: criterion\.weight\."):
+        models.fit_weights(weights, "lenet", ["small"], 32)
+
+
 @pytest.mark.parametrize("prefix", ["", "net.", "model.", "model.net."])
 def test_a_users_network_may_have_a_shared_prefix_of_its_own(prefix):
     def network(count):
