@@ -41,6 +41,7 @@ SAVED = {
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
     "json list": json.dumps(RECORDS, indent=1),
     "json map": json.dumps(TRUTH),
+    "json map to records": json.dumps({n: {"by": "Al", "label": c} for n, c in TRUTH.items()}),
     "cp1252 in another column": (
         CSV.replace("label", "label,remark").replace("dog", "dog,très").encode("cp1252")
     ),
@@ -108,7 +109,12 @@ def test_sheets_are_splits_or_the_run_asks():
 )
 def test_a_class_in_a_code_page_is_never_guessed(word, encoding):
     write("data/t.csv", CSV.replace("dog", word).encode(encoding))
-    refused("row 3 of data/t.csv", "UTF-8")
+    refused("row 3 of data/t.csv", "Save the table as UTF-8")
+
+
+def test_a_header_in_a_code_page_gives_the_cause():
+    write("data/t.csv", CSV.replace("label", "種類").encode("cp932"))
+    refused('no column "種類"', "Save the table as UTF-8", label_column="種類")
 
 
 def test_a_file_name_in_cp1252_is_proved_by_its_file():
@@ -129,7 +135,8 @@ def test_a_file_name_in_cp1252_is_proved_by_its_file():
         ('{"images": [], "annotations": []}', ["COCO"]),
         (CSV.replace("dog", "dog,big", 1), ["row 3", '"big" has no column', "--multi-label"]),
         ("file,label\nx.jpg,cat\n", ['row 2 has "x.jpg"', "such as a.jpg"]),
-        ("file\na.jpg\nb.jpg\n", ["no column of labels"]),
+        ("file,p,q\na.jpg,1,0\nb.jpg,0,1\nfile,q,p\nd.jpg,1,0\n", ["second header", "row 4"]),
+        ("file\na.jpg\nb.jpg\n", ["no column of labels, but only the files' names"]),
         ("file,label\na.jpg,cat\nb.jpg,cat\n", ['only the class "cat"']),
     ],
 )

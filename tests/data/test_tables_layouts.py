@@ -93,7 +93,23 @@ def test_kaggles_layout_never_takes_a_test_image_for_a_missing_one():
     assert len(data.val) == len(data.test) == 0
     noted(data, "1 row(s) without a file", '"3" (row 4)')
     noted(data, "test_images/ (2)")
-    noted(data, "passed over", "sample_submission.csv", "test.csv (no labels)")
+    noted(data, "passed over", "sample_submission.csv", 'test.csv (no labels under "target")')
+
+
+def test_a_faulty_table_for_training_is_not_replaced_by_the_one_for_validation():
+    touch("data", "train/c.jpg train/d.jpg val/a.jpg val/b.jpg")
+    write("data/val.csv", PETS)
+    write("data/train.csv", "file,label\nx.jpg,cat\ny.jpg,dog\n")
+    refused('data/train.csv names none of the images in data: its row 2 has "x.jpg"')
+    write("data/train.csv", "file,kind\nc.jpg,cat\nd.jpg,dog\n")
+    refused('data/train.csv has no column "label"', label_column="label")
+
+
+def test_a_false_cell_leaves_a_row_in_the_split_of_its_table():
+    touch("data", "a.jpg b.jpg c.jpg")
+    write("data/train.csv", "file,label,is_test\na.jpg,cat,0\nb.jpg,dog,0\n")
+    write("data/val.csv", "file,label,is_test\nc.jpg,cat,0\n")
+    assert labels_of(read(), "val") == {"c.jpg": "cat"}
 
 
 def test_lists_for_each_split():
@@ -157,6 +173,17 @@ def test_label_studios_exports():
         refused("is both", "--multi-label", labels="export")
 
 
+def test_a_task_that_nobody_has_annotated_is_no_image_without_classes():
+    touch("data", "a.jpg b.jpg c.jpg")
+    done = {"result": [{"from_name": "choice", "value": {"choices": ["cat"]}}]}
+    work = {"a.jpg": [done], "b.jpg": [{"was_cancelled": True, "result": []}], "c.jpg": []}
+    tasks = [{"data": {"image": name}, "annotations": each} for name, each in work.items()]
+    write("data/project.json", json.dumps(tasks))
+    data = read(multi_label=True)
+    assert labels_of(data) == {"a.jpg": "cat"}
+    noted(data, "2 image(s) have no row", "b.jpg, c.jpg")
+
+
 def test_named_folders_hold_the_splits():
     touch("data", "one/a.jpg one/b.jpg two/c.jpg")
     touch("sorted", "cat/a.jpg emu/e.jpg")
@@ -171,6 +198,9 @@ def test_named_folders_hold_the_splits():
     write("v.csv", "c.jpg,cat\n")
     data = read(labels="t.csv", val_dir="data/two", val_labels="v.csv")
     assert labels_of(data, "val") == {"c.jpg": "cat"}
+    for unfit, cause in (("file,label\nx.jpg,cat\n", "names none"), ("", "has no rows")):
+        write("v.csv", unfit)
+        refused(f"v.csv {cause}", labels="t.csv", val_labels="v.csv")
 
 
 def test_a_column_flag_without_a_table_is_refused():

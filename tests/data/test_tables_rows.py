@@ -57,6 +57,28 @@ def test_columns_are_chosen_by_header_or_number_where_two_could_be_meant():
     refused('no column "sice"', "Did you mean size?", image_column="1", label_column="sice")
 
 
+def test_a_coordinate_is_not_taken_for_the_label():
+    table("Image Index,Finding Labels,Spacing[x,y] / a.jpg,Mass,0.1,0.1 / b.jpg,Hernia,0.2,0.2")
+    assert values() == ["Mass", "Hernia"]
+
+
+def test_the_column_of_files_is_never_the_label():
+    table("file,kind / a.jpg,cat / b.jpg,dog")
+    refused('"file" names the images', "numbered from 1", label_column="1")
+    refused('names none of the images in data: its row 2 has "cat"', image_column="kind")
+
+
+def test_measurements_and_captions_are_classes_only_on_request():
+    table("file,size / a.jpg,3 / b.jpg,3.5")
+    refused('"size" (such as "3") seems to hold measurements', "--label-column 2")
+    assert values(label_column="2") == ["3", "3.5"]
+    table("file,text / a.jpg,A dog on grass / b.jpg,Two birds")
+    refused("no column of labels", "--label-column")
+    names = [f"{number}.jpg" for number in range(20)]
+    table(" / ".join(["file,hash", *(f"{name},x{name[:-4]}" for name in names)]), names)
+    refused('"hash" (such as "x0") is different in every row')
+
+
 def test_a_class_name_is_preferred_to_its_number():
     table("file,class_id,class_name / a.jpg,7,cat / b.jpg,3,dog / c.jpg,7,cat")
     assert values() == ["cat", "dog", "cat"]
@@ -112,11 +134,35 @@ def test_the_separator_is_decided_for_the_whole_column():
     table("file,label / a.jpg,golf / b.jpg,ball / c.jpg,golf ball")
     refused('row 4 of data/t.csv, "golf ball"', "--label-separator none")
     assert values(label_separator="none") == ["golf", "ball", "golf ball"]
+    noted(read(multi_label=True, label_separator="comma"), 'no cell has the "comma"')
+
+
+def test_lists_hold_only_names():
+    table("""file;tags / a.jpg;['cat', 'dog'] / b.jpg;[not sure] / c.jpg;[3 14]""")
+    for flags in ({}, {"label_separator": ","}):
+        assert values(multi_label=True, **flags) == ["cat+dog", "not sure", "14+3"]
+    table("""file;tags / a.jpg;{'choices': ['cat', 'dog']} / b.jpg;[{"taxonomy": [["emu"]]}]""")
+    assert values(multi_label=True) == ["cat+dog", "emu"]
+    for boxes in ('{"bbox": [[1, 2]], "categories": [0]}', "[{'x': 1.5, 'labels': ['cat']}]"):
+        table(f"file;label / a.jpg;cat / b.jpg;{boxes}")
+        refused("row 3 of data/t.csv", boxes, "neither a class nor a list", multi_label=True)
 
 
 def test_a_list_of_zeros_and_ones_is_read_by_position():
     table('{"file": "a.jpg", "labels": [0, 0, 1]} / {"file": "b.jpg", "labels": [1, 1, 0]}')
     assert values(multi_label=True) == ["2", "0+1"]
+    noted(read(multi_label=True), '"[0, 0, 1]" has 0 or 1 for each class')
+    table("file;label / a.jpg;[0, 1] / b.jpg;[1, 0]")
+    assert values() == ["1", "0"]
+
+
+@pytest.mark.parametrize("flags", [{}, {"label_column": "labels"}], ids=str)
+def test_predicts_table_for_the_classes_0_and_1(flags):
+    header = "path,labels,confidences,probability_0,probability_1"
+    table(f"{header} / a.jpg,0,1.0,1.0,0.0 / b.jpg,1,1.0,0.0,1.0 / c.jpg,,,0.0,0.0")
+    assert values(multi_label=True, **flags) == ["0", "1", ""]
+    table(f"{header} / a.jpg,0;1,1.0;1.0,1.0,1.0 / b.jpg,,,0.0,0.0")
+    assert values(multi_label=True, **flags) == ["0+1", ""]
 
 
 def test_columns_of_zero_and_one():
@@ -125,6 +171,25 @@ def test_columns_of_zero_and_one():
     assert values(label_column="dog") == ["0", "1", "0", "1"]
     table("file,cat,dog / a.jpg,1,0 / b.jpg,1,1 / c.jpg,1,O / d.jpg,0,1")
     refused('row 4 of data/t.csv, the column "dog" has "O"', multi_label=True)
+
+
+@pytest.mark.parametrize("name", ["date", "no", "y", "price tag", "target", "photo"])
+def test_a_class_may_be_named_like_another_kind_of_column(name):
+    table(f"file,apple,fig,{name} / a.jpg,1,0,0 / b.jpg,0,1,0 / c.jpg,0,0,1")
+    assert values() == values(multi_label=True) == ["apple", "fig", name]
+
+
+def test_a_label_of_zero_and_one_beside_remarks():
+    table("file,target,blurry,dark / a.jpg,0,1,1 / b.jpg,1,0,0")
+    assert values() == ["0", "1"]
+    table("file,label_cat,label_dog,blurry / a.jpg,1,0,1 / b.jpg,1,1,0")
+    assert values(multi_label=True) == ["label_cat", "label_cat+label_dog"]
+
+
+def test_a_soft_label_is_never_a_class():
+    table("file,cat,dog / a.jpg,1,0.25 / b.jpg,0,0.5")
+    refused("must hold 0 or 1", multi_label=True)
+    refused('row 2 of data/t.csv, the column "dog" has "0.25"', label_column="cat,dog")
 
 
 def test_numbers_as_numpy_writes_them_and_gaps_among_zeros():
@@ -157,6 +222,12 @@ def test_a_column_of_splits():
     assert splits_of(split_column="none") == ["a.jpg b.jpg c.jpg d.jpg", "", ""]
     table("file,label,is_valid / a.jpg,x,False / b.jpg,y,False / c.jpg,x,True")
     assert splits_of() == ["a.jpg b.jpg", "c.jpg", ""]
+    table("file,label,is_test / a.jpg,x,0 / b.jpg,y,0 / c.jpg,x,1")
+    assert splits_of() == ["a.jpg b.jpg", "", "c.jpg"]
+    table("file,label,Use / a.jpg,x,Training / b.jpg,y,Training / c.jpg,x,PublicTest")
+    assert splits_of() == ["a.jpg b.jpg", "", "c.jpg"]
+    table("file,label,folder,split / a.jpg,x,test,train / b.jpg,y,train,val")
+    assert splits_of() == ["a.jpg", "b.jpg", ""]
     table("file,label,split / a.jpg,x,train / b.jpg,y,trian")
     refused('row 3 of data/t.csv, the column "split" has "trian"')
     table("file,label,split / a.jpg,x,train / b.jpg,y,train / a.jpg,x,val")
@@ -169,6 +240,7 @@ def test_splits_tell_namesakes_apart_and_folders_give_splits():
     assert splits_of() == files.split()
     table("train/1.jpg,x / train/2.jpg,y / test/1.jpg,y", files)
     assert splits_of() == ["train/1.jpg train/2.jpg", "", "test/1.jpg"]
+    assert splits_of(split_column="none") == ["test/1.jpg train/1.jpg train/2.jpg", "", ""]
     table("1.jpg,x / 2.jpg,y", files)
     refused("may be test/1.jpg or train/1.jpg", "--train-dir")
 

@@ -8,17 +8,17 @@ import pyarrow.compute as pc
 from ringdance.data.files.zips import Place
 from ringdance.data.tables import columns, words
 from ringdance.data.tables.cells import quoted
-from ringdance.data.tables.columns import LabelColumns
 from ringdance.data.tables.finding import is_surely_table
 from ringdance.data.tables.flags import is_flag_column
 from ringdance.data.tables.images import Images, parts_of
+from ringdance.data.tables.label_columns import LabelColumns, label_columns, possible_labels
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.reading import read_tables
 from ringdance.data.tables.split_codes import EVAL, NONE, TEST, TRAIN, UNLABELLED, VAL, split_of
 from ringdance.data.tables.table import Column, Table
 from ringdance.utils import UserError, printable, some_of
 
-_HELD_OUT = (VAL, TEST, EVAL)
+HELD_OUT = (VAL, TEST, EVAL)
 _MOST_NAMED = 20
 _FEWEST_PLACEHOLDERS = 20
 
@@ -33,12 +33,13 @@ class Choice:
 
 
 class Chooser:
-    """Sifts tables. It keeps why each was passed over, and the first error that it held back."""
+    """Sifts tables. It keeps why each was passed over, and the errors that it held back."""
 
     def __init__(self, images: Images, options: TableOptions) -> None:
         self._images, self._options = images, options
         self._passed_over: list[str] = []
         self.failure: UserError | None = None
+        self.training_failure: UserError | None = None
 
     @property
     def notes(self) -> list[str]:
@@ -90,6 +91,8 @@ class Chooser:
             except _Unfit as unfit:
                 if is_named or is_surely_table(table.place):
                     self.failure = self.failure or unfit.error
+                if self.split_of(table.place, table.sheet) == TRAIN:
+                    self.training_failure = self.training_failure or unfit.error
                 if not table.place.name.lower().startswith(("readme", "licen")):
                     self.pass_over(table, unfit.reason)
         return found
@@ -106,10 +109,14 @@ class Chooser:
         image = columns.image_column(table, self._images, options.image_column)
         if image is None or not (is_alone or self._names_images(table, image)):
             raise _Unfit("names no image", names_no_image(table, image, self._images))
-        if options.label_column or not columns.possible_labels(table, [image]):
+        if options.label_column or not possible_labels(table, [image]):
             try:
-                columns.label_columns(table, [image], options)
+                label_columns(table, [image], options)
             except UserError as error:
+                if not self._images.naming(image.sample):  # --image-column has taken the labels.
+                    raise _Unfit(
+                        "names no image", names_no_image(table, image, self._images)
+                    ) from None
                 raise _Unfit("no labels", error) from None
         return Choice(table, image, self.split_of(table.place, table.sheet))
 
@@ -123,7 +130,7 @@ class Chooser:
         """Return the tables to use, with those for training first. Asks where that is unclear."""
         if len(found) == 1:
             return found
-        held_out = [choice for choice in found if choice.split in _HELD_OUT]
+        held_out = [choice for choice in found if choice.split in HELD_OUT]
         main = [choice for choice in found if choice not in held_out]
         group = self._options.group_column
         if group:
@@ -134,7 +141,7 @@ class Chooser:
         if any(choice.split == VAL for choice in held_out):
             is_apart = [c for c in main if "trainval" not in words.letters(c.table.place.stem)]
             main = self._prefer(main, is_apart)
-        for split in (NONE, *_HELD_OUT):
+        for split in (NONE, *HELD_OUT):
             rivals = [choice for choice in held_out if choice.split == split] if split else main
             if not self._are_for_different_folders(rivals):
                 raise _which_table(rivals)
@@ -180,7 +187,7 @@ def _which_table(rivals: list[Choice]) -> UserError:
     remedy = f"Choose one, as with --labels {printable(rivals[0].table.place.name)}."
     if len({choice.table.place for choice in rivals}) == 1:
         remedy = "Save the right sheet as a file of its own, and name that with --labels."
-    elif rivals[0].split in _HELD_OUT:
+    elif rivals[0].split in HELD_OUT:
         remedy = "Move the wrong ones elsewhere, or choose one table with --labels FILE."
     names = some_of([str(choice.table) for choice in rivals], _MOST_NAMED)
     return UserError(f"The labels may be those of any of these tables: {names}.\n{remedy}")
@@ -197,7 +204,7 @@ def held_out_labels(
     table = choice.table
     headers = {words.letters(column.header) for column in labels.columns} - {""}
     same = [c for c in table.columns if words.letters(c.header) in headers and len(c.sample)]
-    possible = columns.possible_labels(table, taken)
+    possible = possible_labels(table, taken)
     if same and labels.are_flags:
         # Roboflow has a column only for the classes that occur in a split.
         new = [c for c in possible if words.letters(c.header) not in _headers(like)]
@@ -207,7 +214,7 @@ def held_out_labels(
     if same:
         found = LabelColumns(same)
     elif possible and (is_named or are_flags or not (table.header_width and headers)):
-        found = columns.label_columns(table, taken, options)
+        found = label_columns(table, taken, options)
     else:
         return None
     values = found.columns[0].coded.values.to_pylist() if len(found.columns) == 1 else []

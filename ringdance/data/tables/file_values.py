@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from ringdance.data.label_sets import LabelSets
 from ringdance.data.tables.cells import numbered, quoted, tidied, to_numpy
 from ringdance.data.tables.images import Images
-from ringdance.data.tables.labels import ASK_FOR_MULTI_LABEL, Labels
+from ringdance.data.tables.label_columns import ASK_FOR_MULTI_LABEL
+from ringdance.data.tables.labels import Labels
 from ringdance.data.tables.parts import examples
 from ringdance.data.tables.rows import Rows, disagreeing
 from ringdance.data.tables.split_cells import unknown_split
@@ -56,9 +57,12 @@ def label_sets(
 
 
 def file_splits(
-    rows: Rows, is_kept: NDArray[np.bool_], images: Images, notes: list[str]
+    rows: Rows, is_kept: NDArray[np.bool_], images: Images, by_folders: bool, notes: list[str]
 ) -> NDArray[np.int8]:
-    """Return the split of each file, which is `NONE` for those without a kept row."""
+    """Return the split of each file, which is `NONE` for those without a kept row.
+
+    With `by_folders`, the images' folders give the splits where no table does.
+    """
     kept = np.flatnonzero(is_kept)
     files, splits = rows.files[kept], rows.splits[kept]
     has_column = np.repeat([bool(part.split) for part in rows.parts], np.diff(rows.starts))[kept]
@@ -67,7 +71,7 @@ def file_splits(
         part, position = rows.origin(kept[is_unknown.argmax()])
         assert part.split
         raise unknown_split(part.table, part.split, position)
-    if not splits.any():
+    if by_folders and not splits.any():
         splits = _by_folders(images.splits[images.folder_of[files]], notes)
     splits[splits == NONE] = TRAIN
     splits[splits == EVAL] = TEST if (splits == VAL).any() else VAL

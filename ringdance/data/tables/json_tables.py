@@ -76,7 +76,7 @@ def _records(whole: Any, place: Place) -> list[Record]:
             remedy = "Export the images' classes as CSV, with a row for each image."
             raise unusable(place, "it is in COCO's format, which is for objects", remedy)
         if any("." in key for key in whole):
-            return [{"file": name, "label": label} for name, label in whole.items()]
+            return [_mapped(name, value) for name, value in whole.items()]
         return [whole]
     if not isinstance(whole, list) or not all(isinstance(record, dict) for record in whole):
         raise unusable(place, "it is not a list of JSON records", "Name a table of labels.")
@@ -85,6 +85,13 @@ def _records(whole: Any, place: Place) -> list[Record]:
     except (AttributeError, KeyError, TypeError) as error:
         cause = "its annotations are not as Label Studio writes them"
         raise unusable(place, cause, "Export the table as CSV.") from error
+
+
+def _mapped(name: str, value: Any) -> Record:
+    """The record for a file's name, which is mapped to its label or to several fields."""
+    if isinstance(value, dict):
+        return {"file": name} | value
+    return {"file": name, "label": value}
 
 
 def _annotations(task: Record) -> list[Record]:
@@ -98,7 +105,8 @@ def _annotations(task: Record) -> list[Record]:
         results = [each for each in annotation["result"] if "choices" in each.get("value", ())]
         choices = {each.get("from_name", "choice"): each["value"]["choices"] for each in results}
         rows.append(task["data"] | choices)
-    return rows or [task["data"]]
+    # A task that nobody has annotated does not say that its image shows no class. Its row is empty.
+    return rows or [{}]
 
 
 def _texts(values: list[Any]) -> Texts:

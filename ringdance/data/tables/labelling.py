@@ -16,10 +16,11 @@ from ringdance.data.files.passed_over import unread_notes, why_no_images
 from ringdance.data.files.zips import Place
 from ringdance.data.tables import file_keys, file_values, remarks
 from ringdance.data.tables.cells import quoted
-from ringdance.data.tables.choosing import Chooser, names_no_image
+from ringdance.data.tables.choosing import HELD_OUT, Choice, Chooser, names_no_image
 from ringdance.data.tables.finding import is_table_name
 from ringdance.data.tables.images import Images, Pool
-from ringdance.data.tables.labels import ASK_FOR_MULTI_LABEL, read_labels, without_ignored
+from ringdance.data.tables.label_columns import ASK_FOR_MULTI_LABEL
+from ringdance.data.tables.labels import read_labels, without_ignored
 from ringdance.data.tables.layout import Layout
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.parts import part_of_class_folders, read_parts
@@ -59,14 +60,18 @@ def _label_images(layout: Layout, options: TableOptions, val_only: bool) -> File
             f"No table in {images} labels its images.\nName one with --labels."
         )
     choices = chooser.choose(candidates)
+    # Otherwise a fault in train.csv would leave val.csv to be trained on.
+    if chooser.training_failure and choices[0].split in HELD_OUT and not val_only:
+        raise chooser.training_failure
     if layout.val_labels:
-        tables = read_tables(layout.val_labels, options.typed_columns)
-        choices += [replace(c, split=VAL) for c in chooser.candidates(tables, is_named=True)]
+        choices += _val_choices(layout.val_labels, images, options)
 
     notes: list[str] = []
     parts = read_parts(choices, chooser, images, options, notes)
-    if not len(parts[0].files):
-        raise names_no_image(parts[0].table, parts[0].image, images)
+    for part in parts:
+        is_needed = part is parts[0] or part.table.place == layout.val_labels
+        if is_needed and not len(part.files):
+            raise names_no_image(part.table, part.image, images)
     for number, pool in enumerate(images.pools):
         start, end = images.starts[number : number + 2]
         if pool.split and not any(((start <= p.files) & (p.files < end)).any() for p in parts):
@@ -78,6 +83,15 @@ def _label_images(layout: Layout, options: TableOptions, val_only: bool) -> File
     if layout.folder and not val_only:
         _check_trainable(data, parts[0].table)
     return replace(data, notes=(*notes, *chooser.notes, *listing_notes))
+
+
+def _val_choices(place: Place, images: Images, options: TableOptions) -> list[Choice]:
+    """The user has named this table with --val-labels, so it is never passed over."""
+    chooser = Chooser(images, options)
+    found = chooser.candidates(read_tables(place, options.typed_columns), is_named=True)
+    if chooser.failure and not found:
+        raise chooser.failure
+    return [replace(choice, split=VAL) for choice in found]
 
 
 def _folder_named_by(table: Table) -> Path | None:
@@ -122,7 +136,7 @@ def _labelled(rows: Rows, images: Images, options: TableOptions, notes: list[str
     is_labelled = np.zeros(len(rows), bool)
     is_labelled[labels.rows] = True
     is_kept = _kept_rows(rows, is_labelled, is_ignored, options.multi_label, notes)
-    splits = file_values.file_splits(rows, is_kept, images, notes)
+    splits = file_values.file_splits(rows, is_kept, images, not options.ignores_splits, notes)
     labels = labels.take(splits[rows.files[labels.rows]] != NONE)
     names = labels.names.values.to_pylist()
     if not names:
@@ -194,7 +208,8 @@ def _check_trainable(data: FileData, table: Table) -> None:
     if not len(data.train):
         raise UserError(
             f"{table} has no image for training.\n"
-            "Add the training rows, or use all rows with --split-column none."
+            "Add the training rows, or use all rows of one table, with --labels and "
+            "--split-column none."
         )
     if len(data.classes) < 2 and data.label_sets is None:
         raise UserError(

@@ -13,6 +13,7 @@ from ringdance.data.tables.cells import (
     Texts,
     composed,
     contains,
+    is_among,
     matches,
     quoted,
     replaced,
@@ -21,12 +22,11 @@ from ringdance.data.tables.cells import (
     to_numpy,
 )
 from ringdance.data.tables.flags import gaps, neither, ones
+from ringdance.data.tables.label_columns import ASK_FOR_MULTI_LABEL
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.rows import Part, Rows, disagreeing
 from ringdance.data.tables.table import SAVE_AS_UTF8, Column
 from ringdance.utils import UserError, did_you_mean, some_of
-
-ASK_FOR_MULTI_LABEL = "If an image may have several labels, add --multi-label."
 
 
 class Labels(NamedTuple):
@@ -99,20 +99,46 @@ def _note_flags(part: Part, notes: list[str]) -> None:
 
 
 def _named(cells: Labels, rows: Rows, options: TableOptions, notes: list[str]) -> Labels:
-    values = cells.names.values
-    if options.label_separator:
-        found = name_lists.split_at(values, name_lists.typed_separator(options.label_separator))
-    elif name_lists.has_lists(values):
-        found = name_lists.parse_lists(values)
-    elif options.multi_label:
-        found = name_lists.split_at(values, _separator(cells, rows, notes))
-    else:
-        _check_single(cells, rows, notes)
-        found = name_lists.split_at(values, "")
-    counts, names = name_lists.by_position(found)
+    found = _names_in_cells(cells, rows, options, notes)
+    if name_lists.are_vectors(found):
+        _, cell = _example(cells, found.counts > 0)
+        notes.append(f"a cell such as {cell} has 0 or 1 for each class, and those count from 0")
+        found = name_lists.by_position(found)
+    counts, names = found
     sets = LabelSets(np.concatenate([[0], np.cumsum(counts)]), names.codes)
     positions, codes = sets.pairs(cells.names.codes)
     return Labels(cells.rows[positions], Coded(codes, names.values))
+
+
+def _names_in_cells(
+    cells: Labels, rows: Rows, options: TableOptions, notes: list[str]
+) -> name_lists.Names:
+    """Return the names in each distinct cell."""
+    values = cells.names.values
+    typed = None
+    if options.label_separator:
+        typed = name_lists.typed_separator(options.label_separator)
+    if typed != "" and name_lists.has_lists(values):
+        return _listed(cells, rows)
+    if typed is not None:
+        if typed and not contains(values, typed).any():
+            notes.append(f"no cell has the {quoted(typed)} of --label-separator")
+        return name_lists.split_at(values, typed)
+    if options.multi_label:
+        return name_lists.split_at(values, _separator(cells, rows, notes))
+    _check_single(cells, rows, notes)
+    return name_lists.split_at(values, "")
+
+
+def _listed(cells: Labels, rows: Rows) -> name_lists.Names:
+    try:
+        return name_lists.parse_lists(cells.names.values)
+    except name_lists.NoNames as error:
+        row, cell = _example(cells, is_among(cells.names.values, error.args))
+        raise UserError(
+            f"In {rows.cite(row)}, {cell} is neither a class nor a list of classes.\n"
+            "Name another column with --label-column, or export the images' classes alone."
+        ) from None
 
 
 def _example(cells: Labels, is_wanted: NDArray[np.bool_]) -> tuple[int, str]:
@@ -182,8 +208,9 @@ def _check_encoding(labels: Labels, rows: Rows) -> None:
     if not is_sure.all():
         first = int(is_sure.argmin())
         raise UserError(
-            f"The label in {rows.cite(labels.rows[first])} is not UTF-8, and may or may not be "
-            f"{quoted(labels.names[first])}.\n{SAVE_AS_UTF8}"
+            f"The label in {rows.cite(labels.rows[first])} cannot be read for certain, since that "
+            "file is not UTF-8 and does not name its encoding. As Western European text, the label "
+            f"is {quoted(labels.names[first])}.\n{SAVE_AS_UTF8}"
         )
 
 

@@ -23,6 +23,8 @@ from ringdance.data.tables.cells import (
 MARKS = "|;,"
 _LIST = r"""(?s)^(\[.*\]|\{\s*["'].*\}|\(['"].*\))$"""
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_KEY = re.compile(r"""['"]\s*:""")
+_NUMBERS = re.compile(r"[-\d.\s]+")
 _TYPED = {"space": " ", "tab": "\t", "\\t": "\t", "none": ""}
 
 
@@ -42,8 +44,15 @@ def has_lists(cells: Texts) -> bool:
     return bool(matches(cells, _LIST).any())
 
 
+class NoNames(Exception):
+    """Its argument is a cell that holds more than names, such as the boxes of objects."""
+
+
 def parse_lists(cells: Texts) -> Names:
-    """Read lists. Label Studio writes a single choice plainly, so any other cell is one name."""
+    """Read lists, or raise `NoNames`.
+
+    Label Studio writes a single choice plainly, so any other cell is one name.
+    """
     pairs = zip(cells.to_pylist(), matches(cells, _LIST), strict=True)
     lists = [_items(cell) if is_list else [cell] for cell, is_list in pairs]
     return _names(pa.array(lists, pa.large_list(TEXT)))
@@ -51,21 +60,33 @@ def parse_lists(cells: Texts) -> Names:
 
 def _items(cell: str) -> list[str]:
     try:
-        return _leaves(json.loads(cell))
+        return _leaves(json.loads(cell), cell)
     except (ValueError, RecursionError):
         pass
     # Python's lists have single quotes, and numpy's no commas.
-    inner = cell[1:-1].partition(":")[2] if cell.startswith("{") else cell[1:-1]
+    inner = cell[1:-1].removeprefix("'choices':")
+    if _KEY.search(inner):
+        raise NoNames(cell)
     in_quotes = [single or double for single, double in _QUOTED.findall(inner)]
-    return in_quotes or inner.split("," if "," in inner else None)
+    if in_quotes:
+        return in_quotes
+    if _NUMBERS.fullmatch(inner):
+        return inner.split()
+    return inner.split(",")
 
 
-def _leaves(value: Any) -> list[str]:
-    if isinstance(value, dict):
-        return _leaves(value.get("choices", list(value.values())))
+def _leaves(value: Any, cell: str) -> list[str]:
+    if value is None:
+        return []
     if isinstance(value, list):
-        return [leaf for item in value for leaf in _leaves(item)]
-    return [str(value).encode(errors="replace").decode()] if value is not None else []
+        return [leaf for item in value for leaf in _leaves(item, cell)]
+    if not isinstance(value, dict):
+        return [str(value).encode(errors="replace").decode()]
+    # Label Studio's two ways to give several names.
+    for key in ("choices", "taxonomy"):
+        if key in value:
+            return _leaves(value[key], cell)
+    raise NoNames(cell)
 
 
 def split_at(cells: Texts, separator: str) -> Names:
@@ -109,13 +130,21 @@ def joins_labels(cells: Texts, separator: str) -> bool:
     return bool(lengths_differ and is_joined.sum() > 1 and has_few_words)
 
 
-def by_position(found: Names) -> Names:
-    """Read cells such as "0 1 0" as the numbers of their ones. Others are returned as they are."""
+def are_vectors(found: Names) -> bool:
+    """Whether each cell has a 0 or a 1 for every class, as "0 1 0" has."""
     counts, names = found
     lengths = np.unique(counts[counts > 0])
     if len(lengths) != 1 or lengths[0] < 2 or not is_among(names.values, ["0", "1"]).all():
-        return found
+        return False
+    # "0;1" may also name the classes 0 and 1. Then no cell has one twice, and some may be empty.
+    may_be_names = lengths[0] == 2 and (names.codes[::2] != names.codes[1::2]).all()
+    return not (may_be_names and (counts == 0).any())
+
+
+def by_position(found: Names) -> Names:
+    """Read vectors such as "0 1 0" as the numbers of their ones."""
+    counts, names = found
     is_one = names.is_among(["1"])
     cell_of = np.repeat(np.arange(len(counts)), counts)
-    positions = pa.array(np.flatnonzero(is_one) % lengths[0]).cast(TEXT)
+    positions = pa.array(np.flatnonzero(is_one) % counts.max()).cast(TEXT)
     return Names(np.bincount(cell_of[is_one], minlength=len(counts)), Coded.of(positions))

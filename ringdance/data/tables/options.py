@@ -29,6 +29,11 @@ class TableOptions:
         return cls(**given)
 
     @property
+    def ignores_splits(self) -> bool:
+        """Whether --split-column none asks for drawn splits."""
+        return (self.split_column or "").lower() == "none"
+
+    @property
     def typed_flags(self) -> list[str]:
         """The flags that have been given and that only a table can serve."""
         names = [field.name for field in fields(self) if getattr(self, field.name) != field.default]

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ringdance.data.tables import columns, words
-from ringdance.data.tables.cells import matches, quoted, texts_of
+from ringdance.data.tables.cells import matches, quoted, texts_of, to_numpy
 from ringdance.data.tables.choosing import Choice, Chooser, held_out_labels
-from ringdance.data.tables.columns import LabelColumns
 from ringdance.data.tables.images import Images
+from ringdance.data.tables.label_columns import LabelColumns, label_columns
 from ringdance.data.tables.matching import NO_FILE, match_files
 from ringdance.data.tables.options import TableOptions
 from ringdance.data.tables.rows import Part
@@ -29,19 +30,26 @@ def read_parts(
         group = table.find(options.group_column) if options.group_column else None
         if options.group_column and is_first:
             group = columns.typed_column(table, options.group_column, "--group-column")
-        split = columns.split_column(table, options, is_required=is_first)
+        split = columns.split_column(table, choice.image, options, is_required=is_first)
         taken = [choice.image, group, split]
         if is_first:
-            labels = columns.label_columns(table, taken, options)
+            labels = label_columns(table, taken, options)
         else:
             found = held_out_labels(choice, taken, choices[0], parts[0].labels, options)
             if found is None:
-                chooser.pass_over(table, "no labels")
+                chooser.pass_over(table, f"no labels under {listed(parts[0].labels.columns)}")
                 continue
             labels = found
+        if choice.image in labels.columns:
+            raise UserError(
+                f"In {table}, the column {choice.image} names the images, so it cannot hold their "
+                "labels.\nName another with --label-column. Columns are numbered from 1."
+            )
         if options.multi_label:
             labels = _with_cells_beyond(table, labels)
-        splits = read_splits(split) if split else np.full(len(table), choice.split, np.int8)
+        splits = np.full(len(table), choice.split, np.int8)
+        if split:
+            splits = read_splits(split, choice.split if len(choices) > 1 else NONE)
         is_local = len(choices) > 1 or choice.split != NONE
         files = match_files(table, choice.image, images, splits, is_local)
         positions = np.flatnonzero(files != NO_FILE)
@@ -62,6 +70,7 @@ def read_parts(
     _note_columns(parts, options, notes)
     for part in parts:
         _check_widths(part)
+        _check_one_header(part)
         _note_rows_without_file(part, notes)
     return parts
 
@@ -86,6 +95,20 @@ def _check_widths(part: Part) -> None:
                 "Put double quotes around a cell that holds the separator. If an image may have "
                 "several labels, add --multi-label."
             )
+
+
+def _check_one_header(part: Part) -> None:
+    """A header that is repeated exactly was skipped. Below any other, the columns may differ."""
+    if not part.image.header:
+        return
+    is_header = to_numpy(pc.equal(part.image.cells, part.image.header))
+    is_header[part.positions] = False
+    if is_header.any():
+        raise UserError(
+            "There is a second header, which differs from the first, in "
+            f"{part.table.cite(int(is_header.argmax()))}.\n"
+            "Give all rows the same columns in the same order, and remove that header."
+        )
 
 
 def _note_columns(parts: list[Part], options: TableOptions, notes: list[str]) -> None:
@@ -131,8 +154,9 @@ def _note_rows_without_file(part: Part, notes: list[str]) -> None:
         if is_doubtful.any():
             position = missing[is_doubtful.argmax()]
             raise UserError(
-                f"The file's name in {table.cite(position)} is not UTF-8, and there is no "
-                f"{quoted(part.image[position])}.\n{SAVE_AS_UTF8}"
+                f"{table} is not UTF-8. Read as Western European text, its row "
+                f"{table.row_numbers[position]} has {quoted(part.image[position])}, and there is "
+                f"no such file.\n{SAVE_AS_UTF8}"
             )
     named = [
         f"{quoted(part.image[at])} (row {table.row_numbers[at]})" for at in missing[:_EXAMPLES]

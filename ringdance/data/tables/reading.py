@@ -13,14 +13,7 @@ from ringdance.data.files.zips import Place, read_place
 from ringdance.data.tables.cells import Texts, to_numpy
 from ringdance.data.tables.header import Header, find_header
 from ringdance.data.tables.json_tables import read_json
-from ringdance.data.tables.table import (
-    CHUNK_ROWS,
-    SAVE_AS_UTF8,
-    Column,
-    Table,
-    columns_of,
-    unusable,
-)
+from ringdance.data.tables.table import CHUNK_ROWS, Column, Table, columns_of, unusable
 from ringdance.data.tables.text_tables import FIRST_ROWS, read_text
 from ringdance.disk import limits
 from ringdance.disk.archives import check_unpacked_size
@@ -47,7 +40,8 @@ def read_tables(place: Place, typed: Collection[str] = ()) -> list[Table]:
         content = text.encode()
         del text
         if b"\0" in content[: limits.MIB]:
-            raise unusable(place, "it is not text, or is UTF-16 without its mark", SAVE_AS_UTF8)
+            cause = "it is neither text nor a workbook, or is UTF-16 without a byte order mark"
+            raise unusable(place, cause, "Save the table as CSV in UTF-8, or as xlsx.")
         if _JSON_START.match(content):
             columns, keys = read_json(content, place)
             header = Header(keys, 0)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringdance.data.tables.cells import Coded
-from ringdance.data.tables.columns import LabelColumns
+from ringdance.data.tables.label_columns import LabelColumns
 from ringdance.data.tables.table import Column, Table
 
 

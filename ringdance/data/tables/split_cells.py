@@ -8,11 +8,11 @@ from ringdance.data.tables.cells import quoted
 from ringdance.data.tables.flags import is_flag_column, neither, ones
 from ringdance.data.tables.split_codes import NONE, TRAIN, UNLABELLED, VAL, split_of
 from ringdance.data.tables.table import Column, Table
-from ringdance.data.tables.words import letters
+from ringdance.data.tables.words import label_rank, letters
 from ringdance.utils import UserError
 
-# Under these headers, or under none, every cell must name a split.
-_MAYBE_SPLITS = ("partition", "phase", "usage", "dataset", "datasplit", "")
+_FLAG_HEADERS = ("istrain", "istraining", "isvalidation", "istest")
+_FEW_SPELLINGS = 10
 _MOST_SPELLINGS = 1000
 
 
@@ -23,19 +23,31 @@ def is_split_column(column: Column) -> bool:
         return False
     if header in ("isvalid", "isval"):  # If most are true, it rather says that a file is sound.
         return is_flag_column(column) and 2 * ones(column).sum() <= len(column.cells)
-    if header not in ("set", "subset", *_MAYBE_SPLITS):
-        return header == "split"
-    splits = {split_of(value) for value in pc.unique(column.sample).to_pylist()}
-    if header in _MAYBE_SPLITS:
-        return NONE not in splits and splits > {TRAIN}
-    return splits != {NONE}
+    if header in _FLAG_HEADERS:
+        return is_flag_column(column)
+    if header == "split":
+        return True
+    values = pc.unique(column.sample).to_pylist()
+    if header in ("set", "subset"):
+        return any(split_of(value) != NONE for value in values)
+    # Under any other header, each cell must name a split. Many spellings are ids, as train_17 is.
+    if label_rank(column.header) or len(values) > _FEW_SPELLINGS:
+        return False
+    splits = {split_of(value) for value in values}
+    return NONE not in splits and splits > {TRAIN}
 
 
-def read_splits(column: Column) -> NDArray[np.int8]:
-    """Return each row's split, which is `NONE` where the cell names none."""
+def read_splits(column: Column, of_table: int) -> NDArray[np.int8]:
+    """Return each row's split, which is `NONE` where the cell names none.
+
+    `of_table` is the split of the whole table, if there are tables for other splits.
+    """
     named = split_of(column.header)
     if named not in (NONE, UNLABELLED) and is_flag_column(column):
-        splits = np.where(ones(column), named, VAL if named == TRAIN else TRAIN).astype(np.int8)
+        other = VAL if named == TRAIN else TRAIN
+        if of_table not in (NONE, named):  # In val.csv, a false is_test does not mean training.
+            other = of_table
+        splits = np.where(ones(column), named, other).astype(np.int8)
         splits[neither(column)] = NONE
         return splits
     of_values = np.zeros(len(column.coded.values), np.int8)

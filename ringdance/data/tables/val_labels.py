@@ -8,8 +8,9 @@ from ringdance.data.files.file_names import composed, is_image_name
 from ringdance.data.files.zips import Place
 from ringdance.data.tables import file_keys, words
 from ringdance.data.tables.cells import are_image_names, texts_of, tidied
-from ringdance.data.tables.columns import holds_numbers, rank_for_files, say_the_same
+from ringdance.data.tables.columns import rank_for_files
 from ringdance.data.tables.flags import is_flag_column, ones
+from ringdance.data.tables.label_columns import holds_numbers, say_the_same
 from ringdance.data.tables.reading import read_tables
 from ringdance.data.tables.table import SAVE_AS_UTF8, Column
 from ringdance.utils import UserError, did_you_mean, printable, some_of

@@ -9,14 +9,17 @@ _FILE_HEADER = re.compile(
     r"|(file|f)(name|path|id)s?|files?|(rel|relative|full)?paths?|url"
 )
 _ID_HEADER = re.compile(r"id|idcode|name|uuid|key")
-_LABEL_HEADER = re.compile(r"(label|class|target|tag|choice)(s|es)?|categor(y|ies)|y|groundtruth")
+_LABEL_HEADER = re.compile(r"(label|class|target|tag|choice)(s|es)?|categor(y|ies)|groundtruth")
 _LABEL_WORD = re.compile(r"(label|class|target|tag)(s|es)?|categor(y|ies)|classname|classid")
 _FIELD_HEADER = re.compile(r"diagnosis|dx|species|breed")
-# What annotation tools, pandas and spreadsheets add to a table.
+# What annotation tools, pandas, spreadsheets and `ringdance predict` add to a table.
 _BOOKKEEPING = re.compile(
-    r"id|idx|index|row|rowid|no|nr|number|unnamed\d*|annotationid|annotator|completedby|agreement"
+    r"id|idx|index|rowid|nr|unnamed\d*|annotationid|annotator|completedby|agreement|timestamp"
     r"|createdat|updatedat|leadtime|(image|img)?(width|height)|[xy](min|max)|k?fold"
-    r"|date|time|timestamp|(comment|note|remark)s?|caption|description|licen[cs]e"
+    r"|confidences?\d*|probabilit(y.*|ies)"
+)
+_BOOKKEEPING_OR_CLASS = re.compile(
+    r"row|no|number|date|time|(comment|note|remark)s?|caption|text|description|licen[cs]e"
 )
 _SUBJECT_WORD = re.compile(
     r"(patient|subject|sender|user|person|participant|individual|animal|lesion|video|session|case"
@@ -50,8 +53,18 @@ def label_rank(header: str) -> int:
 
 
 def is_bookkeeping(header: str) -> bool:
-    """Whether the column is never the label, as a row's number or its annotator is not."""
-    return bool(_BOOKKEEPING.fullmatch(letters(header)))
+    """Whether the column's cells name no classes, as a row's number or its annotator does not."""
+    return bool(_BOOKKEEPING.fullmatch(letters(header))) or may_name_class(header)
+
+
+def may_name_class(header: str) -> bool:
+    """Whether a header of bookkeeping may also be a class, as "date" is among fruit."""
+    return bool(_BOOKKEEPING_OR_CLASS.fullmatch(letters(header)))
+
+
+def share_a_word(headers: list[str]) -> bool:
+    """Whether the headers are made to one pattern, as label_cat and label_dog are."""
+    return bool(set.intersection(*(set(_words(header)) for header in headers)))
 
 
 def names_subjects(header: str) -> bool:
