@@ -203,9 +203,12 @@ def test_named_folders_hold_the_splits():
         refused(f"v.csv {cause}", labels="t.csv", val_labels="v.csv")
 
 
-def test_a_column_flag_without_a_table_is_refused():
+def test_a_tables_flag_without_a_table_is_refused():
     touch("data", "ant/a.jpg bee/b.jpg")
     refused("--group-column goes with a table", group_column="patient")
+    refused("--ignore-labels goes with a table", ignore_labels=["ant"])
+    write("data/pets.csv", PETS)
+    refused("--ignore-labels goes with a table", "--labels", ignore_labels=["ant"])
 
 
 @pytest.mark.slow

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from ringdance.data.files.file_list import FileData
+from ringdance.data.files.zips import as_place
 from ringdance.data.tables.layout import find_layout
 from ringdance.data.tables.options import TableOptions
+from ringdance.utils import UserError, printable
 
 
 def read_table_data(
@@ -24,9 +26,17 @@ def read_table_data(
     With `val_only`, the data need not be fit for training. Raises OSError for an unreadable file.
     """
     layout = find_layout(path, options, train_dir, val_dir, test_dir, val_labels, search)
-    if layout is None:
-        return None
-    # Not at the top: it imports pyarrow, which other data does not need.
-    from ringdance.data.tables.labelling import label_images
+    data = None
+    if layout:
+        # Not at the top: it imports pyarrow, which other data does not need.
+        from ringdance.data.tables.labelling import label_images
 
-    return label_images(layout, options, val_only)
+        data = label_images(layout, options, val_only)
+    folder = train_dir or path or val_dir
+    # Read as class folders, the images would quietly keep the labels of --ignore-labels.
+    if data is None and options.typed_flags and folder and as_place(folder).is_dir():
+        raise UserError(
+            f"{options.typed_flags[0]} goes with a table of labels, and none is used for "
+            f"{printable(str(folder))}.\nName the table with --labels, or leave out the flag."
+        )
+    return data
