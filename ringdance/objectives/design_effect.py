@@ -19,20 +19,20 @@ def design_effect(subjects: NDArray[np.int32], measures: Values, ranks: Group) -
     from scipy import special
 
     parts = ranks.allgather_object((subjects, measures))
-    _, subjects = np.unique(np.concatenate([part[0] for part in parts]), return_inverse=True)
+    _, numbers = np.unique(np.concatenate([part[0] for part in parts]), return_inverse=True)
     measures = np.hstack([part[1] for part in parts])
-    group_count = int(subjects.max()) + 1
+    group_count = int(numbers.max()) + 1
     if group_count == 1:
-        return float(len(subjects))
-    if group_count == len(subjects):
+        return float(len(numbers))
+    if group_count == len(numbers):
         return 1.0
-    ratio = max(1.0, *(_variance_ratio(subjects, values) for values in measures))
+    ratio = max(1.0, *(_variance_ratio(numbers, values) for values in measures))
     # A variance from few groups is itself uncertain, so Student's quantile replaces the normal.
     widening = special.stdtrit(group_count - 1, 0.975) / special.ndtri(0.975)
-    return float(min(ratio * widening**2, len(subjects)))
+    return float(min(ratio * widening**2, len(numbers)))
 
 
-def _variance_ratio(subjects: NDArray[np.int32], values: Values) -> float:
+def _variance_ratio(subjects: NDArray[np.integer], values: Values) -> float:
     """The mean's variance by the jackknife over groups, over that of independent images."""
     count, sizes = len(values), np.bincount(subjects)
     if not np.isfinite(values).all() or values.min() == values.max():

@@ -14,6 +14,7 @@ from ringdance.optim.muon import orthogonalise
 from ringdance.optim.optimizers import Optimizer
 from ringdance.optim.schedule import learning_rate
 from ringdance.runtime.precision import LossScale
+from tests.objectives.reference import expected_scores
 from tests.support.cifar_files import pictures, write_cifar
 from tests.support.runs import assert_close, load, summary
 
@@ -99,6 +100,7 @@ def test_the_checkpoint_alone_reproduces_the_scores(lenet, val_batch_size):
         "top5": correct5 / 1.01,
     }
     expected["loss"] = F.cross_entropy(logits, labels).item()
+    expected |= expected_scores(logits.detach(), labels)
     assert summary("run")["val"] == pytest.approx(expected, abs=1e-10)
 
 
