@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
         return 0
     source, files = with_pixel_range(source, files)
     say(_counts(files))
+    if not len(files.val):
+        say(_line("note", "a run holds out its validation images from these (--val-fraction)"))
     rendering = Rendering(_USUAL_IMAGE_SIZE, _USUAL_IMAGE_SIZE, decoding=source.decoding)
     for note in crop_notes(files, rendering):
         say(_line("note", note))

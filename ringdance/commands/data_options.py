@@ -22,11 +22,14 @@ _TRAINERS_SETTINGS = {
     "class_folders": ("top|leaf", "Take the class from this level of nested folders."),
     "labels": ("FILE", "Read the labels from this table."),
     "image_column": ("COLUMN", "Take the file names from the column with this header or number."),
-    "label_column": ("COLUMN", "Take the labels from this column."),
+    "label_column": ("COLUMN", "Take the labels from this column, or from several as in A,B,C."),
     "group_column": ("COLUMN", "Take each image's subject from this column."),
-    "split_column": ("COLUMN", "Take each image's split from this column."),
+    "split_column": ("COLUMN", "Take each image's split from this column, or from none."),
     "ignore_labels": ("NAMES", "Leave out the rows with these labels, separated by commas."),
-    "label_separator": ("CHARACTER", "Split a cell with several labels at this character."),
+    "label_separator": (
+        "CHARACTER",
+        "Split labels at this character, or write space or none.",
+    ),
     "pixel_range": ("LOW,HIGH", "Make these values black and white in files of more than 8 bits."),
 }
 

@@ -164,8 +164,8 @@ class TableSettings(SettingsGroup):
     )
     label_column: Text | None = setting(
         None,
-        "The column with the labels, if that is not obvious. Several columns of 0 and 1 are "
-        "separated by commas.",
+        "The column with the labels, if that is not obvious. Name several columns of 0 and 1 as "
+        "in sea,sunset,trees.",
     )
     group_column: Text | None = setting(
         None,
@@ -175,8 +175,8 @@ class TableSettings(SettingsGroup):
     )
     split_column: Text | None = setting(
         None,
-        "The column that says whether an image is for training, validation or the test. none "
-        "ignores an obvious one.",
+        "The column that says whether an image is for training, validation or the test. With "
+        "none, neither a column nor the images' folders give the splits, and they are drawn.",
     )
     ignore_labels: tuple[Text, ...] = setting(
         (),
@@ -193,8 +193,8 @@ class TableSettings(SettingsGroup):
     )
     label_separator: Text | None = setting(
         None,
-        "The character between the names in one cell under --multi-label, if that is not obvious. "
-        "It may also be space or none.",
+        "The character between the names in one cell, if that is not obvious. Write space for a "
+        "space, or none to keep each cell whole.",
         metavar="CHARACTER",
     )
 

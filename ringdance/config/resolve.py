@@ -190,9 +190,11 @@ def _refuse_other_shape(stored: Settings, wanted: Overrides) -> None:
 
 
 def _cannot_change(name: str, before: object, after: object) -> UserError:
+    cause = f"This run has {flag(name)} {before}, which cannot change to {after}."
+    if before is None:
+        cause = f"This run began without {flag(name)}, which cannot change to {after}."
     return UserError(
-        f"This run has {flag(name)} {before}, which cannot change to {after}.\n"
-        "Leave that setting out to resume, or start a new run without a resume flag."
+        f"{cause}\nLeave that setting out to resume, or start a new run without a resume flag."
     )
 
 

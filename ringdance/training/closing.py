@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ringdance.runs.progress import Progress
-from ringdance.runs.scores import Best, Criterion
+from ringdance.runs.scores import Best, Criterion, Scores
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.utils import printable
 
@@ -64,6 +64,15 @@ def score_lines(summary: Mapping[str, Any]) -> list[str]:
         images = counted(summary["test"]["count"], "image")
         rows.append(("test", f"best.pt on {images}:  {scores_text(summary['test'])}"))
     rows += [("warning:", warning) for warning in summary["warnings"]]
+    return [f"{label:<9} {printable(text)}" for label, text in rows]
+
+
+def evaluation_lines(scores: Scores, criterion: Criterion) -> list[str]:
+    """Return the lines of --evaluate with all scores, and with the interval of `criterion`'s."""
+    rows = [("scores", scores_text(scores.as_dict()))]
+    interval = scores.intervals.get(criterion.metric)
+    if interval:
+        rows.append(("interval", _with_interval(criterion, criterion.value(scores), interval)))
     return [f"{label:<9} {printable(text)}" for label, text in rows]
 
 

@@ -10,6 +10,8 @@ def data_rows(settings: Settings, data: Data) -> list[tuple[str, str]]:
     """Return the rows with the sizes of the splits and the names of the classes."""
     place = settings.data or settings.train_dir or settings.val_dir
     name = f"{data.name} in {place}" if place else data.name
+    if place and data.name == "folder":  # That is also the kind of a zip and of a table.
+        name = str(place)
     return [("data", f"{name}: {sizes_text(data)}"), ("classes", _classes_text(data))]
 
 

@@ -1,6 +1,5 @@
 """Finding and loading a run's data on rank 0."""
 
-import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from ringdance.runs.console import wants_bar
 from ringdance.runs.placement import Placement
 from ringdance.runtime import cpu
 from ringdance.training.run_data import PATHS, only_typed_table
-from ringdance.utils import UserError
+from ringdance.utils import UserError, first_line, warn
 
 
 def absolute_paths(typed: Overrides) -> Overrides:
@@ -36,11 +35,16 @@ def absolute_paths(typed: Overrides) -> Overrides:
 def find_resumed(source: Source, typed: Overrides, call: Invocation) -> Found:
     """Data that is named for --evaluate may be a copy of the run's own, or laid out otherwise."""
     bare = only_typed_table(source, typed)
-    if call.evaluate and "data" in typed and bare != source:
-        with contextlib.suppress(UserError):
-            return find_data(source)
-        return find_data(bare)
-    return find_data(source)
+    try:
+        return find_data(source)
+    except UserError as error:
+        if not (call.evaluate and "data" in typed) or bare == source:
+            raise
+        cause = first_line(error)
+    found = find_data(bare)
+    if found.files and found.files.from_table:
+        warn(f"the run's own table and columns do not fit, so they are chosen anew. {cause}")
+    return found
 
 
 def recipe_hints(typed: Settings, found: Found) -> Hints:

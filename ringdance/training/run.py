@@ -18,7 +18,7 @@ from ringdance.runtime.failures import fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.strategies import choose_strategy
-from ringdance.training.closing import closing_line, score_lines, scores_text
+from ringdance.training.closing import closing_line, evaluation_lines, score_lines
 from ringdance.training.dry_run import estimate_needs
 from ringdance.training.evaluation import has_ranking_scores
 from ringdance.training.job import build_step, open_job, open_output, pin_device, plan_run
@@ -28,7 +28,7 @@ from ringdance.training.output import NoOutput
 from ringdance.training.summary import entries_of_test, stored_entries_of_test, summarise
 from ringdance.training.train_metrics import MetricSums
 from ringdance.training.trainer import Trainer
-from ringdance.utils import UserError, printable, warn
+from ringdance.utils import UserError, warn
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 
@@ -141,7 +141,8 @@ def _evaluate(trainer: Trainer) -> Result:
     progress, group, output = trainer.evaluate(), trainer.group, trainer.output
     trainer.check_broken_images()
     assert progress.val
-    output.say(f"scores    {printable(scores_text(progress.val.as_dict()))}")
+    for line in evaluation_lines(progress.val, trainer.criterion):
+        output.say(line)
     output.say(f"evaluated  {progress.scores_line}")
     stored = trainer.plan.checkpoint or {}
     sums = MetricSums(**stored.get("report", {}).get("run", {}))

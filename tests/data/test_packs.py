@@ -158,7 +158,7 @@ def replacing(old, new):
         ("train.index.npz", flip_a_byte, "is damaged"),
         ("ringdance-pack.json", cut_short, "is damaged"),
         ("ringdance-pack.json", Path.unlink, "is missing"),
-        ("ringdance-pack.json", replacing('version": 1', 'version": 2'), "Update ringdance"),
+        ("ringdance-pack.json", replacing('version": 1', 'version": 3'), "Update ringdance"),
         ("ringdance-pack.json", replacing('"ant",', ""), "other classes"),
         ("ringdance-pack.json", replacing('"val-0', '"../val-0'), "is damaged"),
     ],

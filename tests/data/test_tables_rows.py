@@ -165,6 +165,20 @@ def test_predicts_table_for_the_classes_0_and_1(flags):
     assert values(multi_label=True, **flags) == ["0+1", ""]
 
 
+def test_a_single_column_of_zero_and_one_is_no_multi_label_table():
+    table("file,sky / a.jpg,1 / b.jpg,0")
+    refused('"sky"', "Leave out --multi-label", multi_label=True)
+    assert values() == ["1", "0"]
+
+
+def test_open_images_rows_for_absent_classes_are_no_labels():
+    rows = "ImageID,LabelName,Confidence / a,cat,1 / a,dog,1 / b,dog,"
+    table(f"{rows}0")
+    refused('row 4 of data/t.csv, the column "Confidence" has 0', multi_label=True)
+    table(f"{rows}1")
+    assert values(multi_label=True) == ["cat+dog", "dog"]
+
+
 def test_columns_of_zero_and_one():
     table("file,cat,dog,age / a.jpg,1,0,3 / b.jpg,0,1,14 / c.jpg,1,0,5 / d.jpg,0,1,9")
     assert values() == ["cat", "dog", "cat", "dog"]

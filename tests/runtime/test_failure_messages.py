@@ -1,6 +1,7 @@
 """What a failure says: its true cause, and a remedy that fits."""
 
 import errno
+import inspect
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.workers import Workers, plain_job
 from ringdance.optim.optimizers import Optimizer
 from ringdance.runtime.known_errors import explained
-from ringdance.training import checkpoints, evaluation, input, loss, plan
+from ringdance.training import checkpoints, data_loading, evaluation, input, loss
 from utils import UserError
 
 RUN = "--dataset synthetic --synthetic-samples 8 -a lenet -b 4 --epochs 1 --out run"
@@ -28,24 +29,29 @@ def allocate_too_much(*_, **__):
     return torch.empty(2**50)
 
 
+def yield_too_much(*_):
+    yield allocate_too_much()
+
+
 @pytest.mark.parametrize(
     ("owner", "function", "activity", "advice"),
     [
-        (plan, "load_data", "(preparing the run|reading the data)", "DATA"),
+        (data_loading, "load_data", "(preparing the run|reading the data)", "DATA"),
         (input, "Preprocessor", "preparing the data", "--image-size"),
         (models, "create_model", "building the model", "smaller network"),
         (Batches, "_share", "loading a batch", "--global-batch-size"),
         (loss, "score_sums", "training", "Lower -b"),
         (Optimizer, "step", "updating the weights", "--strategy zero"),
-        (Batches, "_take_val", "loading a batch", "--val-batch-size"),
-        (evaluation, "_sums", "validating", "Lower --val-batch-size"),
+        (Batches, "_take_turns", "loading a batch", "--val-batch-size"),
+        (evaluation, "score_sums", "validating", "Lower --val-batch-size"),
         (checkpoints, "portable", "saving", "more memory"),
     ],
 )
 def test_a_lack_of_memory_is_blamed_on_what_was_being_done(
     call, monkeypatch, owner, function, activity, advice
 ):
-    monkeypatch.setattr(owner, function, allocate_too_much)
+    is_lazy = inspect.isgeneratorfunction(getattr(owner, function))
+    monkeypatch.setattr(owner, function, yield_too_much if is_lazy else allocate_too_much)
     cause, remedy = call(RUN).refused(advice, code=1).err.splitlines()[-2:]
     assert re.search(f"The host's memory has run out while {activity}", cause)
     assert bool(BLAMES_THE_BATCH.search(remedy)) == (activity == "training")
@@ -79,7 +85,7 @@ def test_divergence_names_a_checkpoint_only_if_there_is_one(call):
     ],
 )
 def test_an_escaped_error_of_a_file_gets_a_cause_and_a_remedy(call, monkeypatch, fail, phrases):
-    monkeypatch.setattr(plan, "load_data", lambda *_, **__: fail())
+    monkeypatch.setattr(data_loading, "load_data", lambda *_, **__: fail())
     assert len(call(RUN).refused(*phrases, code=1).err.splitlines()) == 2
 
 

@@ -110,6 +110,17 @@ def test_evaluating_with_a_corrected_table_warns_that_training_images_count(call
         assert "may count training images" in outcome.err
 
 
+def test_evaluating_says_when_it_takes_another_column_than_the_runs(call, small):
+    shutil.copytree(small, "data", ignore=shutil.ignore_patterns("many.csv"))
+    call("data", COMMON, "--group-column subject --epochs 1 --out run").succeeded()
+    table = Path("data/one.csv")
+    table.write_text(table.read_text().replace("subject", "id"))
+    outcome = call("data --resume run --evaluate").succeeded()
+    assert "chosen anew" in outcome.err and "subject" in outcome.err
+    assert "95% confidence interval" in outcome.out
+    assert "began without --split-seed" in call("--resume run --split-seed 4").err
+
+
 def first_loss(data, *flags):
     """The first step's loss, with its logits and labels, and the training split's labels."""
     words = Outcome.words([data, COMMON, "--dry-run", *flags])

@@ -99,12 +99,14 @@ def test_every_layout_ends_with_the_dense_runs_weights(call, cifar):
     call(cifar, AVERAGED, "--out averaged").succeeded()
     on_ranks(mpirun(4), on_four_ranks, cifar).succeeded()
     on_ranks(mpirun(3), on_three_ranks, cifar).succeeded()
+    dense = summary("dense")["val"]
+    del dense["auc"], dense["map"]  # They need all logits, which no rank of a sharded run has.
     for run in ("replicas-0", "replicas-1", "three0", "three-1", "moved", "begun-dense"):
         assert_same_weights(run, "dense")
         assert_close(load(run)["optimizer"], load("dense")["optimizer"], 1e-9)
-        assert summary(run)["val"] == pytest.approx(summary("dense")["val"], abs=1e-9)
+        assert summary(run)["val"] == pytest.approx(dense, abs=1e-9)
         assert records(run)[-1]["train"] == pytest.approx(records("dense")[-1]["train"], abs=1e-9)
-    assert summary("scored")["val"] == pytest.approx(summary("dense")["val"], abs=1e-9)
+    assert summary("scored")["val"] == pytest.approx(dense, abs=1e-9)
     assert_same_weights("mixed", "mixed-dense")
     assert_bit_equal("resumed", "unbroken")
     assert summary("fp16")["skipped_steps"] == 1

@@ -111,6 +111,11 @@ def _class_columns(flags: list[Column], best: list[Column], multi_label: bool) -
 
 def _check_holds_classes(table: Table, column: Column, multi_label: bool) -> None:
     """The only column that is left may as well hold measurements or captions."""
+    if multi_label and column.header and is_flag_column(column):
+        raise UserError(
+            f"{table} has a single column of 0 and 1, {column}, so each image has one of two "
+            "classes.\nLeave out --multi-label."
+        )
     may_repeat = len(table) >= _FEWEST_ROWS_TO_REPEAT and not multi_label
     if _holds_fractions(column):
         doubt = "seems to hold measurements"

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from ringdance.data.tables import columns, words
 from ringdance.data.tables.cells import matches, quoted, texts_of, to_numpy
 from ringdance.data.tables.choosing import Choice, Chooser, held_out_labels
+from ringdance.data.tables.flags import is_flag_column, neither, ones
 from ringdance.data.tables.images import Images
 from ringdance.data.tables.label_columns import LabelColumns, label_columns
 from ringdance.data.tables.matching import NO_FILE, match_files
@@ -71,6 +72,7 @@ def read_parts(
     for part in parts:
         _check_widths(part)
         _check_one_header(part)
+        _check_no_denials(part)
         _note_rows_without_file(part, notes)
     return parts
 
@@ -109,6 +111,21 @@ def _check_one_header(part: Part) -> None:
             f"{part.table.cite(int(is_header.argmax()))}.\n"
             "Give all rows the same columns in the same order, and remove that header."
         )
+
+
+def _check_no_denials(part: Part) -> None:
+    """Open Images also has a row for each class that an image was found not to show."""
+    for column in _unused(part):
+        if words.letters(column.header) != "confidence" or not is_flag_column(column):
+            continue
+        is_zero = ~ones(column) & ~neither(column) & column.is_filled
+        denials = part.positions[is_zero[part.positions]]
+        if len(denials):
+            raise UserError(
+                f"In {part.table.cite(denials[0])}, the column {column} has 0, so the image may "
+                "not show that row's class.\n"
+                "Remove the rows with 0 there. If their labels are right, remove the column."
+            )
 
 
 def _note_columns(parts: list[Part], options: TableOptions, notes: list[str]) -> None:
