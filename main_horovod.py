@@ -42,8 +42,8 @@ def train(flags: Overrides, group: "Group") -> int:
     from ringdance.training.job import build_step, open_job, open_output, pin_device, plan_run
     from ringdance.training.model import broadcast_parameters, build_model
     from ringdance.training.output import NoOutput
+    from ringdance.training.probing import make_trainer
     from ringdance.training.run import run_trainer
-    from ringdance.training.trainer import Trainer
 
     with open_job(flags, group) as job:
         # 2. Pin this process to the GPU of its local rank.
@@ -65,7 +65,7 @@ def train(flags: Overrides, group: "Group") -> int:
         step = build_step(job, plan, batches, model, allreduce)
 
         # 7. Broadcast rank 0's optimizer state, if it has read one from a checkpoint.
-        trainer = Trainer(job, plan, batches, step, output)
+        trainer = make_trainer(job, plan, batches, step, output)
         trainer.broadcast_optimizer_state()
 
         # 8. Train. The losses and the validation scores are allreduced as sums.

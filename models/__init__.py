@@ -1,13 +1,16 @@
 """The zoo: one registry, one file per family. Imports nothing else of the project."""
 
-from . import timm_models, torchvision_models
+from . import timm_models, torchvision_models, transformers_models
+from .blocks import depths_from_output, is_transformer
 from .checkpoint_layouts import has_earlier_sync_norms
 from .classifier import BLOCK_ROWS, draw_block
 from .counting import count
 from .custom import logits_of, use_channels_last
 from .custom_trial import Inputs
+from .drop_path import add_drop_path
 from .errors import CustomCodeError, ModelError, first_line
 from .fitting import apply_weights, fit_weights
+from .freezing import freeze_backbone, freeze_unused, leaves_of
 from .ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm, use_ghost_norms
 from .pretrained import pretrained_weights
 from .registry import (
@@ -22,6 +25,7 @@ from .registry import (
 )
 from .sources import read_weights
 from .timm_models import is_norm_with_activation
+from .transformers_models import short_name
 from .weights import Weights, load_weights
 from .whitening import PatchWhitening, initialise_from_data
 
@@ -35,28 +39,36 @@ __all__ = [
     "ModelError",
     "PatchWhitening",
     "Weights",
+    "add_drop_path",
     "apply_weights",
     "architecture",
     "count",
     "create_meta_model",
     "create_model",
     "custom_networks",
+    "depths_from_output",
     "draw_block",
     "first_line",
     "fit_weights",
+    "freeze_backbone",
+    "freeze_unused",
     "ghost_groups",
     "has_earlier_sync_norms",
     "initialise_from_data",
     "is_built_in",
     "is_norm_with_activation",
+    "is_transformer",
     "is_usual_norm",
+    "leaves_of",
     "load_weights",
     "logits_of",
     "pretrained_weights",
     "read_weights",
+    "short_name",
     "stem_for",
     "timm_models",
     "torchvision_models",
+    "transformers_models",
     "use_channels_last",
     "use_ghost_norms",
 ]

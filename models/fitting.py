@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .custom_trial import CLASSIFIER_KINDS
 from .errors import ModelError
-from .image_sizes import ImageSize, sides, size_text
+from .image_sizes import ImageSize, size_text
+from .positions import with_resampled_positions
 from .registry import Architecture, architecture, create_meta_model
 from .weights import Weights, first_few, load_weights, mismatches, unwrapped, with_own_prefix
 
@@ -27,8 +28,10 @@ def fit_weights(
         return stems[0], _class_count_for_custom(weights, name)
     failures = []
     for stem in stems:
-        own = _state(create_meta_model(name, 1, stem, image_size))
+        model = create_meta_model(name, 1, stem, image_size)
+        own = _state(model)
         given = _in_our_terms(weights.state, own, chosen)
+        given = with_resampled_positions(given, model, image_size, _trained_size(weights))
         classifier = given.get(f"{chosen.classifier}.weight")
         rows = len(classifier) if classifier is not None and classifier.ndim else None
         for key in _classifier_keys(own, chosen):
@@ -37,8 +40,6 @@ def fit_weights(
             else:
                 own[key] = own[key].expand(rows, *own[key].shape[1:])
         problems = mismatches(own, given)
-        if not problems:
-            problems = _moved_positions(weights, own, image_size)
         if not problems:
             return stem, rows
         failures.append((problems, stem))
@@ -60,10 +61,21 @@ def _class_count_for_custom(weights: Weights, name: str) -> int | None:
     return len(last)
 
 
-def apply_weights(model: nn.Module, name: str, weights: Weights, keep_classifier: bool) -> None:
-    """Load `weights`. Without `keep_classifier`, the model's own classifier stays."""
+def apply_weights(
+    model: nn.Module,
+    name: str,
+    weights: Weights,
+    keep_classifier: bool,
+    image_size: ImageSize | None = None,
+) -> None:
+    """Load `weights`. Without `keep_classifier`, the model's own classifier stays.
+
+    With the `image_size` that the model was built for, position embeddings are resampled to it.
+    """
     chosen, own = architecture(name), _state(model)
     given = _in_our_terms(weights.state, own, chosen)
+    if image_size and not chosen.custom:
+        given = with_resampled_positions(given, model, image_size, _trained_size(weights))
     if not keep_classifier:
         fresh = _classifier_keys(own, chosen)
         if chosen.custom:
@@ -132,15 +144,6 @@ def _trained_size(weights: Weights) -> tuple[int, int] | None:
     if not steps.get("image_size"):
         return None
     return steps["image_size"], steps.get("image_width") or steps["image_size"]
-
-
-def _moved_positions(weights: Weights, own: Mapping[str, Tensor], size: ImageSize) -> list[str]:
-    """A grid of 7 x 28 patches has as many positions as one of 14 x 14, but not the same ones."""
-    trained, (height, width) = _trained_size(weights), sides(size)
-    if trained is None or trained[0] * width == trained[1] * height:
-        return []
-    tables = [key for key in own if key.endswith(("pos_embed", "pos_embedding"))]
-    return [f"{key} is for images of other proportions" for key in tables]
 
 
 def _prefix_of_network(state: Mapping[str, Tensor], own: State) -> str | None:

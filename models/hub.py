@@ -1,11 +1,11 @@
-"""Repositories in timm's layout on the Hugging Face hub: their files, and their config.json."""
+"""Repositories on the Hugging Face hub: their files, and their config.json."""
 
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
-from . import timm_models, timm_settings
+from . import timm_models, timm_settings, transformers_files
 from .errors import ModelError, first_line
 from .weight_files import open_regular
 from .weights import Weights
@@ -25,8 +25,10 @@ class _NotCached(ModelError):
 def download(source: str) -> Path:
     """The cached weights of hf:REPO[@REVISION], with the config.json beside them if it has one."""
     config = _fetch(source, CONFIG_NAME)
-    if config:
-        read_config(config, source)  # Refuses another library's repository before the long part.
+    entries = read_config(config, source) if config else {}
+    if _is_of_transformers(entries):
+        transformers_files.checked_config(entries, source)  # Before the long part.
+        _fetch(source, transformers_files.PREPROCESSOR_NAME)
     not_cached = []
     for name in WEIGHT_NAMES:
         try:
@@ -84,7 +86,7 @@ def _fetch(source: str, name: str) -> Path | None:
 
 
 def read_config(path: Path, source: str) -> dict[str, Any]:
-    """timm's description of the weights. Empty if the file is absent or about something else."""
+    """Read timm's or transformers' description of the weights. Empty if the file is neither."""
     try:
         with open_regular(path) as file:
             if path.stat().st_size > MOST_CONFIG_BYTES:
@@ -98,14 +100,16 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
         raise _bad_config(path, error) from error
     if not isinstance(config, dict):
         return {}
-    if isinstance(config.get("architecture"), str):
+    if isinstance(config.get("architecture"), str) or _is_of_transformers(config):
         return config
-    if "model_type" in config and {"architectures", "transformers_version"} & set(config):
-        raise ModelError(
-            f"{source} is in the format of the transformers library, whose layers have other "
-            f"names.\nUse a repository in timm's format, such as {_EXAMPLE}."
-        )
     return {}
+
+
+def _is_of_transformers(config: dict[str, Any]) -> bool:
+    """timm's own repositories may have the entries of transformers too."""
+    if "architecture" in config or "model_type" not in config:
+        return False
+    return bool({"architectures", "transformers_version"} & config.keys())
 
 
 def _bad_config(path: Path, error: Exception) -> ModelError:
@@ -119,6 +123,8 @@ def with_config(weights: Weights, path: Path) -> Weights:
     config = read_config(path, weights.source)
     if not config:
         return weights
+    if _is_of_transformers(config):
+        return transformers_files.described(weights, config, path.parent)
     try:
         pretrained = config.get("pretrained_cfg", config)  # Older files are flat.
         preprocessing = timm_settings.preprocessing(pretrained)

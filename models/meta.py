@@ -22,8 +22,11 @@ class _WithoutWeights(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is torch.empty:
             kwargs = kwargs | {"device": "meta"}
-        elif getattr(function, "__name__", "") in _DRAWS:  # Slow even on the meta device.
-            return args[0] if args else kwargs["tensor"]
+        elif getattr(function, "__name__", "") in _DRAWS:
+            tensor = args[0] if args else kwargs["tensor"]
+            # Drawing is slow even there. A real tensor needs it, or trunc_normal_ would never end.
+            if tensor.is_meta:
+                return tensor
         return function(*args, **kwargs)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from . import resnet, timm_models, timm_settings, torchvision_models
+from . import resnet, timm_models, timm_settings, torchvision_models, transformers_models
 from .checkpoint_layouts import weights_in
 from .errors import ModelError, first_line
 from .registry import architecture
@@ -23,6 +23,11 @@ def pretrained_weights(name: str) -> Weights:
         )
     if name.startswith(timm_models.PREFIX):
         return _from_timm(name)
+    if transformers_models.is_name(name):
+        raise ModelError(
+            f"{name} names no published weights.\nGive --weights hf:OWNER/NAME in place of -a, "
+            "or add --no-pretrained."
+        )
     if name not in torchvision_models.names():
         raise ModelError(
             f"torchvision publishes no weights for {name}.\nUse {_other_source(name)}."

@@ -1,4 +1,4 @@
-"""Networks by name: the zoo's, torchvision's, timm's, and for a while a user's own."""
+"""Networks by name: the zoo's, those of three libraries, and for a while a user's own."""
 
 import contextlib
 import difflib
@@ -19,6 +19,7 @@ from . import (
     senet,
     timm_models,
     torchvision_models,
+    transformers_models,
     vgg,
     wide_resnet,
 )
@@ -124,14 +125,14 @@ def custom_networks(find: Callable[[str], object]) -> Iterator[None]:
 
 
 def is_built_in(name: str) -> bool:
-    """Tell whether `name` belongs to the zoo, torchvision or timm."""
-    if name in ZOO or name.startswith(timm_models.PREFIX):
+    """Tell whether `name` belongs to the zoo, torchvision, timm or transformers."""
+    if name in ZOO or name.startswith(timm_models.PREFIX) or transformers_models.is_name(name):
         return True
     return name.isidentifier() and name in torchvision_models.names()
 
 
 def architecture(name: str) -> Architecture:
-    """Look up a user's network, else the zoo's, else torchvision's, or timm's for `timm:<name>`."""
+    """Look up a user's network, else the zoo's, else that of the prefix, else torchvision's."""
     scope = _scopes[-1]
     if name not in scope.known:
         source = scope.find(name)
@@ -147,6 +148,8 @@ def architecture(name: str) -> Architecture:
         if not timm_models.exists(timm_name):
             raise _unknown(name, timm_models.names(), "ringdance models 'timm:PATTERN'")
         return _external(timm_models.build, timm_name)
+    if transformers_models.is_name(name):
+        return _external(transformers_models.build, name)
     if name not in torchvision_models.names():
         raise _unknown(name, [*ZOO, *torchvision_models.names()], "ringdance models")
     return _external(torchvision_models.build, name)
@@ -165,7 +168,7 @@ def _unknown(name: str, known: list[str], command: str) -> ModelError:
 
 @cache
 def _external(build: Callable[..., nn.Module], name: str) -> Architecture:
-    """Neither library names the classifier reliably, so it is found by its width."""
+    """No library names the classifier reliably, so it is found by its width."""
     found = [
         path
         for path, layer in on_meta(partial(build, name, _TELLTALE_CLASSES)).named_modules()

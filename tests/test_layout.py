@@ -20,8 +20,10 @@ ROWS = [
     {"optim", "objectives", "runs"},
     {"runtime"},
     {"strategies"},
+    {"features"},
     {"training"},
     {"api", "inference", "reports", "bench"},
+    {"audit"},
     {"commands", "main", "main_horovod"},
 ]
 # Narrower rules, for parts that must work without the rest.

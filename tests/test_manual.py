@@ -10,6 +10,7 @@ import pytest
 
 from ringdance import commands
 from ringdance.config.flags import parse_flags
+from tests.support.backbones import write_repository
 from tests.support.launch import BIN, ROOT, launch
 from tests.support.pictures import CLASSES, TINY
 from tests.support.runs import summary
@@ -100,6 +101,17 @@ def test_the_tutorial_prints_what_it_shows(monkeypatch):
         assert first_words(shown) <= first_words(printed), command
     assert summary("checkpoints/shapes")["world_size"] == 2
     assert Path("report.html").exists()
+
+
+def test_the_tutorial_goes_from_a_table_to_an_int8_file(call, tool, photos):
+    weights = ("--weights", write_repository("repo", initializer_range=0.05))
+    rows = [f"{file},{file.parent.name}" for file in sorted(photos.glob("*/*/*.jpg"))]
+    Path("labels.csv").write_text("\n".join(["image,label", *rows]))
+    audit, probe, export = command_lines(ROOT / "docs/tutorial.md")[-3:]
+    tool(tuple(audit[1:]), weights).succeeded()
+    assert ", 0 of them from the cache" not in call(tuple(probe[2:]), weights).succeeded().out
+    assert "100.00% with int8" in tool(tuple(export[1:])).succeeded().out
+    assert Path("audit.html").exists() and Path("mine.onnx").exists()
 
 
 def first_words(text):

@@ -2,6 +2,8 @@
 
 import argparse
 
+from ringdance.commands.data_options import path
+
 
 def add_network_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare -a and --plugin, since a checkpoint never imports code by itself."""
@@ -28,3 +30,13 @@ def add_normalisation_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="R,G,B",
             help=f"If the run trained on your own float tensors, give your transform's {what}.",
         )
+
+
+def add_data_argument(parser: argparse.ArgumentParser, needed_by: str) -> None:
+    """Add --data, for a command that validates the model if it is given the flag `needed_by`."""
+    parser.add_argument(
+        "--data",
+        type=path,
+        metavar="DATA",
+        help=f"Read the run's data from here for {needed_by}, if it has moved since the run.",
+    )

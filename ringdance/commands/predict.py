@@ -9,7 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringdance.commands.data_options import at_least, path, progress
-from ringdance.commands.network_options import add_network_arguments, add_normalisation_arguments
+from ringdance.commands.network_options import (
+    add_data_argument,
+    add_network_arguments,
+    add_normalisation_arguments,
+)
 from ringdance.commands.outputs import add_output_arguments, check_output, writing
 from ringdance.commands.places import check_reachable
 from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
@@ -65,6 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Let a multi-label model give each class whose probability is at least P. By default "
         "each class has its own threshold, which was chosen on the validation images.",
     )
+    parser.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="Give confidences that match how often the model is right on its validation images. "
+        "The first such call validates the model.",
+    )
+    add_data_argument(parser, "--calibrate")
     parser.add_argument(
         "--device", default="auto", help="Compute on auto (the default), cpu, cuda or cuda:N."
     )
@@ -131,10 +142,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load(options: argparse.Namespace) -> "Trained":
+    from ringdance.inference.calibration import calibrated
     from ringdance.inference.trained import load_trained, with_normalisation, with_threshold
+    from ringdance.inference.validating import Validation
 
+    if options.data and not options.calibrate:
+        raise UserError("--data has no effect without --calibrate.\nAdd that, or leave it out.")
     trained = load_trained(options.run, options.arch, options.plugin)
     trained = with_normalisation(trained, options.mean, options.std)
+    if options.calibrate:
+        where = options.run, options.arch, options.plugin, options.data, options.device
+        trained = calibrated(trained, Validation(*where))
     trained = with_threshold(trained, options.threshold)
     if not options.fp32:
         return trained

@@ -31,6 +31,7 @@ def run(options: argparse.Namespace) -> int:
     for name in names:
         recipe = read_recipe(name)
         opening_comment = recipe_text(name).partition("\n")[0]
-        say(f"{name:<{width}}  {recipe['arch']}, {recipe['epochs']} epochs")
+        summary = recipe.get("weights") or f"{recipe['arch']}, {recipe['epochs']} epochs"
+        say(f"{name:<{width}}  {summary}")
         say(f"{'':<{width}}  {opening_comment.removeprefix('# ')}")
     return 0

@@ -20,7 +20,7 @@ Train an image classifier on one device or on many.
 
 Examples:
   python main.py data --recipe cifar-quick          Train on CIFAR with one device.
-  python main.py photos --recipe finetune           Fine-tune on one subfolder for each class.
+  python main.py photos --recipe auto               Learn from one subfolder for each class.
   horovodrun -np 2 python main_horovod.py data      Train on two ranks with Horovod.
   torchrun --nproc-per-node 2 main.py data          Train on two ranks without Horovod.
   python main.py --resume                           Continue the newest run.

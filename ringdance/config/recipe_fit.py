@@ -17,6 +17,9 @@ _SMALLEST_SIZE = 8
 # Who asks for the whole picture expects the class anywhere in it, and a small crop would miss it.
 _LEAST_AREA_OF_WHOLE = 0.8
 _OF_OPTIMIZER = {*OptimizerSettings.model_fields, *RATE_RULE} - {"optimizer"}
+_FINE_TUNING = ("finetune", "auto")
+# The learning rate that suits a network with BatchNorm destroys what a transformer has learnt.
+_OF_TRANSFORMERS = {"reference_lr": 1e-4, "layer_decay": 0.75, "drop_path": 0.1}
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,16 @@ class Hints:
     """What is known of a run beside the typed settings.
 
     `of_data` serve where the recipe is silent, and `published` replace what it says.
-    `of_optimizer` are the values that a user's optimizer is made with.
+    `of_optimizer` are the values that a user's optimizer is made with. `chosen` are those of
+    --recipe auto, and replace the published ones.
     """
 
     default_recipe: str = "cifar"
     of_data: Overrides = field(default_factory=dict)
     published: Overrides = field(default_factory=dict)
     of_optimizer: Overrides = field(default_factory=dict)
+    is_transformer: bool = False
+    chosen: Overrides = field(default_factory=dict)
 
 
 def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
@@ -42,17 +48,24 @@ def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
 def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
-    recipe = _resized(_resized(recipe, hints.published) | hints.published, typed)
-    recipe = without_replaced_width(recipe, typed)
+    length = (hints.chosen | typed).get("epochs", recipe["epochs"]) / recipe["epochs"]
+    if name in _FINE_TUNING and hints.is_transformer and not typed.keys() & RATES:
+        recipe |= _OF_TRANSFORMERS
+    for layer in (hints.published, hints.chosen):
+        recipe = _resized(recipe, layer) | layer
+    recipe = without_replaced_width(_resized(recipe, typed), typed)
     if "weights" in typed:
         recipe.pop("pretrained", None)
+    elif "weights" in recipe and typed.keys() & {"arch", "pretrained"}:
+        del recipe["weights"]  # They are another network's.
+        recipe["pretrained"] = True
     if "ema_decay" in typed:
         recipe.pop("ema_span", None)
     if typed.get("ema_decay") == 0:
         recipe.pop("lookahead", None)
     if typed.get("sync_bn"):
         recipe.pop("ghost_batch_size", None)
-    _stretch(recipe, typed.get("epochs", recipe["epochs"]) / recipe["epochs"])
+    _stretch(recipe, length)
     return recipe
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ringdance.config.checking import check_derived
 from ringdance.config.files import read_config
 from ringdance.config.frames import frame_of, without_replaced_width
+from ringdance.config.probe_settings import probe_values
 from ringdance.config.recipe_fit import RATE_RULE, RATES, Hints, fitted_recipe
 from ringdance.config.settings import Derivation, Options, Overrides, Settings, flag, pick, traits
 from ringdance.data.order import BatchPlan
@@ -86,7 +87,7 @@ def resolve_new(typed: Overrides, ranks: Ranks, hints: Hints | None = None) -> R
         resolved["warmup_start_factor"] = options.reference_batch_size / global_size
     if options.image_width == options.image_size:  # A square is stored in one way only.
         merged["image_width"] = None
-    resolved |= _left_behind(options.model_dump(), typed)
+    resolved |= _left_behind(options.model_dump(), typed) | probe_values(merged, typed)
     settings = check_derived(Settings, pick(merged, Settings) | resolved)
     _refuse_idle_settings(settings, typed)
     return Resolved(settings, rule, pick(typed, Derivation), notes)
@@ -153,6 +154,8 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
         if traits(about)["fixed"] and is_changed:
             raise _cannot_change(name, before[name], wanted[name])
     wanted |= _left_behind(wanted, typed)
+    if not typed.get("evaluate"):
+        wanted |= probe_values(wanted, typed)
     if "model_parallel_size" not in typed and ranks.count % (wanted["model_parallel_size"] or 1):
         wanted["model_parallel_size"] = None
     if "batches_per_allreduce" in new_rules:

@@ -73,6 +73,24 @@ class ModelSettings(SettingsGroup):
         "of timm.",
         fixed=True,
     )
+    freeze: Literal["none", "backbone"] = setting(
+        "none",
+        "With backbone, train only the classifier. All other layers get no gradient, and BatchNorm "
+        "keeps its statistics.",
+        fixed=True,
+    )
+    probe: Literal["off", "only", "first"] = setting(
+        "off",
+        "Fit the classifier by logistic regression on the frozen backbone's features: in place of "
+        "training (only), or before it (first).",
+        fixed=True,
+    )
+    drop_path: BelowOne = setting(
+        0.0,
+        "Stochastic depth: the probability that a training image skips the last residual block. It "
+        "falls evenly towards the first block.",
+        metavar="PROBABILITY",
+    )
     zero_init_residual: bool = setting(
         False,
         "Initialise the last normalisation layer of each residual branch with a scale of 0, so "
@@ -114,7 +132,8 @@ class LengthSettings(SettingsGroup):
         "cifar",
         "The preset that supplies the settings you leave out: cifar (the default for small "
         "images), cifar-quick, cifar-94, cifar-96, cifar-bag-of-tricks, imagenet (the default for "
-        "large images), imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip or finetune.",
+        "large images), imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip, finetune, "
+        "probe, or auto, which chooses for your data.",
         fixed=True,
         metavar="NAME",
     )
@@ -248,6 +267,12 @@ class OptimizerSettings(SettingsGroup):
     classifier_lr_factor: PositiveFactor = setting(
         1.0,
         "Multiply the learning rate of the classifier, the network's last layer, by this factor.",
+    )
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = setting(
+        1.0,
+        "Layer-wise learning rate decay: each block of the network gets this fraction of the next "
+        "one's learning rate. 1 gives all blocks the same.",
+        metavar="FRACTION",
     )
     whitening_bias_epochs: Amount | None = setting(
         None,

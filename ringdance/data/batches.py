@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,14 @@ from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan, Share, epoch_views
 from ringdance.data.sizes import SizeSchedule
-from ringdance.data.splits import Data, Samples, host_labels, targets_of
+from ringdance.data.splits import (
+    Data,
+    SampleNumbers,
+    Samples,
+    host_labels,
+    named_splits,
+    targets_of,
+)
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
@@ -152,6 +159,19 @@ class Batches:
         turns = self._turns(self.data.test)
         taken = self.loader.test(turns) if self.loader else self._take_turns(self.data.test, turns)
         return self._preprocessed(taken)
+
+    def unchanged(
+        self, name: str, batches: Sequence[SampleNumbers]
+    ) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+        """Give the readable samples of each of a split's `batches`, with their plain inputs."""
+        split: Any = named_splits(self.data)[name]
+        if self.loader:
+            for samples, images in self.loader.readable(split, name, batches):
+                yield samples, self.preprocess(images) if len(samples) else images
+            return
+        for samples in map(np.asarray, batches):
+            images, _ = split.take(torch.from_numpy(samples).to(split.labels.device))
+            yield samples, self.preprocess(images)
 
     def scored_samples(self, split: Samples) -> NDArray[np.int64]:
         """Return the numbers of the samples that `val` or `test` has just given of its `split`."""

@@ -12,6 +12,9 @@ from ringdance.data.order import Draw, sample_hashes
 
 SPLITS_HEADER = b"path,split\n"
 """The first line of a run's splits.csv."""
+TRAINING, VALIDATION, TEST = "training", "validation", "test"
+
+SampleNumbers = range | NDArray[np.int64]
 
 
 class Samples(Protocol):
@@ -88,6 +91,11 @@ class Data(Protocol):
 
 
 AnyData = TypeVar("AnyData", bound=Data)
+
+
+def named_splits(data: Data) -> dict[str, Samples]:
+    """Return the three splits by the names that messages use."""
+    return {TRAINING: data.train, VALIDATION: data.val, TEST: data.test}
 
 
 def held_out(

@@ -147,8 +147,6 @@ def _program(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[byt
 
 def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes, Forward]:
     require("ONNX", "onnx", "onnx", "onnxscript", "onnxruntime")
-    import onnxruntime
-
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     if size > _LARGEST_ONNX_BYTES:
         raise UserError(
@@ -169,10 +167,15 @@ def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes,
         for node in program.model.graph:
             node.metadata_props.clear()  # Stack traces, with the paths of this machine.
         content = program.model_proto.SerializeToString()
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda inputs: torch.from_numpy(
-        session.run(None, {"images": inputs.numpy()})[0]
-    )
+        return content, onnx_forward(content)
+
+
+def onnx_forward(content: bytes) -> Forward:
+    """Load an ONNX file's `content` on the CPU, as a function from images to logits."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(session.run(None, {"images": inputs.numpy()})[0])
 
 
 _WRITERS: dict[str, Callable[[nn.Module, Metadata, Tensor], tuple[bytes, Forward]]] = {

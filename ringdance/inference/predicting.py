@@ -10,9 +10,11 @@ import torch
 from ringdance import models
 from ringdance.config.settings import Invocation
 from ringdance.inference.answers import Prediction, above_thresholds, best_classes, likeliest
+from ringdance.inference.calibration import calibrated
 from ringdance.inference.listed import Pictures
 from ringdance.inference.pictures import input_batches
 from ringdance.inference.trained import Trained, load_trained, with_normalisation, with_threshold
+from ringdance.inference.validating import Validation
 from ringdance.kernels.layers import use_kernels
 from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
@@ -38,6 +40,8 @@ def predict(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     threshold: float | None = None,
+    calibrate: bool = False,
+    data: PathLike | None = None,
 ) -> Iterator[Prediction]:
     """Label files, or all images in folders and zips, with a run's best model or a checkpoint.
 
@@ -56,13 +60,21 @@ def predict(
         mean: With `std`, how your own transform normalised, if the run trained on float tensors.
         std: See `mean`.
         threshold: One probability for all classes of a multi-label model, in place of their own.
+        calibrate: Give confidences that are calibrated on the run's validation images.
+        data: The run's data, if it has moved since. Only `calibrate` reads it.
 
     Raises:
         UserError: At once, for a mistake in the arguments.
     """
     paths = list(_paths(pictures))
-    trained = load_trained(Path(run), model, [plugin] if isinstance(plugin, str) else plugin)
-    trained = with_threshold(with_normalisation(trained, mean, std), threshold)
+    if data and not calibrate:
+        raise UserError("data= has no effect without calibrate=True.\nAdd that, or leave it out.")
+    plugins = [plugin] if isinstance(plugin, str) else list(plugin)
+    trained = with_normalisation(load_trained(Path(run), model, plugins), mean, std)
+    if calibrate:
+        moved = Path(data) if data else None
+        trained = calibrated(trained, Validation(Path(run), model, plugins, moved, device))
+    trained = with_threshold(trained, threshold)
     listed = Pictures(paths, trained.preprocessing.reading_version)
     return label(trained, listed, top_k, find_device(device))
 
@@ -125,6 +137,8 @@ def _labelled(
     for paths, inputs, failures in input_batches(trained, pictures, batch_size, workers, device):
         with torch.no_grad(), autocast(trained.settings.precision, device):
             logits = at_least_float32(trained.model(inputs))
+        if trained.calibration:
+            logits = trained.calibration.applied(logits)
         if trained.thresholds is None:
             found = likeliest(paths, logits, trained.classes, top_k or 1)
         else:

@@ -33,11 +33,25 @@ from ringdance.utils import UserError, printable
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """Changes logits by one of `scales` and `shifts` for all classes, or by one for each."""
+
+    scales: tuple[float, ...] = (1.0,)
+    shifts: tuple[float, ...] = (0.0,)
+
+    def applied(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the calibrated `logits` (... x C), in float64 so that no two become equal."""
+        logits = logits.double()
+        return logits * logits.new_tensor(self.scales) + logits.new_tensor(self.shifts)
+
+
+@dataclass(frozen=True)
 class Trained:
     """A run's model, with its classes and its preprocessing.
 
     `decoded_size` is the side at which the run held small images, before it resized them.
     A multi-label model has `thresholds`: for each class, the probability from which it is given.
+    With a `calibration`, they are of the calibrated probabilities.
     """
 
     model: nn.Module
@@ -47,6 +61,7 @@ class Trained:
     decoded_size: int | None
     origin: str
     thresholds: tuple[float, ...] | None = None
+    calibration: Calibration | None = None
 
 
 def checkpoint_of(source: Path) -> Path:
@@ -73,7 +88,7 @@ def load_trained(source: Path, model: Any = None, plugins: Iterable[str] = ()) -
         opened = open_checkpoint(file)
     except DamagedCheckpoint as damage:
         raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
-    with contextlib.closing(opened.head_files), _users_code(model, plugins) as arch:
+    with contextlib.closing(opened.head_files), named_network(model, plugins) as arch:
         return _trained(opened, arch)
 
 
@@ -110,7 +125,7 @@ def with_threshold(trained: Trained, threshold: float | None) -> Trained:
 
 
 @contextlib.contextmanager
-def _users_code(model: Any, plugins: Iterable[str]) -> Iterator[str | None]:
+def named_network(model: Any, plugins: Iterable[str]) -> Iterator[str | None]:
     """Make the user's networks known within this block. Gives the name of `model`, if any."""
     names = [model] if isinstance(model, str) else []
     with allowing(plugins, names), users_networks():

@@ -24,7 +24,18 @@ from ringdance.install.gpus import find_gpus, parse_architectures
 from ringdance.install.torch_builds import NEWEST_CUDA, choose_torch
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ALL_EXTRAS = ("dali", "dev", "heic", "onnx", "parquet", "plots", "timm", "wandb")
+ALL_EXTRAS = (
+    "audit",
+    "dali",
+    "dev",
+    "heic",
+    "onnx",
+    "parquet",
+    "plots",
+    "timm",
+    "transformers",
+    "wandb",
+)
 BRING_TORCH = ("torch", "torchvision", "timm")
 """Beside an existing torch, these are taken alone. ringdance itself brings timm's other needs."""
 

@@ -33,6 +33,7 @@ def treatments(model: nn.Module, settings: Settings) -> dict[str, Treatment]:
     classifiers: tuple[str, ...] = ()
     if settings.classifier_lr_factor != 1:
         classifiers = models.architecture(settings.arch).classifiers
+    depths = models.depths_from_output(model) if settings.layer_decay != 1 else {}
     found = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -46,6 +47,8 @@ def treatments(model: nn.Module, settings: Settings) -> dict[str, Treatment]:
         lr_factor = bias_factor
         if layer_name in classifiers:
             lr_factor *= settings.classifier_lr_factor
+        else:
+            lr_factor *= settings.layer_decay ** depths.get(name, 0)
         decays = settings.decay_norms_and_biases or not (is_norm or role == "bias")
         found[name] = Treatment(lr_factor, bias_factor, decays, whitens)
     return found

@@ -17,7 +17,7 @@ from ringdance.config.settings import Overrides
 from ringdance.data.batches import Batches, MicroBatch
 from ringdance.data.files.file_list import FileList
 from ringdance.data.images import Split
-from ringdance.data.loaders.loader import VALIDATION
+from ringdance.data.splits import VALIDATION
 from ringdance.data.transforms.augment import Preprocessing
 from ringdance.objectives.ranking import MOST_RANKED_VALUES, Ranking, ScoreTable
 from ringdance.objectives.tallies import Counts, Tallies, tally_sets

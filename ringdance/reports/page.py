@@ -1,13 +1,10 @@
 """One HTML page that holds all it shows. The template escapes every name."""
 
-import base64
-import io
 from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
 import jinja2
-from PIL import Image
 
 from ringdance.registry.standard_scores import score_title
 from ringdance.reports.charts import (
@@ -19,6 +16,7 @@ from ringdance.reports.charts import (
 from ringdance.reports.classes import class_table, confusion_matrix
 from ringdance.reports.groups import GREY, RunGroup, group_runs
 from ringdance.reports.scores import best_model_scores, leading_scores
+from ringdance.reports.thumbnails import data_address, picture_address
 from ringdance.runs.best_scores import best_metrics
 from ringdance.runs.comparison import chosen_columns, differing_columns, short_texts
 from ringdance.runs.records import RunRecords
@@ -38,7 +36,7 @@ def render(runs: Sequence[RunRecords], reviews: Sequence["Review | str"]) -> byt
         scores=leading_scores(runs),
         all_scores=best_model_scores(runs),
         mixes_labelling=len({bool(run.settings.get("multi_label")) for run in runs}) > 1,
-        charts=[(title, _address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
+        charts=[(title, data_address(svg, "svg+xml")) for title, svg in draw_charts(runs)],
         charts_left_out=[chart.key for chart in further_charts(runs)[MOST_FURTHER_CHARTS:]],
         has_both_curves=draws_both_curves(groups),
         has_grey=any(group.colour == GREY for group in groups),
@@ -55,7 +53,7 @@ def _template() -> jinja2.Template:
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(
-        picture=_picture_address,
+        picture=picture_address,
         class_table=class_table,
         confusion_matrix=confusion_matrix,
         score_title=score_title,
@@ -82,13 +80,3 @@ def _warnings(run: RunRecords) -> list[str]:
     """What the run has said of its scores when it ended."""
     warnings = run.summary.get("warnings")
     return list(map(str, warnings)) if isinstance(warnings, list) else []
-
-
-def _address(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _picture_address(picture: Image.Image) -> str:
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=88)
-    return _address(file.getvalue(), "jpeg")

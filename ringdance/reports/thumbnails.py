@@ -1,6 +1,8 @@
 """A network's inputs as pictures for people."""
 
+import base64
 import contextlib
+import io
 import math
 from collections.abc import Sequence
 
@@ -30,6 +32,18 @@ def to_picture(inputs: Tensor, steps: Preprocessing) -> Image.Image:
     width, height = (max(1, round(side * scale)) for side in picture.size)
     resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
     return picture.resize((width, height), resampling)
+
+
+def data_address(content: bytes, kind: str) -> str:
+    """Return the URL by which a page holds an image file of this `kind`, such as jpeg."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def picture_address(picture: Image.Image) -> str:
+    """Return the `data_address` of a picture."""
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=88)
+    return data_address(file.getvalue(), "jpeg")
 
 
 def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:

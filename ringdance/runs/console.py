@@ -59,6 +59,9 @@ class Console:
         """Print the line of a finished epoch, with its validation scores."""
         self.close()
         best = "  (best)" if progress.is_best and not progress.val_tta else ""
+        if not progress.step:  # Only a probe is validated before the first step.
+            say(f"epoch 0/{self._epochs}  the probe  |  {progress.scores_line}{best}")
+            return
         waiting = record["data_wait_fraction"]
         training = f"{_training_text(record)}  data wait {waiting:.0%}"
         if "consensus_distance" in record:

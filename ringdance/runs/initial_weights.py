@@ -83,6 +83,7 @@ class InitialWeights:
     stem: str
     rows: int | None
     keep_classifier: bool = False
+    is_transformer: bool = False
 
     @property
     def published(self) -> Overrides:
@@ -129,7 +130,11 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
         size = size_with_weights(settings, typed, weights.preprocessing or {})
         stem = weights.stem if settings.stem == "auto" else settings.stem
         stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))
-        return InitialWeights(weights, arch, *models.fit_weights(weights, arch, stems, size))
+        stem, rows = models.fit_weights(weights, arch, stems, size)
+        is_transformer = False
+        if not models.architecture(arch).custom:
+            is_transformer = models.is_transformer(models.create_meta_model(arch, 1, stem, size))
+        return InitialWeights(weights, arch, stem, rows, is_transformer=is_transformer)
 
 
 def _inexact_steps(weights: models.Weights, typed: Overrides) -> Iterator[str]:
@@ -137,7 +142,7 @@ def _inexact_steps(weights: models.Weights, typed: Overrides) -> Iterator[str]:
     steps, differences = weights.preprocessing or {}, []
     if "crop_mode" in steps and typed.get("resize_mode", "crop") == "crop":
         differences.append(
-            f"timm's crop mode {steps['crop_mode']!r}, and ringdance cuts out the centre"
+            f"the crop mode {steps['crop_mode']!r}, and ringdance cuts out the centre"
         )
     if "border_colour" in steps and "resize_mode" not in typed:
         colour = tuple(steps["border_colour"])

@@ -93,6 +93,11 @@ class Progress:
         moved = replace(moved, is_best=best is not self.best, thresholds=val.thresholds)
         return moved.with_best(best) if best else moved
 
+    def before_training(self, val: Scores, criterion: Criterion) -> Self:
+        """Return the first position, with the scores of a model that has taken no step yet."""
+        scored = replace(self, val=val, is_best=True, thresholds=val.thresholds)
+        return scored.with_best(Best(criterion, 0, val, 0))
+
     def with_best(self, best: Best | None) -> Self:
         """Return the same position with another best model, or with none."""
         return replace(self, best=best, best_top1=best.val.top1 if best else None)

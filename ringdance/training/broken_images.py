@@ -4,7 +4,7 @@ import torch
 
 from ringdance.data.batches import Batches
 from ringdance.data.files.broken import refuse_over_budget
-from ringdance.data.loaders.loader import TEST, TRAINING, VALIDATION
+from ringdance.data.splits import TEST, TRAINING, VALIDATION
 from ringdance.parallel import Group
 from ringdance.runtime.deferred_sums import DeferredSums
 from ringdance.runtime.failures import AgreedFailure

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from ringdance.config.settings import Settings
 from ringdance.data.batches import MicroBatch
@@ -30,6 +30,7 @@ from ringdance.training.step import TrainStep
 
 _USUAL_IMAGE_COUNT = 50_000  # ImageNet's, for callers that do not say how many they have.
 
+Forward = Callable[[Tensor], Tensor]
 Subjects = Callable[[], NDArray[np.int32] | None]
 """Once the batches are over, returns the group of each image in them, if the data has groups."""
 
@@ -43,15 +44,16 @@ def evaluate(
     image_count: int = _USUAL_IMAGE_COUNT,
     thresholds: Sequence[float] | None = None,
     subjects: Subjects = lambda: None,
+    forward: Forward | None = None,
 ) -> Scores:
     """Score the model of the step `strategy` on all ranks' `batches`. All ranks call it.
 
     `image_count` is the size of the whole split. Without `thresholds`, a multi-label model gets
-    those that are best on these images.
+    those that are best on these images. `forward` gives the logits in place of the model.
     """
     with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model():
         return score_model(
-            strategy, batches, group, tta, metrics or {}, image_count, thresholds, subjects
+            strategy, batches, group, tta, metrics or {}, image_count, thresholds, subjects, forward
         )
 
 
@@ -65,6 +67,7 @@ def score_model(
     image_count: int,
     thresholds: Sequence[float] | None,
     subjects: Subjects,
+    forward: Forward | None = None,
 ) -> Scores:
     """As `evaluate`, within a context that has put the model to be scored in place."""
     settings, head = step.strategy.settings, step.head
@@ -80,7 +83,7 @@ def score_model(
         batches = _serving_others(batches, head, step, group)
     for inputs, labels in batches:
         with step.autocast():
-            output = _mean_output(step.model, inputs, tta)
+            output = _mean_output(forward or step.model, inputs, tta)
             losses, answers, best = _answer(output, labels, head)
             sums += score_sums(losses, labels, answers, best)
         outcomes.append(torch.stack([losses, is_right(answers, labels).to(losses.dtype)]))
@@ -134,7 +137,7 @@ def _as_scores(sums: ImageSums, estimates: Mapping[str, Estimate]) -> Scores:
     return scores
 
 
-def _mean_output(model: nn.Module, inputs: Tensor, tta: str) -> Tensor:
+def _mean_output(model: Forward, inputs: Tensor, tta: str) -> Tensor:
     """The views' mean logits. For a sharded classifier, which is linear, their mean features."""
     weighted = []
     for view, share in views(inputs, tta):

@@ -182,7 +182,10 @@ def _loader(
     uploader: Uploader,
 ) -> Loader | DatasetLoader:
     train_count = 0 if call.evaluate else math.ceil(settings.global_batch_size / group.size)
-    val_count = min(settings.val_batch_size, max(len(data.val), len(data.test)))
+    unaugmented = (
+        [data.val, data.test] if settings.probe == "off" else [data.train, data.val, data.test]
+    )
+    val_count = min(settings.val_batch_size, max(map(len, unaugmented)))
     largest_batches = [(train_count, train_sizes(settings).final), (val_count, rendering.crop)]
     if isinstance(data, DatasetData):
         dtype = weight_type(settings.precision)

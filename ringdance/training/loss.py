@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ringdance.config.settings import Settings
 from ringdance.data.batches import Batches, MicroBatch
 from ringdance.data.splits import Data, class_counts
+from ringdance.models import leaves_of
 from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
 from ringdance.objectives.cross_entropy import cross_entropy
 from ringdance.parallel import ShardedLogits
@@ -212,7 +213,7 @@ def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:
             'Return one loss for each sample, as torch\'s losses do with reduction="none". '
             "ringdance takes the mean over all ranks."
         )
-    leaves = _leaves_of(losses)
+    leaves = leaves_of(losses)
     if not any(leaf is logits for leaf in leaves):
         raise UserError(
             f"The loss {name} gives the logits no gradient.\n"
@@ -224,15 +225,3 @@ def _try_loss(loss: TrainingLoss, settings: Settings, inputs: Tensor) -> None:
             "only to the logits.\nRun a teacher under torch.no_grad(), and use parameters that "
             "should learn only in the network. For a penalty on the weights, use --weight-decay."
         )
-
-
-def _leaves_of(result: Tensor) -> list[Tensor]:
-    """The tensors that a backward pass from `result` would give a gradient."""
-    seen: set[Any] = set()
-    waiting = [result.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return [node.variable for node in seen if hasattr(node, "variable")]

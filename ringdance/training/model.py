@@ -1,5 +1,6 @@
 """The run's network: built, checked against the input, and made equal on all ranks."""
 
+import contextlib
 import re
 
 import torch
@@ -59,7 +60,9 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
         is_whole = not is_sharded or is_custom or (initial and keeps_classifier)
         model = _create(plan, settings.num_classes if is_whole else 1, device)
         if initial:
-            models.apply_weights(model, settings.arch, initial.weights, initial.keep_classifier)
+            models.apply_weights(
+                model, settings.arch, initial.weights, initial.keep_classifier, settings.input_size
+            )
         elif group.rank == 0 and not plan.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.input_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
@@ -91,6 +94,8 @@ def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
     """Try the network on an image, and convert its BatchNorm layers. All ranks call it."""
     settings, checkpoint = plan.settings, plan.checkpoint
     with fail_together(group):
+        if plan.will_train and settings.freeze == "backbone":
+            _freeze_backbone(model, settings.arch)
         _check_inputs(model, plan, batches, group)
         if settings.ema_decay or settings.ema_span:
             _refuse_infinite_buffers(model, settings.arch)
@@ -101,6 +106,20 @@ def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
         # In evaluation, every kind of BatchNorm uses its running statistics alone.
         if plan.will_train and not keep_earlier_ghost_norms(model, checkpoint, settings, group):
             convert_norms(model, settings, group, plan.preprocessing.tensor_shape)
+        if plan.will_train and settings.drop_path:
+            blocks = models.add_drop_path(model, settings.drop_path, batches.first_inputs(1))
+            if not blocks and group.rank == 0:
+                warn(f"--drop-path has no effect: no residual block is found in {settings.arch}.")
+
+
+def _freeze_backbone(model: nn.Module, arch: str) -> None:
+    classifiers = models.architecture(arch).classifiers
+    if not classifiers:
+        raise UserError(
+            f"No classifier is found in {arch}, so --freeze backbone would leave nothing to train."
+            "\nEnd the network in an nn.Linear with one output for each class."
+        )
+    models.freeze_backbone(model, classifiers)
 
 
 def warn_of_idle_settings(plan: RunPlan, typed: Overrides) -> None:
@@ -132,8 +151,13 @@ def _create(plan: RunPlan, class_count: int, device: torch.device) -> nn.Module:
         plan.settings, class_count, device, dtype, val_shape, _train_shapes(plan)
     )
     models.use_channels_last(model)
-    if not plan.will_train and models.architecture(plan.settings.arch).custom:
-        _let_a_step_hold(model, plan.settings.arch)
+    arch = plan.settings.arch
+    if not plan.will_train and models.architecture(arch).custom:
+        _let_a_step_hold(model, arch)
+    if plan.will_train and models.transformers_models.is_name(arch):
+        # A size that does not work is explained later, when the network is tried on an image.
+        with contextlib.suppress(RuntimeError, ValueError):
+            models.freeze_unused(model, torch.zeros(1, *val_shape, dtype=dtype, device=device))
     return model
 
 
@@ -217,8 +241,8 @@ def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool)
     hooks = [norm.register_forward_pre_hook(check_norm) for norm in norms]
     try:
         return model.eval()(image)
-    except (RuntimeError, AssertionError) as error:
-        if isinstance(error, RuntimeError) and not re.search("size|shape", str(error)):
+    except (RuntimeError, AssertionError, ValueError) as error:
+        if not isinstance(error, AssertionError) and not re.search("size|shape", str(error)):
             raise
         if models.architecture(arch).custom:
             raise users_code_failed(f"Running {arch} on a single image", error) from error

@@ -11,6 +11,7 @@ from ringdance.data.batches import Batches
 from ringdance.data.loaders.dataset_loader import DatasetLoader
 from ringdance.data.loaders.loader import Loader
 from ringdance.data.order import BatchPlan
+from ringdance.models import short_name
 from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import Group, ShardedLinear
 from ringdance.strategies.transport import transport_line
@@ -53,11 +54,14 @@ def opening_lines(
         rows.append(("head", _head_line(strategy.head)))
     hardware = f"{strategy.device.type}, {counted(torch.get_num_threads(), 'thread')} each"
     rows.append(("ranks", f"{group.size} ({group.description}) on {hardware}"))
-    if group.size > 1 and not evaluate:
+    if group.size > 1 and not evaluate and settings.probe != "only":
         line = transport_line(settings, strategy.strategy, group, strategy.device)
         rows.append(("transport", line))
     if not evaluate:
-        rows += _training_rows(start, batches.plan, strategy)
+        if settings.probe == "only":
+            rows.append(("schedule", f"recipe {settings.recipe}: one fit on frozen features"))
+        else:
+            rows += _training_rows(start, batches.plan, strategy)
         rows += _loss_rows(settings, strategy)
         if settings.class_balance in _BALANCING:
             rows.append(("balance", _BALANCING[settings.class_balance]))
@@ -72,7 +76,7 @@ def _model_line(settings: Settings, step: TrainStep) -> str:
         parameter_count += head.out_features * (head.in_features + (head.bias is not None))
         parameter_count -= sum(parameter.numel() for parameter in head.parameters())
     return (
-        f"{settings.arch} at {frame_of(settings)} px, {parameter_count:,} parameters, "
+        f"{short_name(settings.arch)} at {frame_of(settings)} px, {parameter_count:,} parameters, "
         f"{settings.precision}{', compiled' if step.is_compiled else ''}"
     )
 
@@ -113,6 +117,9 @@ def _training_rows(start: RunPlan, plan: BatchPlan, step: TrainStep) -> list[tup
             f"warm-up {settings.warmup_epochs:g}",
         ),
     ]
+    tuning = _tuning_line(settings)
+    if tuning:
+        rows.append(("tuning", tuning))
     if not step.optimizer.spec.built_in:
         rows.append(("optimizer", _optimizer_line(step.optimizer, settings)))
     strategy_line = step.strategy.describe()
@@ -121,6 +128,16 @@ def _training_rows(start: RunPlan, plan: BatchPlan, step: TrainStep) -> list[tup
     if settings.warmup_epochs >= settings.epochs:
         rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
     return rows
+
+
+def _tuning_line(settings: Settings) -> str:
+    parts = {
+        "a probe comes first": settings.probe == "first",
+        "the backbone is frozen": settings.freeze == "backbone",
+        f"layer decay {settings.layer_decay:g}": settings.layer_decay != 1,
+        f"drop path {settings.drop_path:g}": settings.drop_path > 0,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
 
 
 def _optimizer_line(optimizer: Optimizer, settings: Settings) -> str:

@@ -16,6 +16,7 @@ from typing import Any, Self
 from ringdance.config.files import format_config
 from ringdance.config.settings import Invocation, Settings
 from ringdance.data.split_drawing import SplitFile
+from ringdance.models import short_name
 from ringdance.runs.background_write import BackgroundWrite
 from ringdance.runs.checkpoint_file import Checkpoint, best_part, portable, write_checkpoint
 from ringdance.runs.console import Console, wants_bar
@@ -121,7 +122,7 @@ class RunOutput(NoOutput):
         # Validating leaves a run as it is: its summary tells job scripts how training ended.
         if not plan.will_train and (placement.in_place or not placement.folder):
             return
-        name = re.sub(r"[:/]", "-", f"{settings.dataset}-{settings.arch}")
+        name = re.sub(r"[:/]", "-", f"{settings.dataset}-{short_name(settings.arch)}")
         self.folder = placement.claim(re.sub("[<>]", "", name))
         if plan.splits and plan.will_train and not placement.in_place:
             self.folder.refuse_foreign_splits()
@@ -153,8 +154,9 @@ class RunOutput(NoOutput):
         if settings.wandb != "disabled":
             self._wandb = WandbLog(settings, self.folder.path, plan.run_id)
             mirror = self._wandb.add
+        is_logged = not first.epoch_is_trained and bool(first.step or first.val)
         self.loggers.history = History(
-            self.folder, first.step, mirror, not first.epoch_is_trained, settings.model_dump()
+            self.folder, first.step, mirror, is_logged, settings.model_dump()
         )
         with_bar = wants_bar(self._options.progress)
         self.loggers.console = Console(settings.epochs, with_bar, has_loader)

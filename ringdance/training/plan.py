@@ -30,6 +30,7 @@ from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
+from ringdance.training.auto.choosing import choose_backbone, choose_training
 from ringdance.training.data_loading import (
     absolute_paths,
     find_resumed,
@@ -53,6 +54,7 @@ from ringdance.utils import UserError, warn
 
 BULKY_SECTIONS = {"model", "live_model", "optimizer", "powersgd", "strategy"}
 """The parts of a checkpoint that are as large as the network."""
+_LEAST_IMAGES_FROM_SCRATCH = 20_000
 
 
 @dataclass(frozen=True)
@@ -131,10 +133,15 @@ def _begin(
     tensor_shape = found.datasets.tensor_shape if found.datasets else None
     if tensor_shape:
         typed = own_data.with_tensor_size(typed, tensor_shape)
+    is_auto = typed.get("recipe") == "auto" and not call.evaluate
+    auto_notes: tuple[str, ...] = ()
+    if is_auto:
+        chosen, auto_notes = choose_backbone(typed, found.files, ranks.count, device)
+        hints = replace(hints, chosen=chosen)
     initial = read_initial_weights(resolve_new(typed, ranks, hints).settings, typed)
     if initial:
         published = initial.published_for_evaluation if call.evaluate else initial.published
-        hints = replace(hints, published=published)
+        hints = replace(hints, published=published, is_transformer=initial.is_transformer)
         typed = {name: value for name, value in typed.items() if (name, value) != ("stem", "auto")}
     elif call.evaluate:
         raise UserError(
@@ -160,17 +167,44 @@ def _begin(
     if initial:
         initial, data, note = match_classes(initial, data, call.evaluate)
         notes += (note,)
+    else:
+        notes += _from_scratch_notes(settings, data)
     settings = _with_facts(settings, source, data, fraction)
     if settings.precision == "auto":
         fastest = fastest_precision(settings, call, device)
         settings = settings.model_copy(update={"precision": fastest})
-    # With no training images there is no epoch either, but a position must still be defined.
-    progress = Progress(
-        max(len(data.train), settings.global_batch_size), settings.global_batch_size
-    )
+    if is_auto:
+        steps = _preprocessing(settings, data)
+        chosen, more = choose_training(settings, typed, data, steps, call, ranks.count, device)
+        # Only what the choices change is taken over, so that the facts of the data stay.
+        before = resolved.settings
+        resolved = resolve_new(typed, ranks, replace(hints, chosen=hints.chosen | chosen))
+        changes = {name: new for name, new in resolved.settings if new != getattr(before, name)}
+        settings, notes = settings.model_copy(update=changes), notes + auto_notes + more
+        check_settings(settings, call, group, device)
     resolved, steps = replace(resolved, settings=settings), _preprocessing(settings, data)
     notes += crop_notes(found.files or found.datasets, steps.rendering(settings.max_pixels))
+    progress = _first_position(settings, data)
     return RunPlan(resolved, steps, progress, None, initial, notes, splits=splits), data
+
+
+def _first_position(settings: Settings, data: Data) -> Progress:
+    step_size = settings.global_batch_size
+    if settings.probe == "only":  # Its one step takes all images.
+        step_size = max(1, len(data.train))
+    # With no training images there is no epoch either, but a position must still be defined.
+    return Progress(max(len(data.train), step_size), step_size)
+
+
+def _from_scratch_notes(settings: Settings, data: Data) -> tuple[str, ...]:
+    """A user's own network may load weights by itself, and their own `Dataset` is no folder."""
+    is_few = data.name == "folder" and len(data.train) < _LEAST_IMAGES_FROM_SCRATCH
+    if not is_few or models.architecture(settings.arch).custom:
+        return ()
+    return (
+        f"this run trains from scratch on only {len(data.train):,} images; --recipe auto starts "
+        "from pretrained weights, which is usually quicker and far more accurate",
+    )
 
 
 def _resume(

@@ -25,6 +25,7 @@ from ringdance.training.job import build_step, open_job, open_output, pin_device
 from ringdance.training.model import broadcast_parameters, build_model
 from ringdance.training.opening import opening_lines
 from ringdance.training.output import NoOutput
+from ringdance.training.probing import make_trainer
 from ringdance.training.summary import entries_of_test, stored_entries_of_test, summarise
 from ringdance.training.train_metrics import MetricSums
 from ringdance.training.trainer import Trainer
@@ -75,7 +76,7 @@ def open_trainer(flags: Overrides, group: Group) -> Iterator[Trainer]:
         broadcast_parameters(model, group)
         strategy = choose_strategy(plan.settings, job.options, group.size)
         step = build_step(job, plan, batches, model, strategy)
-        trainer = Trainer(job, plan, batches, step, output)
+        trainer = make_trainer(job, plan, batches, step, output)
         trainer.broadcast_optimizer_state()
         yield trainer
 

@@ -46,7 +46,7 @@ def summarise(
         "format_version": FORMAT_VERSION,
         "status": status,
         "world_size": ranks,
-        "global_batch_size": settings.global_batch_size,
+        "global_batch_size": progress.global_batch_size,
         "peak_lr": settings.peak_lr,
         "steps": progress.step,
         "skipped_steps": skipped_steps,

@@ -27,6 +27,16 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.nan
 
 
+def _validation_entries(progress: Progress) -> Record:
+    assert progress.val is not None
+    entries: Record = {"val": progress.val.as_dict()}
+    if progress.val.of_users:
+        entries["own_metrics"] = list(progress.val.of_users)
+    if progress.val_tta:
+        entries["val_tta"] = progress.val_tta.as_dict()
+    return entries
+
+
 @dataclass(frozen=True)
 class MetricSums:
     """Holds the sums of the training metrics and times over some steps.
@@ -126,6 +136,10 @@ class TrainMetrics:
             yield batch
             asked = time.perf_counter()
 
+    def restart_clock(self, began: float) -> None:
+        """Time the next step from `began`, on `time.perf_counter`, if no batch comes before it."""
+        self._step_began = began
+
     def step(self, progress: Progress, rate: float, outcome: StepOutcome) -> None:
         """Count one step, whose learning rate was `rate`, and log a record if one is due."""
         now = time.perf_counter()
@@ -176,22 +190,22 @@ class TrainMetrics:
 
         `distance` is that of the ranks' weights from their mean, if they differ.
         """
-        assert progress.val is not None
         self._reduce()
         # The learning rate is computed again, since the last step may have come before a resume.
         steps = progress.steps_per_epoch
         epochs_before_last_step = progress.epoch - 1 + (steps - 1) / steps
         lr = learning_rate(self._settings, epochs_before_last_step)
         record = self._record("epoch", progress, lr, self._take("epoch"))
-        record["val"] = progress.val.as_dict()
-        if progress.val.of_users:
-            record["own_metrics"] = list(progress.val.of_users)
-        if progress.val_tta:
-            record["val_tta"] = progress.val_tta.as_dict()
+        record |= _validation_entries(progress)
         if distance is not None:
             record["consensus_distance"] = distance
         self._sums_by_span["record"] = MetricSums()
         return record
+
+    def log_start(self, progress: Progress) -> None:
+        """Log the validation of a model that has taken no step yet, as epoch 0."""
+        record = self._record("epoch", progress, 0.0, MetricSums())
+        self.log_epoch(progress, record | _validation_entries(progress))
 
     def log_epoch(self, progress: Progress, record: Record) -> None:
         """Log the record from `end_epoch`, with what callbacks have added since."""

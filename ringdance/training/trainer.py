@@ -1,14 +1,15 @@
 """The training loop, for every data set, launcher and number of ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ringdance.data.batches import Batch, Batches, MicroBatch
-from ringdance.data.splits import Samples
+from ringdance.data.splits import TEST, VALIDATION, Samples, named_splits
 from ringdance.objectives.thresholds import DEFAULT_THRESHOLD
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
@@ -22,13 +23,24 @@ from ringdance.training.best_weights import best_weights
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.callbacks import Callbacks
 from ringdance.training.checkpoints import Checkpointer, Stateful
-from ringdance.training.evaluation import evaluate, score_model, ways_to_score
+from ringdance.training.evaluation import Forward, evaluate, score_model, ways_to_score
 from ringdance.training.job import Job
 from ringdance.training.metrics import find_criterion, find_metrics, refuse_undefined
 from ringdance.training.output import NoOutput
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
 from ringdance.training.train_metrics import TrainMetrics
+
+
+class ScoringPass(NamedTuple):
+    """This rank's `batches` of a split. Once they are over, `samples` returns their numbers.
+
+    If the batches hold other inputs than the model's, `forward` gives their logits.
+    """
+
+    batches: Iterable[MicroBatch]
+    samples: Callable[[], NDArray[np.int64]]
+    forward: Forward | None = None
 
 
 class Trainer:
@@ -123,17 +135,26 @@ class Trainer:
 
     def test(self) -> Scores | None:
         """Score the test split with best.pt. Returns None if a stop cuts that short."""
-        batches: Iterable[MicroBatch] = self.batches.test()
+        images = self.pass_over(TEST)
+        batches = images.batches
         if self.stop.cause != ASKED_BY_CALLBACK:  # That only asks to end the training.
             batches = self.stop.until_raised(batches)
         step, group, split = self.step, self.group, self.batches.data.test
-        subjects = partial(self._subjects, split)
+        subjects = partial(self._subjects, split, images)
         with (
             HEARTBEAT.doing(VALIDATING),
             best_weights(step, self.settings, group, self.output.folder) as thresholds,
         ):
             scores = score_model(
-                step, batches, group, "none", self.metrics, len(split), thresholds, subjects
+                step,
+                batches,
+                group,
+                "none",
+                self.metrics,
+                len(split),
+                thresholds,
+                subjects,
+                images.forward,
             )
         self._broken_images.check()
         return scores if self.stop.all_got_through() else None
@@ -174,23 +195,43 @@ class Trainer:
         self, is_final: bool, may_stop: bool, thresholds: tuple[float, ...] | None = None
     ) -> tuple[Scores, Scores | None]:
         """The plain scores, and after the last epoch also those with test-time augmentation."""
-        scores, split = [], self.batches.data.val
-        subjects = partial(self._subjects, split)
+        scores = []
         for tta in ways_to_score(self.settings.tta, is_final):
-            batches: Iterable[MicroBatch] = self.batches.val()
+            images = self.pass_over(VALIDATION)
             if may_stop:
-                batches = self.stop.until_raised(batches)
-            found = evaluate(
-                self.step, batches, self.group, tta, self.metrics, len(split), thresholds, subjects
-            )
-            scores.append(found)
+                images = images._replace(batches=self.stop.until_raised(images.batches))
+            scores.append(self.score(images, tta, thresholds))
             thresholds = scores[0].thresholds  # Those of the plain pass are the saved ones.
         return scores[0], next(iter(scores[1:]), None)
 
-    def _subjects(self, split: Samples) -> NDArray[np.int32] | None:
+    def score(
+        self, images: ScoringPass, tta: str = "none", thresholds: tuple[float, ...] | None = None
+    ) -> Scores:
+        """Score the model on one pass over the validation images."""
+        step, group, split = self.step, self.group, self.batches.data.val
+        subjects = partial(self._subjects, split, images)
+        return evaluate(
+            step,
+            images.batches,
+            group,
+            tta,
+            self.metrics,
+            len(split),
+            thresholds,
+            subjects,
+            images.forward,
+        )
+
+    def pass_over(self, name: str) -> ScoringPass:
+        """Return this rank's part of the validation or the test split."""
+        split = named_splits(self.batches.data)[name]
+        batches = self.batches.val() if name == VALIDATION else self.batches.test()
+        return ScoringPass(batches, partial(self.batches.scored_samples, split))
+
+    def _subjects(self, split: Samples, images: ScoringPass) -> NDArray[np.int32] | None:
         """The group of each image of `split` that this rank has just scored. All ranks call it."""
         # Of images in memory, only rank 0 knows the files and their groups.
         groups = self.group.broadcast_object(split.groups)
         if groups is None:
             return None
-        return groups[self.batches.scored_samples(split)]
+        return groups[images.samples()]

@@ -105,7 +105,7 @@ def test_a_copied_snapshot_with_only_the_older_file_name_works_offline(tmp_path,
         ("hf:our/typo", "does not exist"),
         ("hf:our/net@v3", "no revision v3"),
         ("hf:our/empty", "has neither model.safetensors nor"),
-        ("hf:our/transformer", "format of the transformers library"),
+        ("hf:our/transformer", "transformers"),
         ("hf:https://a/b", "not the name of a repository"),
     ],
 )

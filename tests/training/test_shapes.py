@@ -149,7 +149,7 @@ def test_the_stem_follows_the_number_of_pixels():
     assert [models.stem_for(size) for size in ((32, 128), (32, 512))] == ["small", "large"]
 
 
-def test_timms_vit_is_built_for_the_shape_and_keeps_its_weights_to_it():
+def test_timms_vit_is_built_for_the_shape_and_moves_its_positions_to_another():
     pytest.importorskip("timm")
     name = "timm:test_vit"
     model = models.create_model(name, 3, image_size=(32, 128))
@@ -157,5 +157,6 @@ def test_timms_vit_is_built_for_the_shape_and_keeps_its_weights_to_it():
     stated = {"image_size": 32, "image_width": 128}
     weights = models.Weights("wide.pt", model.state_dict(), preprocessing=stated)
     assert models.fit_weights(weights, name, ["large"], (32, 128)) == ("large", 3)
-    with pytest.raises(models.ModelError, match=r"other proportions.*\n.*32x128"):
-        models.fit_weights(weights, name, ["large"], 64)  # It has as many patches.
+    square = models.create_model(name, 3, image_size=64)  # It has as many patches.
+    models.apply_weights(square, name, weights, True, 64)
+    assert not square.pos_embed.equal(weights.state["pos_embed"])

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ringdance.data.loaders.loader import TRAINING, VALIDATION
 from ringdance.data.loaders.slots import BatchSlots, Request
 from ringdance.data.order import Draw, Share, hashes_at
 from ringdance.data.own.dataset_data import DatasetData, DatasetSplit
 from ringdance.data.own.rendering import ItemChunkRenderer, ItemRenderer, ItemView
 from ringdance.data.pixels.views import Rendering
+from ringdance.data.splits import TRAINING, VALIDATION, SampleNumbers
 from ringdance.data.transforms.augment import Augmentation
 from ringdance.data.uploads import Uploader
 
@@ -88,18 +89,26 @@ class DatasetLoader:
         return self._unchanged(self._data.test, _TRAIN_READER, batches)
 
     def _unchanged(
-        self, split: DatasetSplit, place: int, batches: Sequence[range]
+        self, split: DatasetSplit, place: int, batches: Sequence[SampleNumbers]
     ) -> Iterator[tuple[Tensor, Tensor]]:
         views = (_fixed_views(split, place, batch) for batch in batches)
         for images, labels in self.engine.render(Request(v, self._val_size) for v in views):
             yield images, self._classes(split, labels)
+
+    def readable(
+        self, split: DatasetSplit, name: str, batches: Sequence[SampleNumbers]
+    ) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+        """Give each batch's samples, with their images as validation sees them."""
+        place = _VAL_READER if name == VALIDATION else _TRAIN_READER
+        for (images, _), batch in zip(self._unchanged(split, place, batches), batches, strict=True):
+            yield np.asarray(batch), images
 
     def first_images(self, count: int) -> Tensor:
         """The first images, as validation would see them, loaded in this process."""
         split, place = self._data.train, _TRAIN_READER
         if not len(split):
             split, place = self._data.val, _VAL_READER
-        views = _fixed_views(split, place, range(count))
+        views = _fixed_views(split, place, range(min(count, len(split))))
         images = self._renderer.batch(len(views), self._val_size)
         self._renderer.fill(images, views)
         return torch.from_numpy(images).to(self._device)
@@ -113,7 +122,7 @@ class DatasetLoader:
         self.engine.close()
 
 
-def _fixed_views(split: DatasetSplit, place: int, samples: range) -> list[ItemView]:
-    numbers = split.indices[samples.start : samples.stop]
+def _fixed_views(split: DatasetSplit, place: int, samples: SampleNumbers) -> list[ItemView]:
+    numbers = split.indices[np.asarray(samples)]
     keys = split.reader.fixed_keys(numbers)
     return [ItemView(place, *pair) for pair in zip(numbers.tolist(), keys, strict=True)]

@@ -15,12 +15,11 @@ from ringdance.data.loaders.slots import Request
 from ringdance.data.order import Draw, Share, hashes_at, sample_integers
 from ringdance.data.pixels.decoding import Pixels
 from ringdance.data.pixels.views import Failures, Renderer, Rendering, View
-from ringdance.data.splits import targets_of
+from ringdance.data.splits import TEST, TRAINING, VALIDATION, SampleNumbers, targets_of
 from ringdance.data.transforms.augment import Augmentation
 from ringdance.data.uploads import Uploader
 from ringdance.utils import UserError, printable
 
-TRAINING, VALIDATION, TEST = "training", "validation", "test"
 _MOST_STAND_INS = 200
 
 
@@ -93,6 +92,14 @@ class Loader:
     def _unchanged(
         self, split: Split | FileList, name: str, batches: Sequence[range]
     ) -> Iterator[tuple[Tensor, Tensor]]:
+        for samples, images in self.readable(split, name, batches):
+            if len(samples):
+                yield images, self._labels(split, samples)
+
+    def readable(
+        self, split: Split | FileList, name: str, batches: Sequence[SampleNumbers]
+    ) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+        """Give each batch's readable samples, with their images as validation sees them."""
         self.left_out = []
         requests = (Request(_views(split, batch), self._val_size) for batch in batches)
         for (images, failures), batch in zip(self.engine.render(requests), batches, strict=True):
@@ -103,8 +110,7 @@ class Loader:
             if failures:
                 sound = np.delete(np.arange(len(batch)), list(failures))
                 images, samples = images[self._upload(sound)], samples[sound]
-            if len(samples):
-                yield images, self._labels(split, samples)
+            yield samples, images
 
     def first_images(self, count: int) -> Tensor:
         """The first sound images, as validation sees them, rendered in this process."""

@@ -123,7 +123,7 @@ def check_fit(settings: Settings, data: Data) -> None:
             "The data has a single class, so there is nothing to learn.\n"
             "Check its labels, or the attribute `classes` of your Dataset."
         )
-    if settings.global_batch_size > len(data.train):
+    if settings.global_batch_size > len(data.train) and settings.probe != "only":
         raise UserError(
             f"The global batch of {settings.global_batch_size} is more than the {len(data.train)} "
             "training images, so an epoch would have no step.\n"

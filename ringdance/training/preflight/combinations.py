@@ -52,6 +52,9 @@ _CONFLICTS = (
         ("--sync-bn", _DATA_PARALLEL, "--cpu-kernels on"),
         "the compiler cannot follow the passes into it",
     ),
+    Conflict("--freeze backbone", _SHARDS, "the strategy would have no parameter to train"),
+    Conflict("--probe", _SHARDS, "one rank fits the whole classifier"),
+    *_each("--probe", ("--ema-decay", "--ema-span"), "the average would not begin at the probe"),
     Conflict(
         "--ghost-batch-size",
         "--sync-bn",

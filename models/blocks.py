@@ -1,0 +1,65 @@
+"""The repeated blocks of any network, such as a transformer's layers, and its kind."""
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+_WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
+
+
+def blocks_of(model: nn.Module) -> list[str]:
+    """Return the names of the blocks, from the input to the output.
+
+    Blocks are modules of one class that lie in a list, and have several layers with weights. Where
+    such lists nest, as blocks do in stages, the innermost counts.
+    """
+    found = []
+    for path, container in model.named_modules():
+        if not isinstance(container, _CONTAINERS):
+            continue
+        members = {name: child for name, child in container.named_children() if _layers_in(child)}
+        if len(set(map(type, members.values()))) == 1:
+            found += [f"{path}.{name}".lstrip(".") for name in members if _is_block(members[name])]
+    return [path for path in found if not any(other.startswith(f"{path}.") for other in found)]
+
+
+def _layers_in(module: nn.Module) -> int:
+    return sum(isinstance(layer, _WEIGHT_LAYERS) for layer in module.modules())
+
+
+def _is_block(module: nn.Module) -> bool:
+    return not isinstance(module, _CONTAINERS) and _layers_in(module) > 1
+
+
+def depths_from_output(model: nn.Module) -> dict[str, int]:
+    """Count for each parameter, by its name, the steps from the end of the network.
+
+    What follows the last block has 0, the last block has 1, and the stem has the most. In a
+    network without blocks, each layer but the last counts as one.
+    """
+    blocks = blocks_of(model)
+    if not blocks:
+        blocks = [
+            path for path, layer in model.named_modules() if isinstance(layer, _WEIGHT_LAYERS)
+        ]
+        blocks = blocks[:-1]
+    number_of = {
+        parameter: number
+        for number, path in enumerate(blocks)
+        for parameter in model.get_submodule(path).parameters()
+    }
+    depths, between = {}, len(blocks) + 1
+    for name, parameter in model.named_parameters():
+        if parameter in number_of:
+            depths[name] = len(blocks) - number_of[parameter]
+            between = depths[name] - 1  # A layer between two blocks belongs to the later one.
+        else:
+            depths[name] = between
+    return depths
+
+
+def is_transformer(model: nn.Module) -> bool:
+    """Tell whether the network has attention and no BatchNorm."""
+    layers = list(model.modules())
+    has_attention = any("Attention" in type(layer).__name__ for layer in layers)
+    return has_attention and not any(isinstance(layer, _BatchNorm) for layer in layers)

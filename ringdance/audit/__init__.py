@@ -1,0 +1,1 @@
+"""Finding wrong labels, duplicates and leaks in a data set, by its features."""

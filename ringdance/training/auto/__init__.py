@@ -1,0 +1,1 @@
+"""--recipe auto: choosing settings from the data, the device and the time."""
