@@ -17,8 +17,8 @@ _SEARCHED_WIDTH = 128  # Neighbours are searched along this many principal axes.
 _NEIGHBOURS = 8
 _LINKS = 16  # Of a node in the search graph.
 _ROWS_AT_ONCE = 1024
-_LEAST_LIKENESS_OF_PIXELS = 0.95
-_LEAST_LIKENESS_OF_FEATURES = 0.97
+# Resized and recompressed photographs reach 0.99, and similar things on one background about 0.85.
+_LEAST_LIKENESS = 0.97
 
 
 class Copies(NamedTuple):
@@ -42,7 +42,6 @@ def find_copies(features: Tensor, pixels: Tensor, splits: NDArray[np.integer]) -
     original in another split is preferred to one in the image's own.
     """
     first_equal = _first_equal(pixels)
-    features = F.normalize(features.float() - features.float().mean(0), dim=1)
     edges = _edges(pixels)
     points = _projected(features)
     originals, scores = np.full(len(features), -1), np.zeros(len(features), np.float32)
@@ -59,7 +58,7 @@ def find_copies(features: Tensor, pixels: Tensor, splits: NDArray[np.integer]) -
         for start in range(0, len(waiting), _ROWS_AT_ONCE):
             images = waiting[start : start + _ROWS_AT_ONCE]
             found = index.search(points[images], _NEIGHBOURS)[1]
-            likeness = _likeness(features, edges, images, listed[found])
+            likeness = _likeness(edges, images, listed[found])
             likeness[(found < 0) | (listed[found] >= images[:, None])] = 0
             rows = np.flatnonzero(likeness.max(1) > 0)
             best = likeness[rows].argmax(1)
@@ -84,6 +83,7 @@ def _edges(pixels: Tensor) -> Tensor:
 
 
 def _projected(features: Tensor) -> NDArray[np.float32]:
+    features = F.normalize(features.float() - features.float().mean(0), dim=1)
     _, axes = torch.linalg.eigh((features.T @ features).double())
     return (features @ axes[:, -_SEARCHED_WIDTH:].float()).numpy()
 
@@ -98,13 +98,8 @@ def _index(points: NDArray[np.float32]) -> Any:
 
 
 def _likeness(
-    features: Tensor, edges: Tensor, images: NDArray[np.int64], others: NDArray[np.int64]
+    edges: Tensor, images: NDArray[np.int64], others: NDArray[np.int64]
 ) -> NDArray[np.float32]:
-    """The mean of the two cosine similarities (N x K), or 0 where neither shows a copy."""
-    of_features, of_pixels = (
-        (rows[images, None] * rows[others]).sum(2) for rows in (features, edges)
-    )
-    is_copy = (of_pixels >= _LEAST_LIKENESS_OF_PIXELS) | (
-        of_features >= _LEAST_LIKENESS_OF_FEATURES
-    )
-    return ((of_features + of_pixels) / 2 * is_copy).clamp(0, 1).numpy()
+    """The cosine similarity (N x K) of each image to its `others`, or 0 where it is no copy."""
+    likeness = (edges[images, None] * edges[others]).sum(2).clamp(max=1)
+    return (likeness * (likeness >= _LEAST_LIKENESS)).numpy()
