@@ -1,7 +1,7 @@
 """The zoo: one registry, one file per family. Imports nothing else of the project."""
 
-from . import timm_models, torchvision_models, transformers_models
-from .blocks import depths_from_output, is_transformer
+from . import hub, timm_models, torchvision_models, transformers_models
+from .blocks import blocks_of, depths_from_output, is_transformer, last_layers
 from .checkpoint_layouts import has_earlier_sync_norms
 from .classifier import BLOCK_ROWS, draw_block
 from .counting import count
@@ -10,7 +10,7 @@ from .custom_trial import Inputs
 from .drop_path import add_drop_path
 from .errors import CustomCodeError, ModelError, first_line
 from .fitting import apply_weights, fit_weights
-from .freezing import freeze_backbone, freeze_unused, leaves_of
+from .freezing import freeze_all_but, freeze_unused, leaves_of
 from .ghost_norm import GhostBatchNorm2d, ghost_groups, is_usual_norm, use_ghost_norms
 from .pretrained import pretrained_weights
 from .registry import (
@@ -42,6 +42,7 @@ __all__ = [
     "add_drop_path",
     "apply_weights",
     "architecture",
+    "blocks_of",
     "count",
     "create_meta_model",
     "create_model",
@@ -50,15 +51,17 @@ __all__ = [
     "draw_block",
     "first_line",
     "fit_weights",
-    "freeze_backbone",
+    "freeze_all_but",
     "freeze_unused",
     "ghost_groups",
     "has_earlier_sync_norms",
+    "hub",
     "initialise_from_data",
     "is_built_in",
     "is_norm_with_activation",
     "is_transformer",
     "is_usual_norm",
+    "last_layers",
     "leaves_of",
     "load_weights",
     "logits_of",

@@ -58,6 +58,16 @@ def depths_from_output(model: nn.Module) -> dict[str, int]:
     return depths
 
 
+def last_layers(model: nn.Module, block_count: int) -> list[str]:
+    """Name the modules that make up the last `block_count` blocks and all that follows them."""
+    depths, found = depths_from_output(model), []
+    for path, module in model.named_modules():
+        own = [depths.get(name, 0) for name, _ in module.named_parameters(path)]
+        if own and max(own) <= block_count:
+            found.append(path)
+    return [path for path in found if not path or path.rpartition(".")[0] not in found]
+
+
 def is_transformer(model: nn.Module) -> bool:
     """Tell whether the network has attention and no BatchNorm."""
     layers = list(model.modules())

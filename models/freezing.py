@@ -7,26 +7,24 @@ import torch
 from torch import Tensor, nn
 
 
-def freeze_backbone(model: nn.Module, classifiers: Sequence[str]) -> None:
-    """Train only the layers named in `classifiers`.
+def freeze_all_but(model: nn.Module, layers: Sequence[str]) -> None:
+    """Train only the modules named in `layers`.
 
     All others get no gradient, and stay in evaluation mode: BatchNorm keeps its statistics, and
     dropout is off.
     """
-    model.requires_grad_(False)
-    for path in classifiers:
-        model.get_submodule(path).requires_grad_()
+    trained = {value for path in layers for value in model.get_submodule(path).parameters()}
+    for parameter in set(model.parameters()) - trained:
+        parameter.requires_grad_(False)
     # A partial, unlike a closure, refers to the copy in a copy of the model.
-    vars(model)["train"] = functools.partial(_train_classifiers, model, tuple(classifiers))
+    vars(model)["train"] = functools.partial(_train_only, model, tuple(layers))
     model.train(model.training)
 
 
-def _train_classifiers(
-    model: nn.Module, classifiers: Sequence[str], mode: bool = True
-) -> nn.Module:
+def _train_only(model: nn.Module, layers: Sequence[str], mode: bool = True) -> nn.Module:
     type(model).train(model, False)
     model.training = mode
-    for path in classifiers:
+    for path in layers:
         model.get_submodule(path).train(mode)
     return model
 

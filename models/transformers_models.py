@@ -37,7 +37,9 @@ class Classifier(nn.Module):
         super().__init__()
         self.network = network
         # Networks without this argument resample their position embeddings unasked, or have none.
-        must_ask = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
+        # CLIP's classifier does not name it, but passes it on to its backbone.
+        signatures = [inspect.signature(each.forward) for each in (network, *network.children())]
+        must_ask = any("interpolate_pos_encoding" in each.parameters for each in signatures)
         self._options = {"interpolate_pos_encoding": True} if must_ask else {}
 
     def forward(self, images: Tensor) -> Tensor:

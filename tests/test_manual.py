@@ -107,7 +107,7 @@ def test_the_tutorial_goes_from_a_table_to_an_int8_file(call, tool, photos):
     weights = ("--weights", write_repository("repo", initializer_range=0.05))
     rows = [f"{file},{file.parent.name}" for file in sorted(photos.glob("*/*/*.jpg"))]
     Path("labels.csv").write_text("\n".join(["image,label", *rows]))
-    audit, probe, export = command_lines(ROOT / "docs/tutorial.md")[-3:]
+    audit, probe, export = command_lines(ROOT / "docs/tutorial.md")[2:5]
     tool(tuple(audit[1:]), weights).succeeded()
     assert ", 0 of them from the cache" not in call(tuple(probe[2:]), weights).succeeded().out
     assert "100.00% with int8" in tool(tuple(export[1:])).succeeded().out

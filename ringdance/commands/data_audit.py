@@ -14,7 +14,7 @@ EXAMPLES = """\
 DATA and all other flags, such as --weights, are the trainer's. The features are those of
 --recipe probe, and the two share them."""
 _PAGES = (".html", ".htm")
-_OF_A_RUN = ("recipe", "probe", "resume", "auto_resume", "evaluate")
+_OF_A_RUN = ("recipe", "probe", "resume", "auto_resume", "evaluate", "dry_run")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Write the findings, and return the exit code."""
     from ringdance.config.flags import parse_flags
+    from ringdance.config.probe_settings import idle_under_probe
     from ringdance.config.resolve import combine_typed
     from ringdance.config.settings import flag
 
     flags, out = parse_flags(options.trainer_flags), options.out
     typed = combine_typed(flags)
-    for name in _OF_A_RUN:
+    of_training = idle_under_probe(typed)
+    for name in (*_OF_A_RUN, *of_training):
         if flags.get(name, False) is not False:
             raise UserError(
                 f"{flag(name)} is for a run, and an audit makes none.\n"
@@ -46,7 +48,11 @@ def run(options: argparse.Namespace) -> int:
     from ringdance.audit.findings import open_audit
     from ringdance.audit.page import render
 
-    with open_audit(flags) as audit:
+    # A --config file, such as a run's, may also have the settings of its training.
+    left_out = {*_OF_A_RUN, *of_training, "enable_model_parallel"}
+    with open_audit(
+        {name: value for name, value in typed.items() if name not in left_out}
+    ) as audit:
         content = render(audit) if out.suffix.lower() in _PAGES else audit.as_csv()
     with writing(out, options.overwrite) as file:
         file.write(content)

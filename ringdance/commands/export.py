@@ -115,7 +115,6 @@ def _quantised(
     validation = Validation(options.run, options.arch, options.plugin, options.data)
     most_drop = _DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop
     content, scores = quantise(exported, trained, validation, most_drop)
-    size = (
-        f"It has {len(content) / 2**20:,.1f} MiB, in place of {len(exported.content) / 2**20:,.1f}."
-    )
+    share = len(content) / len(exported.content)
+    size = f"It has {len(content) / 2**20:,.2f} MiB, which is {share:.0%} of the size in float32."
     return exported._replace(content=content), f"{size} {scores}"

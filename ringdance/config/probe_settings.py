@@ -25,7 +25,8 @@ _GROUPS = (
 _OF_TRAINING = (
     *(name for group in _GROUPS for name in group.model_fields),
     *("epochs", "patience", "batch_size", "global_batch_size", "label_smoothing", "clip_grad_norm"),
-    *("crop_padding", "flip", "drop_path", "tta", "sync_bn", "ghost_batch_size", "compile"),
+    *("crop_padding", "flip", "drop_path", "tune_blocks", "tta"),
+    *("sync_bn", "ghost_batch_size", "compile"),
 )
 _LOSSES = ("cross_entropy", "binary_cross_entropy")
 
@@ -44,6 +45,11 @@ def _neutral(name: str) -> object:
 
 def probe_values(wanted: Overrides, typed: Overrides) -> Overrides:
     """Return the neutral values that replace a recipe's under --probe only. Refuse typed ones."""
+    if wanted.get("recipe") == "probe" and wanted.get("probe") != "only":
+        raise UserError(
+            f"--recipe probe has no settings for the training that --probe {wanted['probe']} asks "
+            "for.\nUse --recipe finetune with it."
+        )
     if wanted.get("probe") != "only":
         return {}
     idle = idle_under_probe(typed)

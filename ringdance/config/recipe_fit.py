@@ -49,7 +49,8 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     name = typed.get("recipe", hints.default_recipe)
     recipe = hints.of_data | read_recipe(name) | {"recipe": name}
     length = (hints.chosen | typed).get("epochs", recipe["epochs"]) / recipe["epochs"]
-    if name in _FINE_TUNING and hints.is_transformer and not typed.keys() & RATES:
+    has_own_rate = typed.keys() & RATES or (recipe | typed)["optimizer"] != recipe["optimizer"]
+    if name in _FINE_TUNING and hints.is_transformer and not has_own_rate:
         recipe |= _OF_TRANSFORMERS
     for layer in (hints.published, hints.chosen):
         recipe = _resized(recipe, layer) | layer

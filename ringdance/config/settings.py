@@ -79,6 +79,13 @@ class ModelSettings(SettingsGroup):
         "keeps its statistics.",
         fixed=True,
     )
+    tune_blocks: Count = setting(
+        0,
+        "Train only this many of the network's last blocks, and the layers after them. The others "
+        "are frozen, which makes a step quicker. 0 trains all.",
+        fixed=True,
+        metavar="N",
+    )
     probe: Literal["off", "only", "first"] = setting(
         "off",
         "Fit the classifier by logistic regression on the frozen backbone's features: in place of "

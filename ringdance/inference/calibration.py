@@ -44,7 +44,7 @@ def calibrated(trained: Trained, validation: Validation) -> Trained:
     with checkpoint.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     count = 1 if trained.thresholds is None else len(trained.classes)
-    stored = None if validation.data else _read(path, digest, count)
+    stored = _read(path, digest, count)
     if stored is None:
         scales, shifts = _fit(validation)
         stored = _Stored(format_version=1, checkpoint=digest, scales=scales, shifts=shifts)

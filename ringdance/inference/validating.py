@@ -36,7 +36,14 @@ class Validation(NamedTuple):
             except UserError as error:
                 raise UserError(
                     f"{purpose} needs the run's validation images. {first_line(error)}.\n"
-                    "If the data has moved, name it with --data (in Python, data=). For a Dataset "
-                    "of your own, add --plugin MODULE."
+                    "--data (in Python, data=) must name the run's own data, if that has moved. "
+                    "For a Dataset of your own, add --plugin MODULE."
                 ) from error
+            # Where it cannot draw the split again, the trainer validates on all images.
+            if trainer.settings.val_fraction and not len(trainer.batches.data.train):
+                raise UserError(
+                    f"{purpose} needs the run's validation images, and cannot tell them from its "
+                    "training images, because the files or their labels have changed.\n"
+                    "Name a copy of the data as it was with --data, or train again on the new data."
+                )
             yield trainer

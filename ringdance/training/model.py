@@ -96,6 +96,8 @@ def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
     with fail_together(group):
         if plan.will_train and settings.freeze == "backbone":
             _freeze_backbone(model, settings.arch)
+        elif plan.will_train and settings.tune_blocks:
+            _freeze_first_blocks(model, settings.tune_blocks)
         _check_inputs(model, plan, batches, group)
         if settings.ema_decay or settings.ema_span:
             _refuse_infinite_buffers(model, settings.arch)
@@ -109,7 +111,7 @@ def prepare_model(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
         if plan.will_train and settings.drop_path:
             blocks = models.add_drop_path(model, settings.drop_path, batches.first_inputs(1))
             if not blocks and group.rank == 0:
-                warn(f"--drop-path has no effect: no residual block is found in {settings.arch}.")
+                warn("--drop-path has no effect: no residual block is found in the network.")
 
 
 def _freeze_backbone(model: nn.Module, arch: str) -> None:
@@ -119,7 +121,13 @@ def _freeze_backbone(model: nn.Module, arch: str) -> None:
             f"No classifier is found in {arch}, so --freeze backbone would leave nothing to train."
             "\nEnd the network in an nn.Linear with one output for each class."
         )
-    models.freeze_backbone(model, classifiers)
+    models.freeze_all_but(model, classifiers)
+
+
+def _freeze_first_blocks(model: nn.Module, trained_count: int) -> None:
+    layers = models.last_layers(model, trained_count)
+    if layers != [""]:  # The network has no more blocks than that.
+        models.freeze_all_but(model, layers)
 
 
 def warn_of_idle_settings(plan: RunPlan, typed: Overrides) -> None:
@@ -227,12 +235,12 @@ def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
 @torch.no_grad()
 def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool) -> object:
     """Try one image now, so that a size that cannot work is refused before anything is written."""
-    size = Frame(*image.shape[-2:])
+    size, name = Frame(*image.shape[-2:]), models.short_name(arch)
 
     def check_norm(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if lone_samples and inputs[0].numel() == inputs[0].shape[1]:
             raise UserError(
-                f"At {size} pixels, BatchNorm in {arch} would see a single value in a forward pass "
+                f"At {size} pixels, BatchNorm in {name} would see a single value in a forward pass "
                 "of one image.\nUse a larger batch or a larger --image-size."
             )
 
@@ -248,17 +256,17 @@ def _check_input(model: nn.Module, image: Tensor, arch: str, lone_samples: bool)
             raise users_code_failed(f"Running {arch} on a single image", error) from error
         if image.shape[1] != 3:
             raise UserError(
-                f"{arch} takes images of 3 channels, and the data's have {image.shape[1]}.\n"
+                f"{name} takes images of 3 channels, and the data's have {image.shape[1]}.\n"
                 "Convert them to RGB, or give a network of your own."
             ) from error
         if not size.is_square:
             raise UserError(
-                f"{arch} cannot take images of {size} pixels.\nUse a larger --image-size, or a "
+                f"{name} cannot take images of {size} pixels.\nUse a larger --image-size, or a "
                 "square one with --resize-mode squash or pad. A network that is built for one size "
                 "takes no other --train-size or --start-size."
             ) from error
         raise UserError(
-            f"{arch} cannot take images of {size} pixels.\nUse a larger --image-size, or the one "
+            f"{name} cannot take images of {size} pixels.\nUse a larger --image-size, or the one "
             "that the network was designed for, as --train-size and --start-size too."
         ) from error
     finally:

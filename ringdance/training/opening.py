@@ -134,6 +134,7 @@ def _tuning_line(settings: Settings) -> str:
     parts = {
         "a probe comes first": settings.probe == "first",
         "the backbone is frozen": settings.freeze == "backbone",
+        f"only the last {counted(settings.tune_blocks, 'block')}": settings.tune_blocks > 0,
         f"layer decay {settings.layer_decay:g}": settings.layer_decay != 1,
         f"drop path {settings.drop_path:g}": settings.drop_path > 0,
     }

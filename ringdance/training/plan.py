@@ -174,8 +174,10 @@ def _begin(
         fastest = fastest_precision(settings, call, device)
         settings = settings.model_copy(update={"precision": fastest})
     if is_auto:
-        steps = _preprocessing(settings, data)
-        chosen, more = choose_training(settings, typed, data, steps, call, ranks.count, device)
+        steps, weights = _preprocessing(settings, data), initial.weights if initial else None
+        chosen, more = choose_training(
+            settings, typed, data, steps, weights, call, ranks.count, device
+        )
         # Only what the choices change is taken over, so that the facts of the data stay.
         before = resolved.settings
         resolved = resolve_new(typed, ranks, replace(hints, chosen=hints.chosen | chosen))

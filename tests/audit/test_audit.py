@@ -74,8 +74,15 @@ def test_a_split_that_is_drawn_unasked_has_no_leaks(tool, faulty):
 def test_mistakes_in_the_command(tool, faulty):
     tool(faulty, "-o audit.txt").refused(".csv")
     tool(faulty, "--recipe finetune").refused("--recipe is for a run")
+    tool(faulty, "--epochs 3").refused("--epochs is for a run")
     tool("data audit").refused("No data is named")
     tool("data audit", write_splits("few", 2, 1), "--weights repo").refused("9 readable images")
+
+
+def test_a_runs_config_names_the_data(tool, call, faulty):
+    call("data --recipe finetune --weights repo --epochs 1 --out run").succeeded()
+    tool("data audit --config run/config.toml").succeeded()
+    assert pairs("leak") == {("big.jpg", "2_03.jpg")}
 
 
 def test_a_wrong_label_among_several():

@@ -94,3 +94,10 @@ def test_calibration_keeps_a_multi_label_models_answers(call):
     means = np.mean([list(found.probabilities.values()) for found in calibrated], 0)
     truth = np.loadtxt("data/many.csv", delimiter=",", skiprows=1, usecols=(1, 2, 3))
     assert means == pytest.approx(truth.mean(0), abs=0.06)
+
+
+def test_training_images_never_stand_in_for_a_split_that_is_lost(call, tool, own_photos):
+    call(own_photos / "train", TINY, "--epochs 1 --out run").succeeded()
+    (own_photos / "train/ant/0_00.jpg").unlink()
+    tool("predict run --calibrate", own_photos / "val").refused("have changed")
+    tool("export run -o small.onnx --int8").refused("have changed")

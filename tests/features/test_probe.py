@@ -143,6 +143,10 @@ def test_settings_of_training_are_refused(call, photos, flags):
     call(photos, PROBE, flags).refused(flags.split()[0], "no effect on a probe")
 
 
+def test_the_recipe_of_a_probe_does_not_fine_tune(call, photos):
+    call(photos, PROBE, "--probe first").refused("--recipe finetune")
+
+
 def test_a_network_with_two_classifiers_is_refused(call, photos):
     flags = "--recipe probe -a timm:deit_tiny_distilled_patch16_224 --no-pretrained --image-size 32"
     call(photos, flags).refused("cannot be probed")
@@ -171,13 +175,14 @@ def test_finetune_suits_a_transformer_unless_a_rate_is_typed(call, photos):
         return [float(found[name]) for name in ("peak_lr", "layer_decay", "drop_path")]
 
     assert settings("--weights repo") == [1e-4, 0.75, 0.1]
+    assert settings("--weights repo --optimizer sgd")[1:] == [1, 0]
     assert settings("--weights repo --lr 0.002") == [0.002, 1, 0]
     assert settings("--weights", write_repository("convolutional", "resnet")) == [5e-4, 1, 0]
 
 
 RUNS = {
     "probe": f"{PROBE} --precision fp64 --test-fraction 0.2",
-    "first": f"{TUNING} --probe first --drop-path 0",
+    "first": f"{TUNING} --probe first --drop-path 0 --tune-blocks 1",
     "zero": f"{TUNING} --strategy zero --drop-path 0",
     "shards": f"{TUNING} --enable-model-parallel --drop-path 0",
     "frozen": f"{TUNING} --weights convolutional --freeze backbone",

@@ -79,13 +79,21 @@ def test_drop_path_finds_the_blocks_with_an_identity_shortcut(name, count):
 
 def test_a_frozen_backbone_and_its_copy_keep_their_statistics():
     model = models.create_model("quicknet", 3)
-    models.freeze_backbone(model, ["classifier"])
+    models.freeze_all_but(model, ["classifier"])
     for network in (copy.deepcopy(model), model):
         before = copy.deepcopy(network.state_dict())
         network.eval().train()(torch.randn(4, 3, 32, 32)).sum().backward()
         torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
         reached = [name for name, value in network.named_parameters() if value.grad is not None]
         assert network.training and reached == ["classifier.weight"]
+
+
+def test_the_last_blocks_come_with_all_that_follows_them():
+    model = models.create_meta_model("resnet18", 2, "large")
+    assert models.last_layers(model, 3) == ["layer3.1", "layer4", "fc"]
+    assert models.last_layers(model, 99) == [""]
+    names = models.last_layers(models.create_meta_model(VIT, 2, "large"), 1)
+    assert names == ["network.vit.layers.2", "network.vit.layernorm", "network.classifier"]
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ def loaded(source, size, classes=3):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", ["vit", "resnet", "convnext", "swin"])
+@pytest.mark.parametrize("kind", ["vit", "resnet", "convnext", "swin", "clip"])
 def test_a_classifier_gives_the_librarys_logits(kind):
     folder = write_repository("repo", kind, id2label={0: "b", 1: "a", 2: "c"})
     weights, model = loaded(folder, 32)
@@ -32,6 +32,7 @@ def test_a_classifier_gives_the_librarys_logits(kind):
     images = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(model(images), reference(images).logits)
     assert weights.classes == ["b", "a", "c"]
+    assert model(torch.randn(2, 3, 48, 64)).shape == (2, 3)
 
 
 @torch.no_grad()
@@ -82,6 +83,7 @@ def test_the_names_in_checkpoints_stay(kind):
         "vit": "8a7dc267",
         "resnet": "f8cddaeb",
         "convnext": "d5380227",
+        "clip": "8283f5ec",
         "swin": "67bfe482",
         "dinov3_vit": "ce78e842",
     }

@@ -40,6 +40,15 @@ KINDS = {
         "ViTImageProcessor",
         {"size": {"height": 32, "width": 32}},
     ),
+    "clip": (
+        "CLIPForImageClassification",
+        {
+            "vision_config": _TRANSFORMER
+            | {"image_size": 32, "patch_size": 8, "intermediate_size": 24}
+        },
+        "CLIPImageProcessor",
+        _CROPPED,
+    ),
     "dinov3_vit": (
         "DINOv3ViTModel",
         _TRANSFORMER | {"patch_size": 8, "intermediate_size": 24},

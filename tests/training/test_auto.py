@@ -6,12 +6,14 @@ import sys
 import pytest
 import torch
 
+import models
+from models import hub
 from ringdance.config.settings import Settings
 from ringdance.data.readers.source import Source, find_files
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.auto import speed
 from ringdance.training.auto.choosing import choose_backbone
-from ringdance.training.auto.schedule import Counts, choose_schedule
+from ringdance.training.auto.schedule import Counts, Method, choose_schedule
 from ringdance.training.auto.speed import ImageSeconds
 from tests.support.backbones import write_repository
 from tests.support.labelled import write_labelled
@@ -21,21 +23,26 @@ from tests.support.runs import assert_same_weights, load, records, summary
 SPEEDS = {side: ImageSeconds(0.01, 0.03).times((side / 112) ** 2) for side in (56, 112, 224)}
 
 
+METHODS = [Method("only"), *(Method("first", n, s) for n in range(2, 11) for s in (0.25, 1))]
+
+
 @pytest.mark.parametrize(
-    ("seconds", "expected"),
+    ("seconds", "side", "method"),
     [
-        (1, (56, "only", 0)),
-        (12, (112, "only", 0)),
-        (70, (224, "only", 0)),
-        (74, (112, "first", 2)),
-        (400, (112, "first", 10)),
-        (700, (224, "first", 5)),
-        (10**6, (224, "first", 10)),
+        (1, 56, Method("only")),
+        (12, 112, Method("only")),
+        (42, 112, Method("only")),
+        (45, 112, Method("first", 2, 0.25)),
+        (100, 112, Method("first", 5, 0.25)),
+        (170, 112, Method("first", 5, 1)),
+        (400, 112, Method("first", 10, 1)),
+        (700, 224, Method("first", 5, 1)),
+        (10**6, 224, Method("first", 10, 1)),
     ],
 )
-def test_more_time_buys_size_then_epochs(seconds, expected):
-    chosen = choose_schedule(SPEEDS, Counts(1000, 100, 0), seconds, ("only", "first"), range(2, 11))
-    assert chosen[:3] == expected
+def test_more_time_buys_epochs_then_blocks_then_size(seconds, side, method):
+    chosen = choose_schedule(SPEEDS, METHODS, Counts(1000, 100, 0), seconds)
+    assert (chosen.side, chosen.method) == (side, method)
     assert chosen.seconds <= seconds or seconds == 1
 
 
@@ -45,6 +52,7 @@ def test_more_time_buys_size_then_epochs(seconds, expected):
 def test_a_faster_device_gets_a_larger_backbone(photos, monkeypatch, rate, expected):
     pytest.importorskip("transformers")
     HEARTBEAT.reset()
+    monkeypatch.setattr(hub, "download", lambda source: None)
     monkeypatch.setattr(speed, "multiply_adds_per_second", lambda device: rate)
     arguments = find_files(Source(photos)), 1, torch.device("cpu")
     assert expected in choose_backbone({}, *arguments).settings["weights"]
@@ -63,7 +71,7 @@ def test_with_time_it_probes_tunes_and_balances_and_its_config_repeats_it(auto, 
     write_labelled("data")
     outcome = auto("data/one.csv --out run")
     assert "auto chose a probe and then 10 epochs of fine-tuning at 32 px" in outcome.out
-    assert "auto chose --class-balance loss" in outcome.out
+    assert "auto chose --class-balance sampler" in outcome.out
     settings = Settings(**load("run")["settings"])
     assert (settings.resize_mode, settings.best_metric) == ("squash", "balanced_accuracy")
     assert len(records("run", "epoch")) == 11 and summary("run")["best"]["value"] == 100
@@ -99,3 +107,17 @@ def test_training_from_scratch_on_a_small_folder_points_to_auto(call, photos, ci
     note = r"from scratch on only 36 images; --recipe auto"
     assert re.search(note, call(photos, TINY, "--dry-run").succeeded().out)
     assert "from scratch" not in call(cifar, "-a lenet --dry-run").succeeded().out
+
+
+@pytest.mark.parametrize(
+    ("arch", "phrase"),
+    [
+        ("timm:levit_128s", "chose 2 epochs of fine-tuning at 224 px"),
+        ("squeezenet1_1", "chose 2 epochs of fine-tuning at 56 px"),
+    ],
+)
+def test_networks_that_take_one_size_or_no_probe(call, photos, monkeypatch, arch, phrase):
+    monkeypatch.setattr(speed, "network_seconds", lambda *_: ImageSeconds(100, 300))
+    torch.save(models.create_model(arch, 5).state_dict(), "weights.pt")
+    flags = "--recipe auto --weights weights.pt --dry-run --precision fp32 -a"
+    assert phrase in call(photos, flags, arch).succeeded().out

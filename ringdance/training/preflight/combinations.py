@@ -53,6 +53,7 @@ _CONFLICTS = (
         "the compiler cannot follow the passes into it",
     ),
     Conflict("--freeze backbone", _SHARDS, "the strategy would have no parameter to train"),
+    Conflict("--freeze backbone", "--tune-blocks", "one freezes all blocks, and the other some"),
     Conflict("--probe", _SHARDS, "one rank fits the whole classifier"),
     *_each("--probe", ("--ema-decay", "--ema-span"), "the average would not begin at the probe"),
     Conflict(
