@@ -25,6 +25,7 @@ def commands(cifar: Path, photos: Path) -> dict[str, list[object]]:
         "gpu": ["photo_training", photos, "--steps", 40, "--epochs", 3],
         "index": ["large_index"],
         "table": ["large_table"],
+        "audit": ["audit_scaling"],
         "head": ["sharded_head"],
         "projection": ["projection"],
     }

@@ -46,7 +46,7 @@ def usual_columns(runs: Sequence[RunRecords], best_top1: Column) -> list[Column]
         _column("status", "status", [run.status for run in runs]),
         Column("epochs_done", epochs_done, "epochs", [run.progress for run in runs]),
         best_top1,
-        _column("arch", "network", [run.settings.get("arch") for run in runs]),
+        _column("arch", "network", [run.network for run in runs]),
         _column("dataset", "data", [run.settings.get("dataset") for run in runs]),
         _column("changed", "changed", changed, "{:%Y-%m-%d %H:%M}".format),
     ]

@@ -20,6 +20,8 @@ _OF_OPTIMIZER = {*OptimizerSettings.model_fields, *RATE_RULE} - {"optimizer"}
 _FINE_TUNING = ("finetune", "auto")
 # The learning rate that suits a network with BatchNorm destroys what a transformer has learnt.
 _OF_TRANSFORMERS = {"reference_lr": 1e-4, "layer_decay": 0.75, "drop_path": 0.1}
+# The large steps that a new classifier needs would undo a fitted one.
+_AFTER_A_PROBE = {"classifier_lr_factor": 2}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     has_own_rate = typed.keys() & RATES or (recipe | typed)["optimizer"] != recipe["optimizer"]
     if name in _FINE_TUNING and hints.is_transformer and not has_own_rate:
         recipe |= _OF_TRANSFORMERS
+    if name in _FINE_TUNING and (hints.chosen | typed).get("probe") == "first":
+        recipe |= _AFTER_A_PROBE
     for layer in (hints.published, hints.chosen):
         recipe = _resized(recipe, layer) | layer
     recipe = without_replaced_width(_resized(recipe, typed), typed)

@@ -171,6 +171,14 @@ class RunRecords:
         return self.summary.get("epochs") or logged or 0
 
     @property
+    def network(self) -> str | None:
+        """The network's name, without the configuration that follows one of transformers."""
+        name = self.settings.get("arch")
+        if isinstance(name, str) and name.startswith("transformers:"):
+            return name.partition("(")[0]
+        return name
+
+    @property
     def progress(self) -> str:
         """The trained and the planned epochs, as in `2.5/10`."""
         return f"{round(self.epochs_done, 2):g}/{self.settings.get('epochs', '?')}"

@@ -64,6 +64,7 @@ def test_a_probe_is_an_ordinary_run_that_needs_its_repository_no_more(call, tool
         "runs run",
     ):
         tool(command).succeeded()
+    assert "transformers:dinov2 " in tool("runs run").out
     tuned = call(photos, "--recipe finetune --weights run --epochs 1 --out tuned").succeeded()
     assert "classes are matched by name" in tuned.out and "layer decay 0.75" in tuned.out
     assert summary("tuned")["val"]["top1"] == 100

@@ -93,6 +93,8 @@ def test_a_slow_device_or_few_images_get_a_probe(auto, photos, monkeypatch):
     ("flags", "phrase"),
     [
         ("--epochs 3 --image-size 24", "a probe and then 3 epochs of fine-tuning at 24 px"),
+        ("--epochs 3", "drop_path = 0.0"),
+        ("--epochs 5", "classifier_lr_factor = 2.0"),
         ("--probe off", "chose 10 epochs of fine-tuning"),
         ("--ema-decay 0.9", "chose 10 epochs of fine-tuning"),
         ("--freeze backbone", "chose a probe at"),

@@ -19,6 +19,7 @@ from ringdance.training.auto.backbones import choose_weights
 from ringdance.training.auto.schedule import (
     LEAST_EPOCHS,
     MOST_EPOCHS,
+    WANTED_EPOCHS,
     Counts,
     Method,
     Schedule,
@@ -80,6 +81,8 @@ def choose_training(
         batch = min(max(_BATCH, _LEAST_BATCH_OF_A_RANK * ranks), counts.train)
         blocks = round(share * trial.block_count) if share < 1 else 0
         chosen |= {"epochs": epochs, "global_batch_size": batch, "tune_blocks": blocks}
+        if epochs < WANTED_EPOCHS:  # So short a run has no time to overfit.
+            chosen["drop_path"] = 0.0
     balance = _balance(typed, data, "loss" if probe == "only" else "sampler")
     notes = (_schedule_note(schedule, seconds, typed), *balance.notes)
     return Choices(chosen | balance.settings, notes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ringdance.training.auto.speed import ImageSeconds
 
 LEAST_EPOCHS, MOST_EPOCHS = 2, 10
-_WANTED_EPOCHS = 5  # Smaller images and fewer blocks are worth it only until this many fit.
+WANTED_EPOCHS = 5  # Smaller images and fewer blocks are worth it only until this many fit.
 _LEAST_TRAINED_SIDE = 112  # Below this, a probe on larger images is the better use of the time.
 
 
@@ -63,6 +63,6 @@ def choose_schedule(
         _, epochs, share = option.method
         if option.side < least_side or not epochs:
             return 0, option.side, epochs, share
-        return min(epochs, _WANTED_EPOCHS), share, option.side, epochs
+        return min(epochs, WANTED_EPOCHS), share, option.side, epochs
 
     return max(fitting, key=promise)
