@@ -42,8 +42,14 @@ def test_a_timm_network_gets_our_classifier_and_the_image_size(timm):
     assert model(torch.randn(2, 3, 32, 32)).shape == (2, 7)
     weights = models.Weights("", model.state_dict())
     assert models.fit_weights(weights, name, ["small"], 32) == ("small", 7)
-    with pytest.raises(models.ModelError, match=r"pos_embed has shape.*\n.*--image-size"):
-        models.fit_weights(weights, name, ["small"], 64)
+    assert models.fit_weights(weights, name, ["small"], 64) == ("small", 7)
+
+
+def test_relative_positions_keep_to_their_size(timm):
+    name = "timm:beit_base_patch16_224"
+    weights = models.Weights("", models.create_meta_model(name, 7, "large").state_dict())
+    with pytest.raises(models.ModelError, match=r"relative_position.*\n.*--image-size"):
+        models.fit_weights(weights, name, ["large"], 64)
 
 
 @pytest.mark.parametrize("name", ["timm:resnet18x", "timm:resnet18.no_such_tag"])

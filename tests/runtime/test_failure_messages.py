@@ -130,9 +130,9 @@ def ask_key(word):
                 "--batch": "--batch-size",
                 "--no-nestrov": "--no-nesterov",
             },
-            ["--foo", "--x", "--lr-decay", "--verbose", "--dropout", "--save-dir", "--cuda"],
+            ["--foo", "--x", "--lr-policy", "--verbose", "--dropout", "--save-dir", "--cuda"],
         ),
-        (ask_key, {"epoch": "epochs", "momentun": "momentum"}, ["foo", "x", "lr_decay", "name"]),
+        (ask_key, {"epoch": "epochs", "momentun": "momentum"}, ["foo", "x", "lr_policy", "name"]),
         (read_recipe, {"cifar10": "cifar", "fine-tune": "finetune"}, ["foo", "mnist", "default"]),
         (
             models.architecture,
