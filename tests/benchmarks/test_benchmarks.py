@@ -61,3 +61,9 @@ def test_the_benchmarks_of_input_and_head_run(photos):
     assert table("benchmarks.large_table --millions 0.003").count("| 3,000 |") == 4
     head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1"
     assert "| 10 | ringdance |" in table(head)
+
+
+@pytest.mark.long
+def test_the_benchmark_of_the_audits_searches_runs():
+    table = launch(PYTHON, "-m benchmarks.audit_scaling 500").succeeded().out
+    assert table.splitlines()[-1].startswith("| 500 |")
