@@ -16,11 +16,9 @@ from ringdance.audit.images import Images
 from ringdance.audit.labels import FOLDS, doubted_labels, held_out_logits
 from ringdance.config.settings import Overrides
 from ringdance.data.transforms.augment import Preprocessing
-from ringdance.parallel import SoloGroup
-from ringdance.runtime.failures import AgreedFailure
 from ringdance.training.data_lines import data_rows
 from ringdance.training.probing import Probing
-from ringdance.training.run import open_trainer
+from ringdance.training.run import open_alone
 from ringdance.utils import UserError, printable, say
 
 KINDS = ("label", "duplicate", "leak")
@@ -69,12 +67,9 @@ class Audit:
 def open_audit(flags: Overrides) -> Iterator[Audit]:
     """Audit the data that the trainer's `flags` name. Its pictures can be read within the block."""
     fixed = {"recipe": "probe", "probe": "only", "dry_run": True}
-    try:
-        with open_trainer(flags | fixed, SoloGroup()) as trainer:
-            assert isinstance(trainer, Probing)
-            yield _audit(trainer)
-    except AgreedFailure as failure:
-        raise failure.error from None
+    with open_alone(flags | fixed) as trainer:
+        assert isinstance(trainer, Probing)
+        yield _audit(trainer)
 
 
 def _audit(trainer: Probing) -> Audit:

@@ -43,23 +43,18 @@ def run(options: argparse.Namespace) -> int:
     check_output(options.out, options.overwrite, tuple(_KINDS))
     if flags.get("evaluate"):
         raise UserError("--evaluate has no training images to draw.\nLeave it out.")
-    from ringdance.parallel import SoloGroup
     from ringdance.reports.thumbnails import contact_sheet, to_picture
-    from ringdance.runtime.failures import AgreedFailure
-    from ringdance.training.run import open_trainer
+    from ringdance.training.run import open_alone
 
-    try:
-        with open_trainer(flags | {"dry_run": True}, SoloGroup()) as trainer:
-            if trainer.plan.checkpoint is not None:  # Only now is a resumed run's data known.
-                refuse_training_data(options.out, trainer.settings.model_dump())
-            passes = (one for batch in trainer.batches.train(0, 0) for one in batch.passes)
-            samples = (pair for one in passes for pair in zip(*one, strict=True))
-            pictures, captions = [], []
-            for image, label in itertools.islice(samples, options.count):
-                pictures.append(to_picture(image, trainer.plan.preprocessing))
-                captions.append(_caption(label, trainer.batches.data.classes))
-    except AgreedFailure as failure:
-        raise failure.error from None
+    with open_alone(flags | {"dry_run": True}) as trainer:
+        if trainer.plan.checkpoint is not None:  # Only now is a resumed run's data known.
+            refuse_training_data(options.out, trainer.settings.model_dump())
+        passes = (one for batch in trainer.batches.train(0, 0) for one in batch.passes)
+        samples = (pair for one in passes for pair in zip(*one, strict=True))
+        pictures, captions = [], []
+        for image, label in itertools.islice(samples, options.count):
+            pictures.append(to_picture(image, trainer.plan.preprocessing))
+            captions.append(_caption(label, trainer.batches.data.classes))
     with writing(options.out, options.overwrite) as file:
         contact_sheet(pictures, captions).save(file, _KINDS[options.out.suffix.lower()])
     say(printable(f"Wrote {len(pictures)} images to {options.out}."))

@@ -142,15 +142,16 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _load(options: argparse.Namespace) -> "Trained":
-    from ringdance.inference.calibration import calibrated
     from ringdance.inference.trained import load_trained, with_normalisation, with_threshold
-    from ringdance.inference.validating import Validation
 
     if options.data and not options.calibrate:
         raise UserError("--data has no effect without --calibrate.\nAdd that, or leave it out.")
     trained = load_trained(options.run, options.arch, options.plugin)
     trained = with_normalisation(trained, options.mean, options.std)
     if options.calibrate:
+        from ringdance.inference.calibration import calibrated
+        from ringdance.inference.validating import Validation
+
         where = options.run, options.arch, options.plugin, options.data, options.device
         trained = calibrated(trained, Validation(*where))
     trained = with_threshold(trained, options.threshold)

@@ -70,7 +70,11 @@ class Extractor:
         width, dtype = self._backbone.width, self._backbone.classifier.weight.dtype
         with HEARTBEAT.doing("reading features", patient=True), fail_together(group):
             # Fitting a classifier takes a second copy.
-            require_memory(2 * count * width * dtype.itemsize, *_too_many(name, count))
+            require_memory(
+                2 * count * width * dtype.itemsize,
+                f"The features of {count:,} {name} images",
+                "Use --recipe finetune, which keeps none.",
+            )
             values, is_known = torch.empty(count, width, dtype=dtype), np.zeros(count, bool)
             # A user's code can change what their network computes, with the same weights.
             keys = image_keys(split) if count and not self._backbone.is_users else None
@@ -114,7 +118,3 @@ class Extractor:
                 samples, values = zip(*parts, strict=True)
                 yield Features(np.concatenate(samples), torch.cat(values))
         next(own, None)  # The loader is free for other work only once it has come to its end.
-
-
-def _too_many(name: str, count: int) -> tuple[str, str]:
-    return f"The features of {count:,} {name} images", "Use --recipe finetune, which keeps none."

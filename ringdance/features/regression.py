@@ -1,5 +1,6 @@
 """Logistic regression with an L2 penalty, for one label or any number of labels for an image."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ class Examples(NamedTuple):
     def rows(self, chosen: Tensor | slice) -> "Examples":
         """Return some of the examples, with the weights that they have here."""
         return Examples(self.features[chosen], self.targets[chosen], self.weights[chosen])
+
+    def chunks(self, size: int) -> Iterator["Examples"]:
+        """Give all examples, `size` at a time."""
+        for start in range(0, len(self.features), size):
+            yield self.rows(slice(start, start + size))
 
 
 class Linear(NamedTuple):
@@ -118,8 +124,7 @@ class LogisticRegression:
         value.backward()
         total = value.detach().double()
         size = max(1, _MOST_LOGITS_AT_ONCE // len(bias))
-        for start in range(0, count, size):
-            features, targets, weights = self._examples.rows(slice(start, start + size))
+        for features, targets, weights in self._examples.chunks(size):
             value = (losses(at.logits(features), targets) * weights).sum() / count
             value.backward()
             total += value.detach()

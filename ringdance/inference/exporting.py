@@ -82,7 +82,8 @@ def _differs(outputs: str, difference: float) -> RunError:
     )
 
 
-def _as_texts(metadata: Metadata) -> dict[str, str]:
+def as_texts(metadata: Metadata) -> dict[str, str]:
+    """Return the metadata as ONNX and safetensors hold it, with each value as JSON text."""
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
@@ -93,7 +94,7 @@ def _with_weights(model: nn.Module, state: dict[str, Tensor]) -> Forward:
 
 def _safetensors(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
     state = portable(model.state_dict(), copy=True)  # It refuses tensors that share memory.
-    content = safetensors.torch.save(state, _as_texts(metadata) | {"format": "pt"})
+    content = safetensors.torch.save(state, as_texts(metadata) | {"format": "pt"})
     return content, _with_weights(model, safetensors.torch.load(content))
 
 
@@ -163,7 +164,7 @@ def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes,
             verbose=False,
         )
         assert program is not None
-        program.model.metadata_props.update(_as_texts(metadata))
+        program.model.metadata_props.update(as_texts(metadata))
         for node in program.model.graph:
             node.metadata_props.clear()  # Stack traces, with the paths of this machine.
         content = program.model_proto.SerializeToString()

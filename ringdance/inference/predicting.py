@@ -10,11 +10,9 @@ import torch
 from ringdance import models
 from ringdance.config.settings import Invocation
 from ringdance.inference.answers import Prediction, above_thresholds, best_classes, likeliest
-from ringdance.inference.calibration import calibrated
 from ringdance.inference.listed import Pictures
 from ringdance.inference.pictures import input_batches
 from ringdance.inference.trained import Trained, load_trained, with_normalisation, with_threshold
-from ringdance.inference.validating import Validation
 from ringdance.kernels.layers import use_kernels
 from ringdance.runtime import cpu
 from ringdance.runtime.device import device_for_tool
@@ -72,6 +70,10 @@ def predict(
     plugins = [plugin] if isinstance(plugin, str) else list(plugin)
     trained = with_normalisation(load_trained(Path(run), model, plugins), mean, std)
     if calibrate:
+        # Not at the top: these load the whole trainer, which plain predictions do not need.
+        from ringdance.inference.calibration import calibrated
+        from ringdance.inference.validating import Validation
+
         moved = Path(data) if data else None
         trained = calibrated(trained, Validation(Path(run), model, plugins, moved, device))
     trained = with_threshold(trained, threshold)

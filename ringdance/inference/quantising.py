@@ -1,7 +1,6 @@
 """An ONNX model with weights of 8 bits, which is scored on validation before it is given."""
 
 import contextlib
-import json
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ringdance.data.splits import VALIDATION
-from ringdance.inference.exporting import Exported, onnx_forward
+from ringdance.inference.exporting import Exported, as_texts, onnx_forward
 from ringdance.inference.trained import Trained
 from ringdance.inference.validating import Validation
 from ringdance.runs.scores import Criterion
@@ -58,7 +57,7 @@ def quantise(
         )
     record = {"metric": criterion.metric, "int8": after, "float32": before, "count": small.count}
     entries = exported.metadata | {"quantisation": record}
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in entries.items()})
+    onnx.helper.set_model_props(model, as_texts(entries))
     return Quantised(model.SerializeToString(), scores)
 
 

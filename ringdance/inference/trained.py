@@ -36,8 +36,8 @@ from ringdance.utils import UserError, printable
 class Calibration:
     """Changes logits by one of `scales` and `shifts` for all classes, or by one for each."""
 
-    scales: tuple[float, ...] = (1.0,)
-    shifts: tuple[float, ...] = (0.0,)
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
 
     def applied(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the calibrated `logits` (... x C), in float64 so that no two become equal."""

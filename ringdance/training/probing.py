@@ -1,7 +1,6 @@
 """Runs whose classifier is fitted on frozen features: in place of training, or before it."""
 
 import time
-from collections.abc import Iterator
 
 import torch
 
@@ -19,7 +18,7 @@ from ringdance.training.output import NoOutput
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import StepOutcome, TrainStep
 from ringdance.training.trainer import ScoringPass, Trainer
-from ringdance.utils import RunError, chunks
+from ringdance.utils import RunError
 
 _SCORED_AT_ONCE = 1024
 
@@ -95,14 +94,9 @@ class Probing(Trainer):
         features = self.extractor.of(name)
         if features is None:
             return super().pass_over(name)  # The stop cuts that short too.
-        examples = self.examples(name, features)
-
-        def batches() -> Iterator[MicroBatch]:
-            for rows in chunks(range(len(features.samples)), _SCORED_AT_ONCE):
-                inputs, targets, _ = examples.rows(slice(rows.start, rows.stop))
-                yield MicroBatch(inputs, targets)
-
-        return ScoringPass(batches(), lambda: features.samples, self.backbone.logits)
+        parts = self.examples(name, features).chunks(_SCORED_AT_ONCE)
+        batches = (MicroBatch(part.features, part.targets) for part in parts)
+        return ScoringPass(batches, lambda: features.samples, self.backbone.logits)
 
 
 class ProbeOnly(Probing):
@@ -125,8 +119,7 @@ class ProbeOnly(Probing):
     @torch.no_grad()
     def _training_sums(self, examples: Examples) -> torch.Tensor:
         sums = torch.zeros(4, dtype=torch.float64, device=self.step.device)
-        for rows in chunks(range(len(examples.features)), _SCORED_AT_ONCE):
-            features, targets, _ = examples.rows(slice(rows.start, rows.stop))
+        for features, targets, _ in examples.chunks(_SCORED_AT_ONCE):
             logits = self.backbone.logits(features)
             each = losses(logits, targets).reshape(len(logits), -1).mean(1)
             sums += score_sums(each, targets, logits.argmax(1), best_five(logits))

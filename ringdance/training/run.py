@@ -10,11 +10,11 @@ from typing import Any
 from ringdance.config.files import format_config
 from ringdance.config.resolve import Ranks
 from ringdance.config.settings import Overrides
-from ringdance.parallel import Group
+from ringdance.parallel import Group, SoloGroup
 from ringdance.registry import BY_SETTING
 from ringdance.registry.plugins import is_reference
 from ringdance.runs.folder import RunFolder, to_json
-from ringdance.runtime.failures import fail_together
+from ringdance.runtime.failures import AgreedFailure, fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.strategies import choose_strategy
@@ -79,6 +79,16 @@ def open_trainer(flags: Overrides, group: Group) -> Iterator[Trainer]:
         trainer = make_trainer(job, plan, batches, step, output)
         trainer.broadcast_optimizer_state()
         yield trainer
+
+
+@contextlib.contextmanager
+def open_alone(flags: Overrides) -> Iterator[Trainer]:
+    """As `open_trainer`, for a tool that runs in one process. A failure is a plain `RunError`."""
+    try:
+        with open_trainer(flags, SoloGroup()) as trainer:
+            yield trainer
+    except AgreedFailure as failure:
+        raise failure.error from None
 
 
 def run_trainer(trainer: Trainer) -> Result:

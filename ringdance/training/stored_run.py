@@ -9,10 +9,8 @@ from torch import Tensor
 
 from ringdance.config.settings import Overrides
 from ringdance.data.batches import MicroBatch
-from ringdance.parallel import SoloGroup
-from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.precision import at_least_float32
-from ringdance.training.run import open_trainer
+from ringdance.training.run import open_alone
 from ringdance.training.trainer import Trainer
 
 
@@ -25,11 +23,8 @@ def open_for_validation(checkpoint: Path, typed: Overrides) -> Iterator[Trainer]
     # One process holds all classes, and the answers need none of the run's further metrics.
     whole_model = {"enable_model_parallel": False, "metrics": ()}
     flags = typed | whole_model | {"resume": str(checkpoint), "evaluate": True}
-    try:
-        with open_trainer(flags, SoloGroup()) as trainer:
-            yield trainer
-    except AgreedFailure as failure:
-        raise failure.error from None
+    with open_alone(flags) as trainer:
+        yield trainer
 
 
 def validation_logits(trainer: Trainer) -> Iterator[tuple[MicroBatch, Tensor]]:
