@@ -22,6 +22,7 @@ def ringdance(classes: int) -> tuple[int, Step]:
     """As in the trainer, with its top-1 and its check for overflow."""
     from parallel import ShardedLinear
     from parallel.horovod_group import start_horovod
+    from ringdance.kernels.head import KernelProducts
     from ringdance.runtime.cpu import keep_freed_memory
     from ringdance.runtime.device import take_hardware
 
@@ -29,6 +30,7 @@ def ringdance(classes: int) -> tuple[int, Step]:
     take_hardware("cpu", group)
     keep_freed_memory()
     head = ShardedLinear(FEATURES, classes, group)
+    head.products = KernelProducts()
     optimizer = _sgd(head)
 
     def step(features: Tensor, labels: Tensor) -> None:

@@ -6,6 +6,7 @@ from .buckets import Bucket, in_memory_order, step_parameters
 from .gossip import Gossip
 from .group import Group, SoloGroup, Wait, broadcast_tensors, mean_over_ranks
 from .head_layout import HeadLayout, layout_obstacle
+from .head_products import Factors, HeadProducts
 from .head_step import can_step_head
 from .horovod_group import (
     MOST_BYTES_BESIDE_NCCL,
@@ -14,6 +15,7 @@ from .horovod_group import (
     UnsuitableMpi,
     start_horovod,
 )
+from .margins import MARGINS, ArcFace, CosFace, CosineLinear, Margin, cosine_logits, unit_rows
 from .mpi_buffers import passes_gpu_memory
 from .mpi_group import MpiGroup
 from .notices import Notices
@@ -31,17 +33,24 @@ from .torch_group import TorchGroup, start_torch
 from .zero import ZeroReducer
 
 __all__ = [
+    "MARGINS",
     "MOST_BYTES_BESIDE_NCCL",
     "AccumAdam",
     "AccumAdamW",
     "AdasumReducer",
+    "ArcFace",
     "Bucket",
+    "CosFace",
+    "CosineLinear",
+    "Factors",
     "Gossip",
     "GradientReducer",
     "Group",
     "HeadLayout",
+    "HeadProducts",
     "HorovodGroup",
     "HorovodUnavailable",
+    "Margin",
     "MpiGroup",
     "Notices",
     "PowerSgd",
@@ -59,6 +68,7 @@ __all__ = [
     "can_step_head",
     "collect_state_dict",
     "convert_sync_batch_norm",
+    "cosine_logits",
     "distribute_state_dict",
     "in_memory_order",
     "layout_obstacle",
@@ -70,4 +80,5 @@ __all__ = [
     "start_horovod",
     "start_torch",
     "step_parameters",
+    "unit_rows",
 ]

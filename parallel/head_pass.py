@@ -5,7 +5,7 @@ features in this shard. Logits are n x B, so that a block of classes is contiguo
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from .head_layout import HeadLayout
+from .head_products import HeadProducts
+from .margins import Margin, inverse_lengths
 
 Targets = Tensor | Sequence[tuple[Tensor, float | Tensor]]
 
@@ -22,13 +24,18 @@ _BLOCK_BYTES = {"cpu": 32 * 2**20, "cuda": 512 * 2**20}
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's weights. If some rows are `sampled`, a block is a range of those."""
+    """This rank's weights. If some rows are `sampled`, a block is a range of those.
+
+    With `unit_rows`, each row counts as if it had the length 1.
+    """
 
     layout: HeadLayout
     weight: Tensor
     bias: Tensor | None
     sampled: Tensor | None
     budget_bytes: int
+    unit_rows: bool = False
+    products: HeadProducts = field(default_factory=HeadProducts)
 
     def __len__(self) -> int:
         return len(self.weight if self.sampled is None else self.sampled)
@@ -79,13 +86,23 @@ def _side_by_side(parts: list[np.ndarray]) -> Tensor:
 
 
 class HeadPass:
-    """After `backward`, the weight's gradient is `gradient(block) @ inputs`."""
+    """After `backward`, the weight's gradient is `gradient(block) @ inputs`.
+
+    A unit row's length changes nothing, so its gradient has no part along the row itself. For
+    such rows, `radial[block]` times the row is still to be subtracted.
+    """
 
     def __init__(
-        self, shard: Shard, features: Tensor, targets: Targets, smoothing: float, room_bytes: int
+        self,
+        shard: Shard,
+        features: Tensor,
+        targets: Targets,
+        smoothing: float,
+        room_bytes: int,
+        margin: Margin | None = None,
     ) -> None:
         layout, device = shard.layout, shard.weight.device
-        self._shard, self._smoothing = shard, smoothing
+        self._shard, self._smoothing, self._margin = shard, smoothing, margin
         self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
         is_mixed = torch.is_autocast_enabled(device.type) and self._dtype == torch.float32
         self.product_dtype = torch.get_autocast_dtype(device.type) if is_mixed else self._dtype
@@ -96,6 +113,7 @@ class HeadPass:
         self._inputs_by_column = self.inputs.T.contiguous().to(self.product_dtype)
         fits = len(shard) * len(gathered) * gathered.itemsize <= room_bytes
         self._kept = gathered.new_empty(len(shard), len(gathered)) if fits else None
+        self.inverse_lengths, self.radial = gathered.new_empty(2, len(shard) * shard.unit_rows)
 
     @property
     def kept_bytes(self) -> int:
@@ -108,6 +126,8 @@ class HeadPass:
         everyone = layout.world.allgather_object(own)
         for rank, announced in enumerate(everyone):
             announced.check(rank, layout.classes)
+            if self._margin and len(announced.classes) > 1:
+                raise ValueError(f"rank {rank} has mixed targets, and a margin needs plain labels")
         size = layout.shards.size
         teams = [everyone[first : first + size] for first in range(0, len(everyone), size)]
         self.replica_counts = [sum(member.samples for member in team) for team in teams]
@@ -129,20 +149,31 @@ class HeadPass:
 
     def _logits(self, block: slice, out: Tensor | None = None) -> Tensor:
         shard, rows = self._shard, self._shard.rows(block)
-        weight = shard.weight[rows].to(self.product_dtype)
+        weight = shard.weight[rows]
         logits = self.inputs.new_empty(len(weight), len(self.inputs)) if out is None else out
-        if weight.dtype == logits.dtype:
-            torch.mm(weight, self._inputs_by_column, out=logits)
-        else:
-            logits.copy_(weight @ self._inputs_by_column)
+        squares = logits.new_empty(len(weight)) if shard.unit_rows else None
+        shard.products.logits(weight, self._inputs_by_column, logits, squares)
         if not shard.layout.by_class:
             shard.layout.shards.sum_(logits)
-        return logits if shard.bias is None else logits.add_(shard.bias[rows, None])
+        if squares is None:
+            return logits if shard.bias is None else logits.add_(shard.bias[rows, None])
+        if not shard.layout.by_class:
+            shard.layout.shards.sum_(squares)
+        self.inverse_lengths[block] = inverse_lengths(squares.sqrt_())
+        return logits.mul_(self.inverse_lengths[block, None])
 
     def _targets_in(self, block: slice) -> tuple[Tensor, Tensor]:
         """Rows of the block and shares (K x B). Classes outside it have the share 0."""
         places, count = self._places - block.start, block.stop - block.start
         return places.clamp(0, count - 1), self._shares.where((places >= 0) & (places < count), 0)
+
+    def _with_margin(self, logits: Tensor, block: slice) -> Tensor:
+        """A copy of the block's logits, in which those of the true classes are lowered."""
+        if self._margin is None:
+            return logits.clone()
+        places, shares = self._targets_in(block)
+        aimed = logits.gather(0, places)
+        return logits.scatter(0, places, self._margin.lower(aimed).where(shares != 0, aimed))
 
     @torch.no_grad()
     def forward(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,10 +204,12 @@ class HeadPass:
         places, shares = self._targets_in(block)
         best, rows = logits.max(0, keepdim=True) if k == 1 else logits.topk(min(k, len(logits)), 0)
         rows = rows + block.start if shard.sampled is None else shard.sampled[block][rows]
-        log_sum = (logits - best[0]).exp_().sum(0).double().log_() + best[0]
-        sums = (log_sum, (logits.gather(0, places) * shares).sum(0), logits.sum(0))
+        lowered = self._with_margin(logits, block)
+        aimed, total = (lowered.gather(0, places) * shares).sum(0), lowered.sum(0)
+        highest = lowered.amax(0) if self._margin else best[0]
+        log_sum = lowered.sub_(highest).exp_().sum(0).double().log_() + highest
         figures = log_sum.new_full((4 + 2 * k, len(self.inputs)), -torch.inf)
-        figures[:3], figures[3] = torch.stack(sums), len(logits)
+        figures[:3], figures[3] = torch.stack([log_sum, aimed, total]), len(logits)
         figures[4 : 4 + len(best)] = best
         figures[4 + k :], figures[4 + k : 4 + k + len(best)] = -1, rows + shard.layout.rows.start
         return figures
@@ -193,8 +226,8 @@ class HeadPass:
                 if self._kept is not None:
                     self._to_gradient(self._kept[block], block)
                 if self._wants_feature_gradient:
-                    weight = shard.weight[shard.rows(block)].to(self.product_dtype)
-                    own += self.gradient(block).to(self.product_dtype).T @ weight
+                    gradient = self.gradient(block).to(self.product_dtype)
+                    own += shard.products.of_inputs(gradient, shard.weight[shard.rows(block)])
         if not self._wants_feature_gradient:
             return None
         return layout.shards.sum_scatter_rows(whole, self._counts)
@@ -206,6 +239,19 @@ class HeadPass:
         return self._to_gradient(self._logits(block), block)
 
     def _to_gradient(self, logits: Tensor, block: slice) -> Tensor:
+        """Overwrite the block's `logits` with the gradient of its product with the inputs."""
+        if not self._shard.unit_rows:
+            return self._through_softmax(logits, block)
+        gradient = self._through_softmax(self._with_margin(logits, block), block)
+        if self._margin:
+            places, shares = self._targets_in(block)
+            slopes = self._margin.slope(logits.gather(0, places)).where(shares != 0, 1)
+            gradient.scatter_(0, places, gradient.gather(0, places) * slopes)
+        factors = self.inverse_lengths[block]
+        self.radial[block] = logits.mul_(gradient).sum(1) * factors.square()
+        return torch.mul(gradient, factors[:, None], out=logits)
+
+    def _through_softmax(self, logits: Tensor, block: slice) -> Tensor:
         places, shares = self._targets_in(block)
         logits.sub_(self._log_sum).exp_().mul_(self._total_share * self._upstream)
         if self._smoothing:

@@ -10,20 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from .head_pass import HeadPass, Shard
+from .head_products import Factors, HeadProducts
 
 _CHUNK_BYTES = {"cpu": 4 * 2**20, "cuda": 256 * 2**20}
 
 
 class _Block(NamedTuple):
-    """The weight's gradient in these `rows` is `left` @ `right`, or else `left` itself."""
+    """The weight's gradient in these `rows` is `left` @ `right`, or else `left` itself.
+
+    Unit rows have no bias. Their gradient is less by `radial` times the row.
+    """
 
     rows: slice
     left: Tensor
     right: Tensor | None
-    of_bias: Tensor
+    of_bias: Tensor | None
+    radial: Tensor | None
 
 
 def _blocks(shard: Shard, passes: Sequence[HeadPass], scale: float) -> Iterator[_Block]:
@@ -37,14 +41,17 @@ def _blocks(shard: Shard, passes: Sequence[HeadPass], scale: float) -> Iterator[
     for rows in shard.blocks(sum(counts)):
         parts = [one.gradient(rows) for one in passes]
         left = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        of_bias = radial = None
+        if shard.bias is not None:
+            of_bias = replicas.sum_(left.sum(1) * scale)
+        if shard.unit_rows:
+            radial = replicas.sum_(torch.stack([one.radial[rows] for one in passes]).sum(0) * scale)
         if factors_travel:
             left = replicas.allgather_rows(left.T, counts).T
         if factors_travel or replicas.size == 1:
-            yield _Block(rows, left, inputs, left.sum(1) * scale)
+            yield _Block(rows, left, inputs, of_bias, radial)
         else:
-            yield _Block(
-                rows, replicas.sum_(left @ inputs), None, replicas.sum_(left.sum(1) * scale)
-            )
+            yield _Block(rows, replicas.sum_(left @ inputs), None, of_bias, radial)
 
 
 @torch.no_grad()
@@ -55,15 +62,18 @@ def gradient_norm(shard: Shard, passes: Sequence[HeadPass], exact: bool) -> floa
     if not exact:
         square += sum(one.bound() for one in passes)
     blocks = _blocks(shard, passes, 1.0) if exact and passes else ()
-    for _, left, right, of_bias in blocks:
+    for rows, left, right, of_bias, radial in blocks:
         if right is not None and len(right) < right.shape[1]:
             gram = right @ right.T if gram is None else gram
             square += (left.T @ left).double().mul_(gram).sum().clamp(min=0)
         else:
             square += (left if right is None else left @ right).square().sum(dtype=torch.float64)
-        if shard.bias is not None and layout.counts_the_bias:
+        if of_bias is not None and layout.counts_the_bias:
             square += of_bias.double().square().sum()
-    return (layout.world.sum_(square.cpu()).item() / layout.replicas.size) ** 0.5
+        if radial is not None and layout.counts_the_bias:
+            # What is subtracted is at a right angle to what remains.
+            square -= (radial / passes[0].inverse_lengths[rows]).double().square().sum()
+    return (layout.world.sum_(square.cpu()).clamp(min=0).item() / layout.replicas.size) ** 0.5
 
 
 @torch.no_grad()
@@ -82,15 +92,16 @@ def step(
     chunk_rows = max(1, room // shard.weight[0].nbytes)
     # float16 could overflow here, after the ranks have agreed that the step is sound.
     is_narrow = passes[0].product_dtype == torch.bfloat16
-    for rows, left, right, of_bias in _blocks(shard, passes, scale):
+    for rows, left, right, of_bias, radial in _blocks(shard, passes, scale):
         if is_narrow and right is not None:
             left, right = left.bfloat16(), right.bfloat16()
         for at in range(0, len(left), chunk_rows):
-            part = left[at : at + chunk_rows]
-            chunk = slice(rows.start + at, rows.start + at + len(part))
-            weight.update(shard.rows(chunk), part if right is None else part @ right)
-        for updater in bias:
-            updater.update(shard.rows(rows), of_bias)
+            part = slice(at, min(at + chunk_rows, len(left)))
+            gradient = Factors(left[part], right, None if radial is None else radial[part])
+            chunk = slice(rows.start + part.start, rows.start + part.stop)
+            weight.update(shard.rows(chunk), gradient, shard.products)
+        if of_bias is not None:
+            bias[0].update(shard.rows(rows), Factors(of_bias), shard.products)
 
 
 def can_step_head(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
@@ -125,26 +136,25 @@ class _Updater:
             self._steps_before = state.get("step", torch.zeros(())).to(parameter.device)
             state["step"] = self._steps_before + 1
 
-    def update(self, rows: slice | Tensor, gradient: Tensor) -> None:
+    def update(self, rows: slice | Tensor, gradient: Factors, products: HeadProducts) -> None:
         group, parts = self._group, [tensor[rows] for tensor in self._tensors]
-        weights, *state = ([part] for part in parts)
-        gradients = [gradient.to(parts[0].dtype)]
-        shared = {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": False}
+        weight, *state = parts
         if self._is_adam:
+            gradients, steps = [gradient.multiplied(weight)], [self._steps_before.clone()]
             adam(
-                *(weights, gradients, state[0], state[1], [], [self._steps_before.clone()]),
+                *([weight], gradients, state[:1], state[1:], [], steps),
                 fused=True,
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
                 decoupled_weight_decay=group["decoupled_weight_decay"],
                 amsgrad=False,
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
                 eps=group["eps"],
-                **shared,
+                maximize=False,
             )
         else:
-            buffers: list[Any] = state[0] if state else []
-            momentum = {"momentum": group["momentum"], "nesterov": group["nesterov"]}
-            sgd(weights, gradients, buffers, fused=True, dampening=0, **momentum, **shared)
+            products.sgd_step(weight, state[0] if state else None, gradient, group)
         if isinstance(rows, Tensor):  # Indexing has made copies.
             for tensor, part in zip(self._tensors, parts, strict=True):
                 tensor[rows] = part

@@ -10,6 +10,8 @@ from . import head_step
 from .group import Group
 from .head_layout import HeadLayout
 from .head_pass import HeadPass, Shard, Targets, differentiable
+from .head_products import HeadProducts
+from .margins import Margin, unit_rows
 
 Draw = Callable[[range], Tensor]
 """Gives these global rows, with the bias as a last column."""
@@ -32,6 +34,9 @@ class ShardedLinear(nn.Module):
     backward keeps the gradient's two factors, and `step` applies them. Logits of up to
     `budget_bytes` are kept for that, and larger ones computed again in chunks. With a `seed` of
     None the weights are left unset. All ranks of `group` construct it and call each method.
+
+    With a `margin`, it is a `CosineLinear` and has no bias. Its losses then include the margin,
+    except in evaluation mode.
     """
 
     def __init__(
@@ -41,6 +46,7 @@ class ShardedLinear(nn.Module):
         group: Group,
         *,
         bias: bool = True,
+        margin: Margin | None = None,
         dim: int = -1,
         shards: int | None = None,
         budget_bytes: int = 256 * 2**20,
@@ -54,10 +60,11 @@ class ShardedLinear(nn.Module):
         self.in_features, self.out_features = in_features, out_features
         count = group.size if shards is None else shards
         self.layout = HeadLayout.split(group, out_features, in_features, dim != 0, count)
-        self.budget_bytes = budget_bytes
+        self.budget_bytes, self.margin = budget_bytes, margin
+        self.products = HeadProducts()
         shape = len(self.layout.rows), len(self.layout.columns)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
+        self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias and not margin else None
         self._passes: list[HeadPass] = []
         self._sampled: Tensor | None = None
         if seed is not None:
@@ -81,6 +88,8 @@ class ShardedLinear(nn.Module):
     def forward(self, features: Tensor) -> "ShardedLogits":
         if features.shape[1:] != (self.in_features,):
             raise TypeError(f"features of shape {[*features.shape]} are not N x {self.in_features}")
+        if self.margin:
+            features = unit_rows(features) * self.margin.scale
         return ShardedLogits(self, features)
 
     def sample_classes(self, labels: Tensor, rate: float, seed: int) -> None:
@@ -103,13 +112,20 @@ class ShardedLinear(nn.Module):
 
     def _shard(self, sampled: Tensor | None) -> Shard:
         bias = None if self.bias is None else self.bias.detach()
-        return Shard(self.layout, self.weight.detach(), bias, sampled, self.budget_bytes)
+        weight, on_cosines = self.weight.detach(), self.margin is not None
+        return Shard(
+            self.layout, weight, bias, sampled, self.budget_bytes, on_cosines, self.products
+        )
 
     def score(self, features: Tensor, targets: Targets, label_smoothing: float, k: int) -> Scored:
+        """As `ShardedLogits.score`, for the `features` that those logits hold."""
         trains = torch.is_grad_enabled()
         shard = self._shard(self._sampled if trains else None)
         room = self.budget_bytes - sum(earlier.kept_bytes for earlier in self._passes)
-        one_pass = HeadPass(shard, features, targets, label_smoothing, room if trains else 0)
+        margin = self.margin if self.training else None
+        one_pass = HeadPass(
+            shard, features, targets, label_smoothing, room if trains else 0, margin
+        )
         losses, logits, best = one_pass.forward(k)
         if trains:
             losses = differentiable(losses, features, self.weight, one_pass, self._passes.append)
@@ -151,7 +167,8 @@ class ShardedLogits:
     def score(self, targets: Targets, label_smoothing: float = 0.0, k: int = 1) -> Scored:
         """The losses of `F.cross_entropy(reduction="none")` and the best `k` classes, in one pass.
 
-        `targets` are labels (N), probabilities (N x C), or pairs of labels and their shares.
+        `targets` are labels (N), probabilities (N x C), or pairs of labels and their shares. A
+        margin takes only labels, and changes only the losses.
         """
         return self.head.score(self.features, targets, label_smoothing, k)
 

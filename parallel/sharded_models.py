@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .group import Group
 from .head_layout import HeadLayout
+from .margins import CosineLinear
 from .sharded_linear import ShardedLinear
 
 
@@ -15,8 +16,8 @@ def shard_classifier(
 ) -> ShardedLinear:
     """Replace the `nn.Linear` called `name` by shards of rank 0's, and return them.
 
-    The model then returns `ShardedLogits`. For a layer that fits on no rank, set a new
-    `ShardedLinear` in its place instead.
+    The model then returns `ShardedLogits`. The shards of a `CosineLinear` keep its margin. For a
+    layer that fits on no rank, set a new `ShardedLinear` in its place instead.
     """
     dense = model.get_submodule(name)
     if not isinstance(dense, nn.Linear):
@@ -26,6 +27,7 @@ def shard_classifier(
         dense.out_features,
         group,
         bias=dense.bias is not None,
+        margin=dense.margin if isinstance(dense, CosineLinear) else None,
         dim=dim,
         shards=shards,
         seed=None,
