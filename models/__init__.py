@@ -3,7 +3,7 @@
 from . import hub, timm_models, torchvision_models, transformers_models
 from .blocks import blocks_of, depths_from_output, is_transformer, last_layers
 from .checkpoint_layouts import has_earlier_sync_norms
-from .classifier import BLOCK_ROWS, draw_block
+from .classifier import BLOCK_ROWS, ProjectedClassifier, draw_block, fill_classifier
 from .counting import count
 from .custom import logits_of, use_channels_last
 from .custom_trial import Inputs
@@ -26,7 +26,7 @@ from .registry import (
 from .sources import read_weights
 from .timm_models import is_norm_with_activation
 from .transformers_models import short_name
-from .weights import Weights, load_weights
+from .weights import Weights, load_weights, mismatches
 from .whitening import PatchWhitening, initialise_from_data
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "Inputs",
     "ModelError",
     "PatchWhitening",
+    "ProjectedClassifier",
     "Weights",
     "add_drop_path",
     "apply_weights",
@@ -49,6 +50,7 @@ __all__ = [
     "custom_networks",
     "depths_from_output",
     "draw_block",
+    "fill_classifier",
     "first_line",
     "fit_weights",
     "freeze_all_but",
@@ -65,6 +67,7 @@ __all__ = [
     "leaves_of",
     "load_weights",
     "logits_of",
+    "mismatches",
     "pretrained_weights",
     "read_weights",
     "short_name",

@@ -13,6 +13,7 @@ from .weights import Weights, unwrapped
 _RINGDANCE_FORMAT_VERSIONS = (1, 2)
 _PREPROCESSING_KEYS = ("image_size", "resize", "interpolation", "mean", "std")
 _OPTIONAL_PREPROCESSING_KEYS = ("image_width", "resize_mode", "pixel_range")
+_MARGIN_KEYS = ("margin", "margin_size", "margin_scale")
 # Averaged weights come first, since those are the ones that their trainers score.
 _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "net", "model_state_dict")
 
@@ -101,7 +102,14 @@ def _from_ringdance(content: Mapping[str, Any], source: str) -> Weights:
         preprocessing = {key: stored[key] for key in _PREPROCESSING_KEYS}
         preprocessing |= {k: stored[k] for k in _OPTIONAL_PREPROCESSING_KEYS if stored.get(k)}
     network = settings.get("arch"), settings.get("stem")
-    return Weights(source, state, *network, classes, preprocessing, has_earlier_sync_norms(content))
+    head = {"embedding_size": settings["embedding_size"]} if settings.get("embedding_size") else {}
+    if settings.get("margin", "none") != "none":
+        head |= {key: settings[key] for key in _MARGIN_KEYS if key in settings}
+    return Weights(
+        *(source, state, *network, classes, preprocessing, has_earlier_sync_norms(content)),
+        head_settings=head,
+        head_files=content.get("head_files", []),
+    )
 
 
 def has_earlier_sync_norms(checkpoint: Mapping[str, Any]) -> bool:

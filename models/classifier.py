@@ -1,10 +1,22 @@
 """The last layer, drawn in seeded blocks of rows, so that any rows can be made on their own."""
 
+from collections import OrderedDict
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 BLOCK_ROWS = 1024
+
+
+class ProjectedClassifier(nn.Sequential):
+    """Takes a classifier's place: a `projection` to the embedding, and a `classifier` on that."""
+
+    projection: nn.Linear
+    classifier: nn.Module
+
+    def __init__(self, projection: nn.Linear, classifier: nn.Module) -> None:
+        super().__init__(OrderedDict(projection=projection, classifier=classifier))
 
 
 def draw_block(block: int, rows: int, in_features: int, seed: int, std: float = 0.0) -> Tensor:
@@ -24,7 +36,8 @@ def draw_block(block: int, rows: int, in_features: int, seed: int, std: float = 
 
 
 @torch.no_grad()
-def _fill(layer: nn.Linear | nn.Conv2d, seed: int, std: float) -> None:
+def fill_classifier(layer: nn.Linear | nn.Conv2d, seed: int, std: float = 0.0) -> None:
+    """Give `layer` the weights of `draw_block`."""
     for block, weight in enumerate(layer.weight.flatten(1).split(BLOCK_ROWS)):
         drawn = draw_block(block, len(weight), weight.shape[1], seed, std)
         weight.copy_(drawn[:, :-1])
@@ -37,7 +50,7 @@ def make_classifier(
 ) -> nn.Linear:
     """Make a linear classifier whose weights depend on the arguments alone."""
     classifier = nn.Linear(in_features, num_classes, bias)
-    _fill(classifier, seed, std)
+    fill_classifier(classifier, seed, std)
     return classifier
 
 
@@ -48,5 +61,5 @@ def classifier_like(placeholder: nn.Module, num_classes: int, seed: int, std: fl
     if isinstance(placeholder, nn.Linear):
         return make_classifier(in_features, num_classes, has_bias, seed, std)
     classifier = nn.Conv2d(in_features, num_classes, 1, bias=has_bias)
-    _fill(classifier, seed, std)
+    fill_classifier(classifier, seed, std)
     return classifier

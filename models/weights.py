@@ -20,6 +20,8 @@ class Weights:
     pixel_range, and has timm's crop_mode if no resize_mode is the same.
     `notes` and `warnings` are for the user.
     `has_earlier_sync_norms` marks a run whose --sync-bn dropped the activations in timm's norms.
+    A ringdance checkpoint has `head_settings`, which are its margin and embedding size if it has
+    them, and `head_files`, which describe the files of a large classifier.
     """
 
     source: str
@@ -31,6 +33,8 @@ class Weights:
     has_earlier_sync_norms: bool = False
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    head_settings: dict[str, Any] | None = None
+    head_files: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
 
 def unwrapped(key: str) -> str:

@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 
 
 class Factors(NamedTuple):
-    """The gradient of some rows: `left` (n x B) @ `right` (B x d), less `radial` (n) times each row.
+    """Some rows' gradient: `left` (n x B) @ `right` (B x d), less `radial` (n) times each row.
 
     Without `right`, `left` is the product itself.
     """

@@ -4,9 +4,10 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from ringdance.config.command_options import TIME_LIMIT_SECONDS
 from ringdance.config.flags import choices_of
 from ringdance.config.schema import range_of, traits
-from ringdance.config.settings import GROUPS, TIME_LIMIT_SECONDS, flags_of
+from ringdance.config.settings import GROUPS, flags_of
 
 _OPENING = """\
 # Settings

@@ -62,6 +62,11 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         "--multi-label", action="store_true", help="Let an image have any number of labels."
     )
     parser.add_argument(
+        "--open-set",
+        action="store_true",
+        help="Let the validation and test images have other classes than the training images.",
+    )
+    parser.add_argument(
         "--max-pixels",
         type=at_least(1),
         metavar="N",
@@ -99,6 +104,7 @@ def source_of(options: argparse.Namespace) -> "Source":
         test_dir=getattr(options, "test_dir", None),
         class_folders=typed.get("class_folders", "top"),
         table=TableOptions.of(typed),
+        open_set=getattr(options, "open_set", False),
     )
 
 

@@ -1,11 +1,14 @@
 """The settings of the network."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from ringdance.config.schema import (
     Amount,
     BelowOne,
     Count,
+    Fraction,
     SettingsGroup,
     Text,
     setting,
@@ -99,4 +102,45 @@ class ModelSettings(SettingsGroup):
     compile: bool = setting(False, "Compile the model with torch.compile for training.")
     compile_on_gpu: bool = setting(
         False, "Use torch.compile on GPUs when it is available, and otherwise train without it."
+    )
+
+
+class EmbeddingSettings(SettingsGroup):
+    """These settings train embeddings, which tell apart classes that training has never seen."""
+
+    heading = "Embeddings"
+
+    embedding_size: Annotated[int, Field(ge=0, le=2**16)] = setting(
+        0,
+        "Project the network's features to an embedding of this many values, before the "
+        "classifier. With 0, the features themselves are the embedding.",
+        fixed=True,
+        metavar="N",
+    )
+    margin: Literal["none", "arcface", "cosface"] = setting(
+        "none",
+        "Classify by the cosines between the embedding and each class's row, and train with this "
+        "margin on the true class.",
+        fixed=True,
+    )
+    margin_size: Fraction | None = setting(
+        None,
+        "The size of the margin: an angle in radians for arcface (by default 0.5), and a cosine "
+        "for cosface (by default 0.35).",
+        metavar="SIZE",
+    )
+    margin_scale: Annotated[float, Field(ge=1, le=1024)] = setting(
+        64.0, "The factor that turns a --margin's cosines into logits.", metavar="FACTOR"
+    )
+    open_set: bool = setting(
+        False,
+        "Let the validation and test images have other classes than the training images, and "
+        "score them by searching among their own embeddings.",
+        fixed=True,
+    )
+    false_accept_rates: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = setting(
+        (0.01, 0.001, 0.0001),
+        "The false accept rates at which --open-set reports the true accept rate.",
+        reads_as="list",
+        metavar="RATES",
     )

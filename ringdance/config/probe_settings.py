@@ -4,6 +4,7 @@ from ringdance.config.data_settings import AugmentationSettings
 from ringdance.config.settings import (
     AverageSettings,
     Derivation,
+    EmbeddingSettings,
     OptimizerSettings,
     Options,
     Overrides,
@@ -15,6 +16,7 @@ from ringdance.config.settings import (
 from ringdance.utils import UserError
 
 _GROUPS = (
+    EmbeddingSettings,
     AugmentationSettings,
     ScheduleSettings,
     OptimizerSettings,

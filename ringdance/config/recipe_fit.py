@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from ringdance.config.checking import check_layer
 from ringdance.config.files import read_recipe
 from ringdance.config.frames import without_replaced_width
-from ringdance.config.settings import OptimizerSettings, Overrides
+from ringdance.config.settings import (
+    EmbeddingSettings,
+    OptimizerSettings,
+    Overrides,
+    Settings,
+    pick,
+)
 from ringdance.registry import find_optimizer
 from ringdance.utils import UserError
 
@@ -41,6 +47,12 @@ class Hints:
     chosen: Overrides = field(default_factory=dict)
 
 
+def before_data(typed: Overrides) -> Settings:
+    """Return the settings that find the data, on which the rest of the recipe then depends."""
+    recipe = read_recipe(typed["recipe"]) if "recipe" in typed else {}
+    return Settings(**{"open_set": recipe.get("open_set", False)} | pick(typed, Settings))
+
+
 def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
     """Return the recipe at the run's length and image size. It imports no optimizer's code."""
     recipe, _ = _for_resize_mode(_scaled(typed, hints), typed)
@@ -56,7 +68,11 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
         recipe |= _OF_TRANSFORMERS
     if name in _FINE_TUNING and (hints.chosen | typed).get("probe") == "first":
         recipe |= _AFTER_A_PROBE
-    for layer in (hints.published, hints.chosen):
+    published = hints.published
+    if (recipe | hints.chosen | typed).get("probe", "off") != "off":
+        # A probe fits a plain classifier on the backbone, whatever the weights ended in.
+        published = {k: v for k, v in published.items() if k not in EmbeddingSettings.model_fields}
+    for layer in (published, hints.chosen):
         recipe = _resized(recipe, layer) | layer
     recipe = without_replaced_width(_resized(recipe, typed), typed)
     if "weights" in typed:

@@ -151,6 +151,8 @@ def resolve_resumed(stored: Resolved, typed: Overrides, ranks: Ranks) -> Resolve
             is_changed = False
         if name == "arch" and typed.get("evaluate") and _are_users(before[name], wanted[name]):
             is_changed = False  # Loading the weights shows whether it is the run's network.
+        if name == "open_set" and typed.get("evaluate"):
+            is_changed = False  # Any model can be scored in either way.
         if traits(about)["fixed"] and is_changed:
             raise _cannot_change(name, before[name], wanted[name])
     wanted |= _left_behind(wanted, typed)
@@ -213,10 +215,14 @@ def _are_users(*names: str) -> bool:
 
 
 def _idle_settings(wanted: Overrides) -> dict[str, str]:
-    """The settings of the strategies and the sharding that are not chosen, each with its flag."""
+    """The settings that belong to a choice that is not made, each with the flag of that choice."""
     idle: dict[str, str] = {}
     if not wanted["enable_model_parallel"]:
         idle |= dict.fromkeys(_OF_SHARDS, flag("enable_model_parallel"))
+    if wanted["margin"] == "none":
+        idle |= dict.fromkeys(("margin_size", "margin_scale"), flag("margin"))
+    if not wanted["open_set"]:
+        idle["false_accept_rates"] = flag("open_set")
     if wanted["strategy"] not in STRATEGIES:  # A run may be validated without its strategy's code.
         return idle
     in_use = find_strategy(wanted["strategy"]).own_settings

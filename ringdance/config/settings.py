@@ -17,7 +17,7 @@ from ringdance.config.data_settings import (
     TableSettings,
 )
 from ringdance.config.distributed_settings import ShardingSettings, StrategySettings
-from ringdance.config.model_settings import ModelSettings
+from ringdance.config.model_settings import EmbeddingSettings, ModelSettings
 from ringdance.config.optimization_settings import (
     AverageSettings,
     Derivation,
@@ -49,7 +49,7 @@ class LengthSettings(SettingsGroup):
         "The preset that supplies the settings you leave out: cifar (the default for small "
         "images), cifar-quick, cifar-94, cifar-96, cifar-bag-of-tricks, imagenet (the default for "
         "large images), imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip, finetune, "
-        "probe, or auto, which chooses for your data.",
+        "probe, embedding, or auto, which chooses for your data.",
         fixed=True,
         metavar="NAME",
     )
@@ -78,7 +78,7 @@ class LengthSettings(SettingsGroup):
         None,
         "The validation score that picks best.pt: top1 (the default), top5, loss, "
         "balanced_accuracy, precision, recall, macro_f1, auc, map (the default under "
-        "--multi-label), or one of your --metrics.",
+        "--multi-label), recall_at_1 (the default under --open-set), or one of your --metrics.",
         fixed=True,
         metavar="NAME",
     )
@@ -177,6 +177,7 @@ class Settings(
     OptimizerSettings,
     ScheduleSettings,
     LengthSettings,
+    EmbeddingSettings,
     ModelSettings,
     AugmentationSettings,
     PreprocessingSettings,
@@ -197,6 +198,7 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     PreprocessingSettings,
     AugmentationSettings,
     ModelSettings,
+    EmbeddingSettings,
     LengthSettings,
     ScheduleSettings,
     Derivation,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ringdance.data.files.file_list import FileList
 from ringdance.data.files.folders import TEST_PICKS_BEST
+from ringdance.data.open_set import held_out_classes
 from ringdance.data.order import Draw, sample_hashes
 from ringdance.data.splits import (
     SPLITS_HEADER,
@@ -49,11 +50,16 @@ class SplitFile:
 
 
 def draw_splits(
-    data: AnyData, val_fraction: float | None, test_fraction: float | None, seed: int
+    data: AnyData,
+    val_fraction: float | None,
+    test_fraction: float | None,
+    seed: int,
+    whole_classes: bool = False,
 ) -> tuple[AnyData, SplitFile | None]:
     """Hold out these fractions of the training images. Without either, nothing changes.
 
-    The test split is drawn first, so that it is the same whatever `val_fraction` is.
+    The test split is drawn first, so that it is the same whatever `val_fraction` is. With
+    `whole_classes`, the fractions are of the classes, and no class is in two splits.
     """
     if not (val_fraction or test_fraction):
         return data, None
@@ -65,9 +71,9 @@ def draw_splits(
     wanted = [("test", test_fraction, 1.0), ("val", val_fraction, 1 - (test_fraction or 0))]
     for name, fraction, share_left in wanted:
         if fraction:
-            chosen = _choose(data, name, fraction / share_left, seed)
+            chosen = _choose(data, name, fraction / share_left, seed, whole_classes)
             numbers[name], numbers["train"] = numbers["train"][chosen], numbers["train"][~chosen]
-            data = _moved(data, chosen, name, fraction)
+            data = _moved(data, chosen, name, fraction, whole_classes)
     return data, _split_file(data, numbers)
 
 
@@ -89,8 +95,12 @@ def _check_fractions(data: Data, val_fraction: float, test_fraction: float) -> N
         )
 
 
-def _choose(data: Data, name: str, fraction: float, seed: int) -> NDArray[np.bool_]:
+def _choose(
+    data: Data, name: str, fraction: float, seed: int, whole_classes: bool
+) -> NDArray[np.bool_]:
     draw = Draw.HOLD_OUT if name == "val" else Draw.HOLD_OUT_TEST
+    if whole_classes:
+        return held_out_classes(data, fraction, seed, draw)
     if data.train.groups is None and data.label_sets is None:
         chosen = held_out(host_labels(data.train), fraction, seed, draw)
     else:
@@ -139,16 +149,18 @@ def _nothing_to_hold_out(data: Data, name: str) -> UserError:
     )
 
 
-def _moved(data: AnyData, chosen: NDArray[np.bool_], name: str, fraction: float) -> AnyData:
+def _moved(
+    data: AnyData, chosen: NDArray[np.bool_], name: str, fraction: float, whole_classes: bool
+) -> AnyData:
     """The data with the `chosen` training images as its split `name`, and notes on that."""
     held, train = data.train.select(chosen), data.train.select(~chosen)
     purpose = "for validation" if name == "val" else "as a test split"
     note = f"{len(held):,} images are held out {purpose} (--{name}-fraction {fraction:g})"
     if held.groups is not None:
         note += f", in {np.count_nonzero(np.bincount(held.groups)):,} whole groups"
-    notes = [note]
+    notes = [f"{note}, in whole classes" if whole_classes else note]
     is_absent = (class_counts(data, held) == 0) & (class_counts(data, train) > 0)
-    if is_absent.any():
+    if is_absent.any() and not whole_classes:
         absent = some_of([data.classes[number] for number in np.flatnonzero(is_absent).tolist()])
         cause = "images" if held.groups is None else "groups"
         notes.append(f"too few {cause} to hold out any {purpose}: {absent}")

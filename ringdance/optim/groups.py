@@ -45,7 +45,8 @@ def treatments(model: nn.Module, settings: Settings) -> dict[str, Treatment]:
         if (is_norm or whitens) and role == "bias":
             bias_factor = settings.shift_lr_factor
         lr_factor = bias_factor
-        if layer_name in classifiers:
+        # A projection to the embedding is as new as the classifier, and lies in its place.
+        if any(name.startswith(f"{classifier}.") for classifier in classifiers):
             lr_factor *= settings.classifier_lr_factor
         else:
             lr_factor *= settings.layer_decay ** depths.get(name, 0)

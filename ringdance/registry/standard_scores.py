@@ -10,7 +10,12 @@ CLASS_SCORES = ("balanced_accuracy", "precision", "recall", "macro_f1", *RANKING
 """The scores that are means over the classes."""
 SET_SCORES = ("micro_f1", "exact_match")
 """The scores that only multi-label runs have."""
+RECALLS = {"recall_at_1": 1, "recall_at_5": 5}
+"""Under --open-set, the shares of images with a match among so many nearest others."""
+_TRUE_ACCEPTS, _COSINE = "tar_at_far_", "cosine_at_far_"
 _TITLES = {
+    "recall_at_1": "recall@1",
+    "recall_at_5": "recall@5",
     "top1": "top-1",
     "top5": "top-5",
     "balanced_accuracy": "balanced accuracy",
@@ -24,7 +29,19 @@ _TITLES = {
 
 def score_title(name: str) -> str:
     """Return a score's name as it is written in a sentence."""
+    if name.startswith(_TRUE_ACCEPTS):
+        return f"TAR@FAR={name.removeprefix(_TRUE_ACCEPTS)}"
     return _TITLES.get(name, name)
+
+
+def accept_scores(false_accept_rate: float) -> tuple[str, str]:
+    """Name the true accept rate at this false accept rate, and the cosine that gives it."""
+    return f"{_TRUE_ACCEPTS}{false_accept_rate:g}", f"{_COSINE}{false_accept_rate:g}"
+
+
+def is_search_percent(name: str) -> bool:
+    """Return whether this is one of the scores in percent that only --open-set has."""
+    return name in RECALLS or name.startswith(_TRUE_ACCEPTS)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, USUAL_SCORES
+from ringdance.registry.standard_scores import (
+    CLASS_SCORES,
+    SET_SCORES,
+    USUAL_SCORES,
+    is_search_percent,
+)
 from ringdance.runs.records import Record, RunRecords
 
 STANDARD_SCORES = (*USUAL_SCORES, *CLASS_SCORES, *SET_SCORES)
@@ -16,6 +21,8 @@ _COUNTS = ("count", "correct1")
 
 def is_built_in(name: str, run: RunRecords) -> bool:
     """Tell whether a run's score is ringdance's. A user's own metric may have the same name."""
+    if run.settings.get("open_set"):  # It has no others.
+        return True
     epochs = run.epochs
     if name not in STANDARD_SCORES or (epochs and name in epochs[-1].get("own_metrics", ())):
         return False
@@ -29,7 +36,8 @@ def is_built_in(name: str, run: RunRecords) -> bool:
 
 def is_percent(name: str, runs: Sequence[RunRecords]) -> bool:
     """Tell whether all these runs have a score in percent. A user's own may have any scale."""
-    return name != "loss" and all(is_built_in(name, run) for run in runs)
+    has_percent = name in STANDARD_SCORES or is_search_percent(name)
+    return has_percent and name != "loss" and all(is_built_in(name, run) for run in runs)
 
 
 def best_metric_of(run: RunRecords) -> str:
@@ -47,7 +55,7 @@ def is_informative(name: str, run: RunRecords) -> bool:
     """Top-5 of five classes is always 100%, and a multi-label image has no one class to top."""
     if name not in _TOP_SCORES or name == best_metric_of(run):
         return True
-    if run.settings.get("multi_label"):
+    if run.settings.get("multi_label") or run.settings.get("open_set"):  # The recalls say it.
         return False
     class_count = run.settings.get("num_classes")
     return name == "top1" or not isinstance(class_count, int) or class_count > 5

@@ -111,6 +111,10 @@ class _Model(_Part):
         return thresholds
 
 
+class _HeadFiles(_Part):
+    head_files: list[_HeadFile]
+
+
 class _Report(_Part):
     record: dict[str, float]
     epoch: dict[str, float]
@@ -138,6 +142,11 @@ def check_layout(content: Mapping[str, Any], path: Path) -> None:
 def check_resumable(content: Mapping[str, Any], path: Path) -> None:
     """Raise `UserError` unless `content` also has all that further training needs."""
     _check(_Resumable, content, path)
+
+
+def check_head_files(entries: Any, path: Path) -> None:
+    """Raise `UserError` unless `entries` describe the files of a large classifier."""
+    _check(_HeadFiles, {"head_files": entries}, path)
 
 
 def _check(layout: type[_Part], content: Mapping[str, Any], path: Path) -> None:

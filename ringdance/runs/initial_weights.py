@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
@@ -17,6 +17,7 @@ from ringdance.data.splits import Data, classes_with_images, with_classes
 from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD
 from ringdance.registry.plugins import users_code_failed
 from ringdance.registry.table import is_object_name
+from ringdance.runs.initial_head import head_settings, model_files, without_head
 from ringdance.utils import UserError, printable, some_of, warn
 
 _IMAGENET_PREPROCESSING: Overrides = {
@@ -76,7 +77,10 @@ def model_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class InitialWeights:
-    """The weights that a run starts from. `rows` is the number of classes of their classifier."""
+    """The weights that a run starts from. `rows` is the number of classes of their classifier.
+
+    `head` has their margin and embedding size, if they have them.
+    """
 
     weights: models.Weights
     arch: str
@@ -84,11 +88,25 @@ class InitialWeights:
     rows: int | None
     keep_classifier: bool = False
     is_transformer: bool = False
+    head: Overrides = field(default_factory=dict)
+
+    @property
+    def has_plain_classifier(self) -> bool:
+        """Whether they end in the network's own classifier, and that is in the same file."""
+        return not (_head_shape(self.head) != _head_shape({}) or self.weights.head_files)
+
+    def for_head_of(self, settings: Settings) -> "InitialWeights":
+        """Return the weights without a classifier, unless theirs suits the run's last layers."""
+        if self.rows is None or _head_shape(self.head) == _head_shape(dict(settings)):
+            return self
+        note = "their own is left out, because --margin or --embedding-size differs"
+        weights = replace(self.weights, notes=(*self.weights.notes, note))
+        return replace(self, weights=weights, rows=None)
 
     @property
     def published(self) -> Overrides:
         """The settings that go with the weights: above the recipe's, and below typed ones."""
-        layer: Overrides = {"arch": self.arch, "stem": self.stem}
+        layer: Overrides = {"arch": self.arch, "stem": self.stem} | self.head
         is_imagenets = self.rows == len(imagenet_classes()) and self.stem == "large"
         steps = self.weights.preprocessing
         if not steps and is_imagenets:
@@ -108,6 +126,11 @@ class InitialWeights:
         if not pixel_range:
             return self.published
         return self.published | {"pixel_range": tuple(pixel_range)}
+
+
+def _head_shape(values: Overrides) -> tuple[int, bool]:
+    """The embedding size, and whether the classifier takes cosines."""
+    return values.get("embedding_size", 0), values.get("margin", "none") != "none"
 
 
 def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights | None:
@@ -130,11 +153,30 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
         size = size_with_weights(settings, typed, weights.preprocessing or {})
         stem = weights.stem if settings.stem == "auto" else settings.stem
         stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))
-        stem, rows = models.fit_weights(weights, arch, stems, size)
+        head = check_layer(head_settings(weights, settings, arch), weights.source)
+        if _head_shape(head) == _head_shape({}) and not weights.head_files:
+            stem, rows = models.fit_weights(weights, arch, stems, size)
+        else:
+            weights, stem, rows = _fit_backbone(weights, arch, stems, size)
         is_transformer = False
         if not models.architecture(arch).custom:
             is_transformer = models.is_transformer(models.create_meta_model(arch, 1, stem, size))
-        return InitialWeights(weights, arch, stem, rows, is_transformer=is_transformer)
+        return InitialWeights(weights, arch, stem, rows, is_transformer=is_transformer, head=head)
+
+
+def _fit_backbone(
+    weights: models.Weights, arch: str, stems: list[str], size: int | tuple[int, int]
+) -> tuple[models.Weights, str, int | None]:
+    """As `models.fit_weights`, for weights with other last layers. It may add a note to them."""
+    stem, _ = models.fit_weights(without_head(weights, arch), arch, stems, size)
+    if weights.head_files and not model_files(weights):
+        note = "the files of their large classifier are not beside them"
+        return replace(weights, notes=(*weights.notes, note)), stem, None
+    if weights.classes:
+        return weights, stem, len(weights.classes)
+    path = models.architecture(arch).classifier
+    rows = weights.state.get(f"{path}.classifier.weight", weights.state.get(f"{path}.weight"))
+    return weights, stem, len(rows) if rows is not None and rows.ndim else None
 
 
 def _inexact_steps(weights: models.Weights, typed: Overrides) -> Iterator[str]:
@@ -184,7 +226,7 @@ def _match_classes(
     else:
         keep = needed <= set(known) if evaluate else needed == set(known)
         how = "matched by name"
-    if keep:
+    if keep and initial.rows:
         note = f"weights from {source}; their {initial.rows:,} classes are {how}"
         return (
             replace(initial, keep_classifier=True),

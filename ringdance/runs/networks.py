@@ -10,6 +10,7 @@ from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.registry import NETWORKS
 from ringdance.registry.table import is_users_name
+from ringdance.runs.heads import has_embedding_head, put_embedding_head
 from ringdance.runs.initial_weights import model_errors
 from ringdance.utils import UserError
 
@@ -43,9 +44,10 @@ def create_network(
 ) -> nn.Module:
     """Make the network of `settings`. A user's is tried on inputs of these shapes (C x H x W)."""
     with model_errors():
-        return models.create_model(
+        is_replaced = has_embedding_head(settings) and not models.architecture(settings.arch).custom
+        model = models.create_model(
             settings.arch,
-            class_count,
+            1 if is_replaced else class_count,
             settings.stem,
             settings.seed,
             image_size=settings.input_size,
@@ -53,6 +55,9 @@ def create_network(
             classifier_std=settings.classifier_std,
             inputs=models.Inputs(device, dtype, val_shape, train_shapes),
         )
+    if has_embedding_head(settings):
+        put_embedding_head(model, settings, class_count)
+    return model
 
 
 def load_stored_weights(

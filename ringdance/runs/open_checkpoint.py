@@ -34,7 +34,7 @@ def open_checkpoint(path: Path) -> OpenCheckpoint:
     while True:
         # The files come first, since a live run may delete them while the checkpoint loads.
         version = _version(path)
-        head_files = _open_head_files(path)
+        head_files = open_head_files(path)
         try:
             content = read_checkpoint(path)
         except BaseException:
@@ -47,7 +47,7 @@ def open_checkpoint(path: Path) -> OpenCheckpoint:
         head_files.close()  # The run saved a new checkpoint between the two reads. Try again.
 
 
-def _open_head_files(checkpoint: Path) -> HeadFiles:
+def open_head_files(checkpoint: Path) -> HeadFiles:
     """Open the classifier's files, which lie beside the checkpoint or beside its link's target."""
     for file in (checkpoint, real_path(checkpoint)):
         try:

@@ -44,7 +44,8 @@ class Progress:
         """The latest validation scores as one line for the console."""
         line = str(self.val)
         if self.val_tta:
-            line += f"  |  with TTA top-1 {self.val_tta.top1:.2f}%"
+            title = "recall@1" if self.val_tta.is_of_search else "top-1"
+            line += f"  |  with TTA {title} {self.val_tta.top1:.2f}%"
         return line
 
     @property

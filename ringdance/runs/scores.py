@@ -1,12 +1,14 @@
 """A validation's scores, and the rule by which one model is better than another."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from ringdance.registry.standard_scores import score_title
+from ringdance.registry.standard_scores import is_search_percent, score_title
 
 _BASIC = ("count", "correct1", "top1", "top5", "loss")
+_Estimate = tuple[float, tuple[float, float] | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,29 @@ class Scores:
     baselines: dict[str, float] = field(default_factory=dict, compare=False)
     thresholds: tuple[float, ...] | None = field(default=None, compare=False, repr=False)
 
+    @classmethod
+    def of_estimates(cls, count: int, correct1: int, estimates: Mapping[str, _Estimate]) -> Self:
+        """Gather the scores of `count` images from each one's value, interval and baseline."""
+        values = {name: value for name, (value, _, _) in estimates.items()}
+        scores = cls.from_dict(values | {"count": count, "correct1": correct1})
+        for name, (_, interval, baseline) in estimates.items():
+            if interval and all(map(math.isfinite, interval)):
+                scores.intervals[name] = interval
+            if baseline is not None:
+                scores.baselines[name] = baseline
+        return scores
+
+    @property
+    def is_of_search(self) -> bool:
+        """Whether --open-set gave these scores. `top1` and `top5` then repeat the recalls."""
+        return "recall_at_1" in self.metrics and "recall_at_1" not in self.of_users
+
     def __str__(self) -> str:
+        if self.is_of_search:
+            others = [name for name in self.metrics if is_search_percent(name)][1:]
+            further = "".join(f"  {score_title(name)} {self.metrics[name]:.2f}%" for name in others)
+            first = f"recall@1 {self.top1:.2f}% ({self.correct1}/{self.count})"
+            return f"val loss {self.loss:.4f}  {first}{further}"
         shown = [name for name in self.metrics if self.shown is None or name in self.shown]
         further = "".join(f"  {name} {self.metrics[name]:.4g}" for name in shown)
         return (

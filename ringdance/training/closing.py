@@ -34,7 +34,9 @@ def score_warnings(best: Best, multi_label: bool) -> list[str]:
     # A model that is halfway from guessing to perfect has learnt, even if few images show it.
     if low <= baseline and value <= (baseline + 100) / 2:
         verdict = "not clearly better" if criterion.beats(value, baseline) else "no better"
-        guess = "chance" if multi_label else "always answering the largest class"
+        guess = (
+            "chance" if multi_label or val.is_of_search else "always answering the largest class"
+        )
         warnings.append(
             f"The model is {verdict} than {guess}, which gives {criterion.title} "
             f"{criterion.text(baseline)}. Check the labels and the learning rate, or train longer."

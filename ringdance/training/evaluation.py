@@ -1,7 +1,7 @@
 """Validation: every image exactly once, and scores that are the same on any number of ranks."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from ringdance.config.settings import Settings
 from ringdance.data.batches import MicroBatch
 from ringdance.data.transforms.tta import views
-from ringdance.objectives.averages import Estimate, ImageSums
+from ringdance.objectives.averages import ImageSums
 from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
 from ringdance.objectives.cross_entropy import cross_entropy
 from ringdance.objectives.design_effect import design_effect
@@ -26,6 +26,7 @@ from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import at_least_float32
 from ringdance.training.loss import best_five, is_right, score_sums
 from ringdance.training.metrics import Metrics, MetricTotals
+from ringdance.training.searching import score_by_search
 from ringdance.training.step import TrainStep
 
 _USUAL_IMAGE_COUNT = 50_000  # ImageNet's, for callers that do not say how many they have.
@@ -49,7 +50,8 @@ def evaluate(
     """Score the model of the step `strategy` on all ranks' `batches`. All ranks call it.
 
     `image_count` is the size of the whole split. Without `thresholds`, a multi-label model gets
-    those that are best on these images. `forward` gives the logits in place of the model.
+    those that are best on these images. `forward` gives the logits in place of the model, or under
+    --open-set the embeddings.
     """
     with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model():
         return score_model(
@@ -71,6 +73,9 @@ def score_model(
 ) -> Scores:
     """As `evaluate`, within a context that has put the model to be scored in place."""
     settings, head = step.strategy.settings, step.head
+    batches = HEARTBEAT.beating(loading(batches))
+    if settings.open_set:
+        return score_by_search(step, batches, group, tta, forward)
     scorer: SingleLabelScorer | MultiLabelScorer = MultiLabelScorer(thresholds)
     if not settings.multi_label:
         scorer = SingleLabelScorer(has_ranking_scores(settings, metrics, image_count))
@@ -78,7 +83,6 @@ def score_model(
     totals = MetricTotals(users)
     sums = torch.zeros(4, dtype=torch.float64, device=step.device)
     outcomes = [sums.new_zeros(2, 0)]  # Each image's loss, and whether its answer is right.
-    batches = HEARTBEAT.beating(loading(batches))
     if head:
         batches = _serving_others(batches, head, step, group)
     for inputs, labels in batches:
@@ -104,7 +108,8 @@ def score_model(
     for name, part in metrics.items():
         if isinstance(part, StandardScore):
             estimates[name] = estimates[part.name]
-    scores = _as_scores(total, estimates | totals.estimates(group, total.design_effect))
+    estimates |= totals.estimates(group, total.design_effect)
+    scores = Scores.of_estimates(int(total.images), int(total.correct1), estimates)
     used = None if scorer.thresholds is None else tuple(scorer.thresholds)
     return replace(scores, shown=tuple(metrics), of_users=tuple(users), thresholds=used)
 
@@ -126,17 +131,6 @@ def ways_to_score(tta: str, is_final: bool = True) -> list[str]:
     return ["none"]
 
 
-def _as_scores(sums: ImageSums, estimates: Mapping[str, Estimate]) -> Scores:
-    values = {name: estimate.value for name, estimate in estimates.items()}
-    scores = Scores.from_dict(values | {"count": int(sums.images), "correct1": int(sums.correct1)})
-    for name, (_, interval, baseline) in estimates.items():
-        if interval and torch.tensor(interval).isfinite().all():
-            scores.intervals[name] = interval
-        if baseline is not None:
-            scores.baselines[name] = baseline
-    return scores
-
-
 def _mean_output(model: Forward, inputs: Tensor, tta: str) -> Tensor:
     """The views' mean logits. For a sharded classifier, which is linear, their mean features."""
     weighted = []
@@ -153,7 +147,7 @@ def _answer(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each image's loss (N), its likeliest class (N), and its five likeliest (N x 5)."""
     if head:
-        scored = head(output).score(labels, k=5)
+        scored = ShardedLogits(head, output).score(labels, k=5)
         return scored.losses, scored.best[:, 0], scored.best
     loss = binary_cross_entropy if labels.ndim == 2 else cross_entropy
     return loss(output, labels), output.argmax(1), best_five(output)

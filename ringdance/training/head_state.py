@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.parallel import Group, HeadLayout, ShardedLinear
 from ringdance.runs.checkpoint_file import Checkpoint
@@ -22,6 +21,7 @@ from ringdance.runs.head_files import (
     StoredHead,
     remove_unused_folders,
 )
+from ringdance.runs.heads import classifier_name
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runtime.failures import fail_together
 from ringdance.training.guards.overflow import diverged
@@ -72,7 +72,7 @@ def take_out_head(
         return None
     stored = StoredHead({}, entries, source if source.is_dir() else source.parent, files)
     with model_errors():
-        move_head(checkpoint, models.architecture(settings.arch).classifier, stored)
+        move_head(checkpoint, classifier_name(settings), stored)
     return stored
 
 
@@ -95,7 +95,7 @@ class HeadState:
     @classmethod
     def of(cls, model: nn.Module, settings: Settings, group: Group) -> Self | None:
         """Describe the classifier of `model`. Returns None if that is no plain linear layer."""
-        name = models.architecture(settings.arch).classifier
+        name = classifier_name(settings)
         head = model.get_submodule(name)
         if not name or not isinstance(head, nn.Linear | ShardedLinear):
             return None

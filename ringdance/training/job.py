@@ -17,6 +17,7 @@ from ringdance.config.resolve import Ranks, combine_typed, users_code
 from ringdance.config.settings import Invocation, Overrides, Stopping, pick
 from ringdance.data.batches import Batches
 from ringdance.kernels import library
+from ringdance.kernels.head import KernelProducts
 from ringdance.parallel import Group
 from ringdance.runs.networks import users_networks
 from ringdance.runs.placement import data_behind_resume
@@ -127,11 +128,14 @@ def build_step(
         warn_of_idle_settings(plan, job.typed)
     with fail_together(group):
         loss = make_loss(settings, batches, device)
-    if wants_kernels(settings, options, device) and not options.dry_run:
+    uses_kernels = wants_kernels(settings, options, device) and not options.dry_run
+    if uses_kernels:
         library.while_building = lambda: HEARTBEAT.doing("compiling", patient=True)
         micro_batch_size, shape = max(batches.plan.pass_sizes), plan.preprocessing.tensor_shape
         convert_to_kernels(model, settings, options, group, micro_batch_size, shape)
     step = TrainStep(model, settings, group, plan.progress.steps_per_epoch, options, loss, strategy)
+    if step.head and uses_kernels:
+        step.head.products = KernelProducts()
     step.is_compiled = compile_training(model, settings, options, group, device)
     if plan.will_train:
         warn_of_slow_transport(settings, step.strategy, group, device)

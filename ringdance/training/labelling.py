@@ -16,9 +16,24 @@ def with_labelling(settings: Settings, typed: Overrides, data: Data) -> Settings
         check_same_labelling(settings, data)
     if is_multi_label and "loss" not in typed:
         facts["loss"] = _MULTI_LABEL_LOSS
-    if settings.best_metric is None:
+    if is_multi_label:
+        _refuse_single_label_settings(settings)
+    if settings.best_metric is None and settings.open_set:
+        facts["best_metric"] = "recall_at_1"
+    elif settings.best_metric is None:
         facts["best_metric"] = "map" if is_multi_label else "top1"
     return settings.model_copy(update=facts)
+
+
+def _refuse_single_label_settings(settings: Settings) -> None:
+    for flag, is_given, off in (
+        ("--margin", settings.margin != "none", "--margin none"),
+        ("--open-set", settings.open_set, "--no-open-set"),
+    ):
+        if is_given:
+            raise UserError(
+                f"{flag} needs one class for each image, and the data is multi-label.\nGive {off}."
+            )
 
 
 def check_same_labelling(settings: Settings, data: Data) -> None:
@@ -29,6 +44,8 @@ def check_same_labelling(settings: Settings, data: Data) -> None:
             "one class for each image.\nName a table with --labels. It needs a column of 0 and 1 "
             "for each class, or one column that lists the names."
         )
+    if settings.multi_label:
+        _refuse_single_label_settings(settings)
     if data.label_sets is not None and not settings.multi_label:
         raise UserError(
             "The data is multi-label, and the run has one class for each image.\n"
@@ -40,6 +57,11 @@ def check_loss(settings: Settings) -> None:
     """Raise `UserError` unless the loss suits the labels and --class-balance."""
     if settings.multi_label:
         _check_multi_label(settings)
+    elif settings.loss == _MULTI_LABEL_LOSS and settings.margin != "none":
+        raise UserError(
+            f"--loss {_MULTI_LABEL_LOSS} cannot take a --margin, which sets one true class apart "
+            "from all others.\nLeave out --loss, or give --margin none."
+        )
     elif settings.loss == _MULTI_LABEL_LOSS:
         raise UserError(
             f"--loss {_MULTI_LABEL_LOSS} takes any number of labels for each image.\n"

@@ -20,9 +20,10 @@ from ringdance.data.splits import Data, class_counts
 from ringdance.models import leaves_of
 from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
 from ringdance.objectives.cross_entropy import cross_entropy
-from ringdance.parallel import ShardedLogits
+from ringdance.parallel import Margin, ShardedLogits
 from ringdance.registry import LOSSES
 from ringdance.registry.plugins import instantiated, users_code_failed
+from ringdance.runs.heads import margin_of
 from ringdance.runtime.precision import at_least_float32, autocast, weight_type
 from ringdance.utils import UserError
 
@@ -60,7 +61,8 @@ def best_five(logits: Tensor) -> Tensor:
 class TrainingLoss:
     """Calls a loss `function` with what it asks for, also on mixed images.
 
-    With `class_weights` (C), each sample's loss is multiplied by the weight of its class.
+    With `class_weights` (C), each sample's loss is multiplied by the weight of its class. With a
+    `margin`, the function gets the logits with it, and the answers are taken without it.
     """
 
     def __init__(
@@ -69,8 +71,9 @@ class TrainingLoss:
         label_smoothing: float = 0.0,
         class_counts: Tensor | None = None,
         class_weights: Tensor | None = None,
+        margin: Margin | None = None,
     ) -> None:
-        self._class_weights = class_weights
+        self._class_weights, self._margin = class_weights, margin
         self._function, self._label_smoothing = function, label_smoothing
         self.asks_for = _further_arguments(function)
         offered = {"label_smoothing": label_smoothing, "class_counts": class_counts}
@@ -100,6 +103,8 @@ class TrainingLoss:
         return self._function(logits, targets, **self._constants)
 
     def _weighted(self, logits: Tensor, targets: Tensor, inputs: Tensor) -> Tensor:
+        if self._margin:
+            logits = self._margin.apply(logits, targets)
         losses = self.of_each_sample(logits, targets, inputs)
         if self._class_weights is None:
             return losses
@@ -142,11 +147,13 @@ def _is_open(argument: inspect.Parameter) -> bool:
 def make_loss(settings: Settings, batches: Batches, device: torch.device) -> TrainingLoss:
     """Find the run's loss, and try it on a few images."""
     function = instantiated(LOSSES.get(settings.loss), f"the loss {settings.loss}")
-    weights = None
+    weights, margin = None, margin_of(settings)
     if settings.class_balance == "loss":
         weights = _balancing_weights(batches.data).to(device, weight_type(settings.precision))
     if function is cross_entropy:
-        return TrainingLoss(function, settings.label_smoothing, class_weights=weights)
+        return TrainingLoss(
+            function, settings.label_smoothing, class_weights=weights, margin=margin
+        )
     if function is binary_cross_entropy:
         weighted = functools.partial(function, class_weights=weights)
         return TrainingLoss(weighted, settings.label_smoothing)
@@ -161,7 +168,7 @@ def make_loss(settings: Settings, batches: Batches, device: torch.device) -> Tra
     counts = None
     if "class_counts" in _further_arguments(function):
         counts = torch.from_numpy(class_counts(batches.data, batches.data.train)).to(device)
-    loss = TrainingLoss(function, settings.label_smoothing, counts, weights)
+    loss = TrainingLoss(function, settings.label_smoothing, counts, weights, margin)
     buffers_before = _copy_of_buffers(function)
     _try_loss(loss, settings, batches.first_inputs(_TRIAL_IMAGES))
     for name, buffer in _copy_of_buffers(function).items():

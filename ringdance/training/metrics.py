@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringdance.config.settings import Overrides, Settings
+from ringdance.config.settings import Overrides, Settings, flag
 from ringdance.data.batches import Batches
 from ringdance.data.splits import Data, class_counts
 from ringdance.objectives.averages import Estimate
@@ -21,9 +21,12 @@ from ringdance.registry import METRICS
 from ringdance.registry.plugins import instantiated, users_code_failed
 from ringdance.registry.standard_scores import (
     RANKING_SCORES,
+    RECALLS,
     SET_SCORES,
     USUAL_SCORES,
     StandardScore,
+    accept_scores,
+    is_search_percent,
 )
 from ringdance.runs.scores import Criterion
 from ringdance.runtime.precision import at_least_float32
@@ -113,6 +116,9 @@ class MetricTotals:
 def find_metrics(plan: RunPlan, batches: Batches, typed: Overrides, warns: bool) -> Metrics:
     """Find the run's metrics and try them. They include the one that picks best.pt."""
     settings = plan.settings
+    if settings.open_set:
+        _check_search_scores(plan, typed)
+        return {}
     found: dict[str, Metric | StandardScore] = {}
     for name in (*settings.metrics, *_further_best_metric(plan)):
         is_stored = "metrics" not in typed
@@ -139,6 +145,20 @@ def find_metrics(plan: RunPlan, batches: Batches, typed: Overrides, warns: bool)
             _try_metric(part, name, batches.first_inputs(1), settings)
         found[score_name] = part
     return found
+
+
+def _check_search_scores(plan: RunPlan, typed: Overrides) -> None:
+    """An open set has no logits for a metric, and always gets all of its own scores."""
+    settings = plan.settings
+    rates = [accept_scores(rate)[0] for rate in settings.false_accept_rates]
+    known = [*RECALLS, *rates, *USUAL_SCORES]
+    for setting, names in (("metrics", settings.metrics), ("best_metric", [settings.best_metric])):
+        unknown = [name for name in names if name and name not in known]
+        if unknown and (plan.will_train or setting in typed):
+            raise UserError(
+                f"{flag(setting)} {printable(unknown[0])} is no score of --open-set, which "
+                f"compares embeddings.\nChoose from {', '.join(known)}."
+            )
 
 
 def find_criterion(plan: RunPlan, metrics: Metrics) -> Criterion:
@@ -204,6 +224,8 @@ def _further_best_metric(plan: RunPlan) -> list[str]:
         return []
     if not plan.will_train:  # Nothing is picked then, so the score may be missing.
         return [name] if name in METRICS and not settings.enable_model_parallel else []
+    if name not in METRICS and is_search_percent(name):
+        raise UserError(f"--best-metric {printable(name)} needs --open-set.\nAdd that.")
     if name not in METRICS:
         known = list(dict.fromkeys([*scores, *METRICS.names()]))
         raise UserError(

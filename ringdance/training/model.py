@@ -9,9 +9,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ringdance import models
 from ringdance.config.frames import train_frames
-from ringdance.config.settings import Overrides, flag
+from ringdance.config.settings import Overrides, Settings, flag
 from ringdance.data.batches import Batches
 from ringdance.data.pixels.frames import Frame
+from ringdance.features.embedding import Embedder
 from ringdance.models import ghost_groups
 from ringdance.parallel import (
     Group,
@@ -27,6 +28,8 @@ from ringdance.runs.earlier_norms import (
     report_activations_in_norms,
     report_lost_activations,
 )
+from ringdance.runs.heads import classifier_name, has_embedding_head, needs_linear_end
+from ringdance.runs.initial_head import load_backbone, stored_classifier
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runs.networks import create_network, load_stored_weights
 from ringdance.runtime.activities import BUILDING, during
@@ -51,18 +54,21 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
     settings, initial = plan.settings, plan.initial
     is_sharded = settings.enable_model_parallel
     keeps_classifier = group.broadcast_object(bool(initial and initial.keep_classifier))
+    is_plain = group.broadcast_object(not initial or initial.has_plain_classifier)
     with fail_together(group), model_errors():
         refuse_oversized_head(settings, group, device, plan.will_train)
         is_custom = models.architecture(settings.arch).custom
     with fail_together(group), model_errors():
         # Under shards, a classifier of one class holds the place, unless weights must fill it.
         # A user's network always brings the first weights of its classifier.
-        is_whole = not is_sharded or is_custom or (initial and keeps_classifier)
+        is_whole = not is_sharded or is_custom or (initial and keeps_classifier and is_plain)
         model = _create(plan, settings.num_classes if is_whole else 1, device)
-        if initial:
+        if initial and is_plain and not has_embedding_head(settings):
             models.apply_weights(
                 model, settings.arch, initial.weights, initial.keep_classifier, settings.input_size
             )
+        elif initial:
+            load_backbone(model, settings, initial.weights)
         elif group.rank == 0 and not plan.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.input_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
@@ -70,11 +76,13 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
         _refuse_differing_networks(model, settings.arch, group)
     if dense:
         head = make_head(dense, settings, group)
-        model.set_submodule(models.architecture(settings.arch).classifier, head)
-        if keeps_classifier or is_custom:
+        model.set_submodule(classifier_name(settings), head)
+        if (keeps_classifier and is_plain) or is_custom:
             distribute_state_dict(head, dense.state_dict())
-        elif not plan.checkpoint:
+        elif not (plan.checkpoint or keeps_classifier):
             initialise(head, settings)
+    if keeps_classifier and not is_plain:
+        _load_initial_classifier(model, plan, group)
     if plan.checkpoint:
         _load(model, plan.checkpoint, plan, group)
     return model
@@ -211,6 +219,18 @@ def _load(model: nn.Module, checkpoint: Checkpoint, plan: RunPlan, group: Group)
             load_stored_weights(model, plan.settings.arch, checkpoint["model"])
 
 
+def _load_initial_classifier(model: nn.Module, plan: RunPlan, group: Group) -> None:
+    """Piece by piece, since it may be larger than any rank's memory."""
+    head, stored = HeadState.of(model, plan.settings, group), None
+    assert head
+    with contextlib.ExitStack() as open_files:
+        with fail_together(group):
+            if plan.initial:
+                opening = stored_classifier(model, plan.settings, plan.initial.weights)
+                stored = open_files.enter_context(opening)
+        head.load(Checkpoint(), "model", stored)
+
+
 def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Group) -> None:
     settings = plan.settings
     lone_samples = False
@@ -230,6 +250,22 @@ def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
         # The shards take the classifier's place only if their logits are the network's output.
         if settings.enable_model_parallel and not isinstance(output, ShardedLogits):
             raise cannot_shard(settings.arch)
+    if settings.margin != "none" and not settings.enable_model_parallel:
+        _check_cosines(model, image, settings)
+    if settings.open_set:
+        with torch.no_grad():
+            Embedder(model.eval(), settings)(image)
+
+
+@torch.no_grad()
+def _check_cosines(model: nn.Module, image: Tensor, settings: Settings) -> None:
+    """The margin is put on the network's output, so nothing may change the classifier's."""
+    cosines = []
+    classifier = model.get_submodule(classifier_name(settings))
+    with classifier.register_forward_hook(lambda _, __, output: cosines.append(output.clone())):
+        logits = model.eval()(image)
+    if not (cosines and torch.allclose(cosines[-1], logits, rtol=0, atol=0, equal_nan=True)):
+        raise needs_linear_end(settings)
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from ringdance.data.order import BatchPlan
 from ringdance.models import short_name
 from ringdance.optim.optimizers import Optimizer
 from ringdance.parallel import Group, ShardedLinear
+from ringdance.runs.heads import has_embedding_head, margin_of
 from ringdance.strategies.transport import transport_line
 from ringdance.training.closing import counted
 from ringdance.training.data_lines import data_rows
@@ -46,10 +47,12 @@ def opening_lines(
         ranks = len(start.checkpoint.get("ranks", ())) or group.size
         moved = f", saved on {counted(ranks, 'rank')}" if ranks != group.size else ""
         rows.append(("resumed", f"{source} at step {start.progress.step}{moved}"))
-    rows += data_rows(settings, data)
+    rows += data_rows(settings, data, trains=not evaluate)
     if batches.loader:
         rows.append(("input", _input_line(start, batches.loader)))
     rows.append(("model", _model_line(settings, strategy)))
+    if has_embedding_head(settings):
+        rows.append(("embedding", _embedding_line(settings)))
     if strategy.head:
         rows.append(("head", _head_line(strategy.head)))
     hardware = f"{strategy.device.type}, {counted(torch.get_num_threads(), 'thread')} each"
@@ -79,6 +82,16 @@ def _model_line(settings: Settings, step: TrainStep) -> str:
         f"{short_name(settings.arch)} at {frame_of(settings)} px, {parameter_count:,} parameters, "
         f"{settings.precision}{', compiled' if step.is_compiled else ''}"
     )
+
+
+def _embedding_line(settings: Settings) -> str:
+    size, margin = settings.embedding_size, margin_of(settings)
+    line = f"a projection to {counted(size, 'value')}" if size else "the network's own features"
+    if margin:
+        line += (
+            f"; {settings.margin} with the margin {margin.size:g} and the scale {margin.scale:g}"
+        )
+    return line
 
 
 def _head_line(head: ShardedLinear) -> str:

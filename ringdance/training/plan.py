@@ -10,8 +10,9 @@ import torch
 from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.finished_runs import without_unused_changes
+from ringdance.config.recipe_fit import before_data
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
-from ringdance.config.settings import Invocation, Overrides, Settings, pick
+from ringdance.config.settings import Invocation, Overrides, Settings
 from ringdance.data.crop_notes import crop_notes
 from ringdance.data.own.dataset_data import numbered_classes
 from ringdance.data.readers.source import Source
@@ -25,7 +26,7 @@ from ringdance.registry import refuse_missing_parts
 from ringdance.registry.table import is_object_name
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.head_files import StoredHead
-from ringdance.runs.initial_weights import InitialWeights, match_classes, read_initial_weights
+from ringdance.runs.initial_weights import InitialWeights, read_initial_weights
 from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
 from ringdance.runtime.precision import fastest_precision
@@ -42,8 +43,8 @@ from ringdance.training.head_state import take_out_head
 from ringdance.training.labelling import check_loss, check_same_labelling, with_labelling
 from ringdance.training.preflight.checks import check_fit, check_settings
 from ringdance.training.preflight.optimizer_check import optimizer_values
+from ringdance.training.run_classes import first_classes, stored_classes
 from ringdance.training.run_data import (
-    as_stored,
     resumed_source,
     source_of,
     with_replaced_dataset,
@@ -126,7 +127,7 @@ def _begin(
     typed: Overrides, placement: Placement, ranks: Ranks, group: Group, device: torch.device
 ) -> tuple[RunPlan, Data]:
     call = placement.call
-    only_typed = Settings(**pick(typed, Settings))
+    only_typed = before_data(typed)
     found = find_data(source_of(only_typed, call))
     of_optimizer = optimizer_values(only_typed, device)
     hints = replace(recipe_hints(only_typed, found), of_optimizer=of_optimizer)
@@ -161,14 +162,13 @@ def _begin(
     data = load_for_run(source, placement, default_classes, found)
     settings = with_labelling(settings, typed, data)
     fractions = settings.val_fraction, settings.test_fraction
-    data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
+    data, fraction, splits = with_splits(
+        data, *fractions, split_seed_of(settings), call.evaluate, settings.open_set
+    )
     data = own_data.checked(data, settings, fraction, call)
     notes: tuple[str, ...] = () if call.evaluate else copy_notes(data)
-    if initial:
-        initial, data, note = match_classes(initial, data, call.evaluate)
-        notes += (note,)
-    else:
-        notes += _from_scratch_notes(settings, data)
+    initial, data, of_classes = first_classes(initial, data, settings, call.evaluate)
+    notes += of_classes if initial else (*of_classes, *_from_scratch_notes(settings, data))
     settings = _with_facts(settings, source, data, fraction)
     if settings.precision == "auto":
         fastest = fastest_precision(settings, call, device)
@@ -201,7 +201,7 @@ def _first_position(settings: Settings, data: Data) -> Progress:
 def _from_scratch_notes(settings: Settings, data: Data) -> tuple[str, ...]:
     """A user's own network may load weights by itself, and their own `Dataset` is no folder."""
     is_few = data.name == "folder" and len(data.train) < _LEAST_IMAGES_FROM_SCRATCH
-    if not is_few or models.architecture(settings.arch).custom:
+    if not is_few or settings.open_set or models.architecture(settings.arch).custom:
         return ()
     return (
         f"this run trains from scratch on only {len(data.train):,} images; --recipe auto starts "
@@ -232,15 +232,18 @@ def _resume(
     data = load_for_run(source, placement, checkpoint["classes"], find_resumed(source, typed, call))
     check_same_labelling(settings, data)
     fractions = resumed_fractions(data, checkpoint, settings, typed, call.evaluate)
-    data, fraction, splits = with_splits(data, *fractions, split_seed_of(settings), call.evaluate)
+    # The splits are drawn as the run drew them, even if --evaluate scores them in the other way.
+    seed, whole_classes = split_seed_of(settings), stored.settings.open_set
+    data, fraction, splits = with_splits(data, *fractions, seed, call.evaluate, whole_classes)
     if steps.tensor_shape:
         steps = own_data.tensor_preprocessing(settings, steps.tensor_shape)
     own_data.check_same_inputs(data, steps, call.evaluate)
     data = own_data.checked(data, settings, fraction, call)
-    data = as_stored(data, checkpoint, call.evaluate)
+    data, notes = stored_classes(data, checkpoint, settings, call.evaluate)
     checkpoint["classes"] = []  # The data has them now, and millions take room on every rank.
     head = take_out_head(checkpoint, placement.source or Path(), settings, placement.head_files)
-    notes = () if call.evaluate else _lost_state_notes(checkpoint, stored.settings, settings, group)
+    if not call.evaluate:
+        notes += _lost_state_notes(checkpoint, stored.settings, settings, group)
     start = RunPlan(resolved, steps, progress, checkpoint, notes=notes, stored_head=head)
     return replace(start, run_id=checkpoint.get("run_id", start.run_id), splits=splits), data
 

@@ -116,6 +116,8 @@ def _notes_on_scores(trainer: Trainer) -> list[str]:
         return ["--weights brings no thresholds, so each class counts from 0.5; --resume has them"]
     if settings.multi_label and not (trainer.plan.will_train or trainer.progress.thresholds):
         return ["no thresholds are stored with this model, so each class counts from 0.5"]
+    if settings.open_set:
+        return []
     if settings.enable_model_parallel or has_ranking_scores(settings, trainer.metrics, count):
         return []
     return [

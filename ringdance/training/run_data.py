@@ -47,6 +47,7 @@ def source_of(settings: Settings, call: Invocation) -> Source:
         class_folders=settings.class_folders,
         table=TableOptions.of(dict(settings)),
         frame=frame_of(settings),
+        open_set=settings.open_set,
     )
 
 
@@ -161,7 +162,8 @@ def as_stored(data: Data, checkpoint: Checkpoint, evaluate: bool) -> Data:
         data = replace(data, notes=(*data.notes, note))
     scored_count = (checkpoint["progress"].get("val") or {}).get("count", 0)
     # For image files the count may differ anyway, since broken ones are not scored.
-    if not evaluate and isinstance(data, DatasetData) and scored_count not in (0, len(data.val)):
+    has_other_size = len(data.val) and scored_count not in (0, len(data.val))
+    if not evaluate and isinstance(data, DatasetData) and has_other_size:
         warn(
             f"the validation Dataset has {len(data.val):,} items, and the run had "
             f"{scored_count:,}, so best.pt is chosen among scores of different images."

@@ -13,10 +13,16 @@ from ringdance.training.run_data import PATHS
 from ringdance.utils import UserError, warn
 
 DEFAULT_VAL_FRACTION = 0.1
+_USUAL_SEARCHED_IMAGES = 10_000  # An open set takes time by the square of its size.
 
 
 def with_splits(
-    data: Data, val_fraction: float | None, test_fraction: float | None, seed: int, evaluate: bool
+    data: Data,
+    val_fraction: float | None,
+    test_fraction: float | None,
+    seed: int,
+    evaluate: bool,
+    whole_classes: bool = False,
 ) -> tuple[Data, float | None, SplitFile | None]:
     """The data with all its splits, the share held out for validation, and what was drawn."""
     if not len(data.train) and (val_fraction or not evaluate):
@@ -29,7 +35,11 @@ def with_splits(
         return _for_validation(data), None, None
     if val_fraction is None and not len(data.val):
         val_fraction = DEFAULT_VAL_FRACTION
-    data, drawn = draw_splits(data, val_fraction, test_fraction, seed)
+        if whole_classes:
+            val_fraction = min(
+                val_fraction, float(f"{_USUAL_SEARCHED_IMAGES / len(data.train):.2g}")
+            )
+    data, drawn = draw_splits(data, val_fraction, test_fraction, seed, whole_classes)
     if evaluate:
         return without_test(data), val_fraction, None
     return data, val_fraction, drawn

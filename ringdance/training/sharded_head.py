@@ -4,12 +4,12 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from ringdance import models
 from ringdance.config.settings import Settings
 from ringdance.models import BLOCK_ROWS, create_meta_model, draw_block
-from ringdance.parallel import Group, ShardedLinear, layout_obstacle
+from ringdance.parallel import CosineLinear, Group, ShardedLinear, layout_obstacle
+from ringdance.runs.heads import classifier_name, is_plain_linear
 from ringdance.runtime import cpu
 from ringdance.runtime.precision import weight_type
 from ringdance.training.preflight.weight_memory import training_memory
@@ -27,7 +27,7 @@ def shard_count(settings: Settings, group: Group) -> int:
 def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Linear:
     """Return the classifier that the shards are to replace, or raise a `UserError`."""
     chosen = models.architecture(settings.arch)
-    dense = model.get_submodule(chosen.classifier)
+    dense = model.get_submodule(classifier_name(settings))
     if len(chosen.classifiers) != 1 or not isinstance(dense, nn.Linear):
         raise cannot_shard(settings.arch)
     if chosen.custom:
@@ -48,8 +48,7 @@ def check_sharding(model: nn.Module, settings: Settings, group: Group) -> nn.Lin
 def _check_users_classifier(model: nn.Module, dense: nn.Linear, arch: str) -> None:
     own = set(dense.parameters())
     parameters = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
-    has_hooks = dense._forward_hooks or dense._forward_pre_hooks
-    if type(dense).forward is not nn.Linear.forward or has_hooks or is_parametrized(dense):
+    if not (is_plain_linear(dense) or type(dense) is CosineLinear):
         obstacle = "it computes more than a plain nn.Linear does"
     elif sum(parameter in own for parameter in parameters) > len(own):
         obstacle = "it shares its weights with another layer"
@@ -81,6 +80,7 @@ def make_head(dense: nn.Linear, settings: Settings, group: Group) -> ShardedLine
         settings.num_classes,
         group,
         bias=dense.bias is not None,
+        margin=dense.margin if isinstance(dense, CosineLinear) else None,
         dim=settings.model_parallel_dim,
         shards=shard_count(settings, group),
         budget_bytes=math.ceil(settings.head_budget_mb * 2**20),
@@ -111,6 +111,7 @@ def refuse_oversized_head(
     stem = models.stem_for(settings.input_size) if settings.stem == "auto" else settings.stem
     model = create_meta_model(settings.arch, 1, stem, settings.input_size)
     row = model.get_parameter(f"{models.architecture(settings.arch).classifier}.weight").numel()
+    row = settings.embedding_size or row
     weights = settings.num_classes * row * weight_type(settings.precision).itemsize
     is_sharded = settings.enable_model_parallel
     shards = shard_count(settings, group) if is_sharded else 1

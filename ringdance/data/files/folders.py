@@ -29,9 +29,13 @@ def read_folders(
     val_only: bool = False,
     class_folders: ClassFolders = "top",
     reading_version: int = 2,
+    open_set: bool = False,
 ) -> FileData:
-    """With `val_only`, the training images are not listed if there are others to validate on."""
-    reader = _Reader(places, class_folders, reading_version)
+    """With `val_only`, the training images are not listed if there are others to validate on.
+
+    With `open_set`, the other splits may have further classes, which come after the training's.
+    """
+    reader = _Reader(places, class_folders, reading_version, open_set)
     train, val, test = FolderSplit(), FolderSplit(), FolderSplit()
     names = _class_names(places, reading_version)
     # Validation comes first, since it is quicker to list, unless it needs the training classes.
@@ -42,16 +46,20 @@ def read_folders(
     labels = val_labels and as_place(val_labels)
     if places.val:
         val, labels = reader.val(places.val, labels, names)
-    may_skip_train = val_only and len(val.files) and set(val.classes) <= set(names)
+    may_skip_train = val_only and len(val.files) and (open_set or set(val.classes) <= set(names))
     if places.train and not (len(train.files) or may_skip_train):
         train = reader.train(places.train)
         names = [name for name in train.folders if name]
-    if places.train and places.val:
+    if places.train and places.val and not open_set:
         _refuse_unknown(places.val, val.classes, places.train, names)
     classes = class_order([*(train.classes or names), *val.classes])
+    if open_set:  # The training labels, and so their digest, do not depend on the other splits.
+        classes = class_order(train.classes or names)
     if places.test:
         test = reader.test(places.test, classes)
         classes = classes or class_order(test.classes)
+    if open_set:
+        classes += class_order({*val.classes, *test.classes} - {*classes})
 
     notes = _notes(places, [train, val, test], labels) + remarks.similar_names(classes)
     val_is_test = places.val_is_test and len(val.files) > 0 and reading_version > 1
@@ -87,6 +95,7 @@ class _Reader:
     places: Places
     class_folders: ClassFolders
     version: int
+    open_set: bool
 
     def train(self, place: Place) -> FolderSplit:
         others = [other for other in (self.places.val, self.places.test) if other]
@@ -135,7 +144,7 @@ class _Reader:
             labels = find_label_file(place)
         if labels:
             chosen = unsorted if unsorted.any() else ~unsorted
-            return _labelled(split, chosen, labels, classes), labels
+            return _labelled(split, chosen, labels, [] if self.open_set else classes), labels
         if not is_flat:
             return split.without_loose(place), None
         if is_optional:
@@ -173,7 +182,7 @@ class _Reader:
                 f"{place} has no labels: its {len(split.files):,} images are in no folder of a "
                 "class.\nSort them into one folder per class, or give a table with --split-column."
             )
-        if classes:
+        if classes and not self.open_set:
             _refuse_unknown(place, split.classes, self.places.train or self.places.val, classes)
         return split.without_loose(place)
 
@@ -221,7 +230,8 @@ def _refuse_unknown(
     raise UserError(
         f"{place} has {len(unknown):,} class(es) that {train} lacks: "
         f"{printable(some_of(unknown))}.{printable(hint)}\n"
-        "Spell each class alike in both, or move those images elsewhere."
+        "Spell each class alike in both, or move those images elsewhere. To validate embeddings on "
+        "unseen classes, add --open-set."
     )
 
 

@@ -98,10 +98,17 @@ def _with_dataset(survey: Survey | None, other: Survey | None) -> Survey | None:
     return replace(survey, reader=replace(survey.reader, dataset=dataset))
 
 
-def dataset_data(surveys: Surveys, default_classes: list[str] | None) -> DatasetData:
-    """Give the `Dataset`s their classes: their own, else the default, else their labels'."""
+def dataset_data(
+    surveys: Surveys, default_classes: list[str] | None, open_set: bool = False
+) -> DatasetData:
+    """Give the `Dataset`s their classes: their own, else the default, else their labels'.
+
+    With `open_set`, the validation `Dataset` may have further ones.
+    """
     names = next((survey.classes for survey in surveys.present if survey.classes), None)
     classes = names or default_classes or _classes_of_labels(surveys)
+    if open_set:
+        classes = _classes_of_all(surveys)
     splits = [_split(survey, classes) for survey in surveys.present]
     nothing = splits[0].select(np.zeros(len(splits[0]), bool))
     return DatasetData(
@@ -122,6 +129,16 @@ def numbered_classes(count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
 
+def _classes_of_all(surveys: Surveys) -> list[str]:
+    if not any(survey.classes for survey in surveys.present):
+        return _classes_of_labels(surveys)
+    each = (
+        survey.classes or numbered_classes(int(survey.reader.labels().max()) + 1)
+        for survey in surveys.present
+    )
+    return list(dict.fromkeys(name for names in each for name in names))
+
+
 def _classes_of_labels(surveys: Surveys) -> list[str]:
     readers = [survey.reader for survey in surveys.present]
     highest = max(int(reader.labels().max()) for reader in readers)
@@ -139,7 +156,8 @@ def _split(survey: Survey, classes: list[str]) -> DatasetSplit:
     if unknown:
         raise UserError(
             f"Some classes of {reader.title} are not among the training classes: "
-            f"{printable(some_of(unknown))}.\nGive both Datasets the same class names."
+            f"{printable(some_of(unknown))}.\nGive both Datasets the same class names, "
+            "or add --open-set."
         )
     reader.class_count = len(own_classes)
     if reader.known_labels is not None:

@@ -24,6 +24,7 @@ from ringdance.data.readers.cifar_layouts import looks_like_cifar, names_cifar
 from ringdance.data.tables.data import read_table_data
 from ringdance.data.tables.finding import is_table_name
 from ringdance.data.tables.options import TableOptions
+from ringdance.data.tables.remarks import UNSEEN_LABELS
 from ringdance.disk.reading import cannot_read
 from ringdance.utils import UserError
 
@@ -43,7 +44,8 @@ class Source:
     """`class_count`, `image_size` and `synthetic_count` shape synthetic data only.
 
     With `val_only`, the training images may be left unread. `seed` is for a user's `Dataset`.
-    `frame` gives small images their shape when they are decoded into memory.
+    `frame` gives small images their shape when they are decoded into memory. With `open_set`, the
+    other splits may have classes that the training images lack.
     """
 
     path: Path | None = None
@@ -65,6 +67,7 @@ class Source:
     class_folders: Literal["top", "leaf"] = "top"
     table: TableOptions = field(default_factory=TableOptions)
     frame: Frame = SQUARE
+    open_set: bool = False
 
     @property
     def location(self) -> Path | None:
@@ -146,12 +149,17 @@ def _table_or_folders(source: Source) -> FileData | None:
         val_only=source.val_only,
         search=version > 1 and source.class_folders == "top",
     )
+    if files and source.open_set:
+        notes = tuple(note for note in files.notes if not note.startswith(UNSEEN_LABELS))
+        files = replace(files, notes=notes)
     if files:
         return replace(files, digest=split_digest(files.train, files.label_sets), from_table=True)
     places = _places(source, path)
     if places is None:
         return None
-    return read_folders(places, source.val_labels, source.val_only, source.class_folders, version)
+    return read_folders(
+        places, source.val_labels, source.val_only, source.class_folders, version, source.open_set
+    )
 
 
 def _places(source: Source, path: Path | None) -> Places | None:

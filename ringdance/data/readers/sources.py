@@ -73,7 +73,7 @@ def load_data(
     """
     files, size, datasets = found or find_data(source)
     if datasets:
-        return dataset_data(datasets, default_classes)
+        return dataset_data(datasets, default_classes, source.open_set)
     if files and size:  # The recipe or the weights may have changed the frame since.
         size = small_size(files, source.decoding, source.frame)
     if files and size and fits_in_memory(files, size, source.frame):

@@ -13,6 +13,7 @@ from ringdance.data.tables.rows import Rows
 from ringdance.utils import printable, some_of
 
 _EXAMPLES = 5
+UNSEEN_LABELS = "no training image has the label"
 _NO_LABEL = {"na", "none", "?", "-", "unlabeled", "unlabelled", "-1"}
 
 
@@ -73,5 +74,5 @@ def doubtful_classes(classes: list[str], in_training: NDArray[np.bool_]) -> list
     unseen = np.flatnonzero(~in_training)
     if in_training.any() and len(unseen):
         names = [quoted(classes[label]) for label in unseen[:_EXAMPLES]]
-        notes.append(f"no training image has the label {examples(names, len(unseen))}")
+        notes.append(f"{UNSEEN_LABELS} {examples(names, len(unseen))}")
     return notes

@@ -13,6 +13,7 @@ from ringdance.data.files.file_list import FileData
 from ringdance.data.host_limits import free_memory
 from ringdance.data.splits import Data, class_counts
 from ringdance.data.transforms.augment import Preprocessing
+from ringdance.runs.heads import has_embedding_head
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.auto import speed
 from ringdance.training.auto.backbones import choose_weights
@@ -117,6 +118,7 @@ def _probes(settings: Settings, typed: Overrides, data: Data, trial: speed.Trial
         return [typed["probe"]]
     count = len(data.train) + len(data.val) + len(data.test)
     conflicts = settings.ema_decay or settings.ema_span or settings.enable_model_parallel
+    conflicts = conflicts or has_embedding_head(settings) or settings.open_set
     if count * _BYTES_OF_FEATURES > free_memory() or conflicts or not trial.can_be_probed:
         return ["off"]
     if idle_under_probe(typed):

@@ -56,6 +56,9 @@ _CONFLICTS = (
     Conflict("--freeze backbone", "--tune-blocks", "one freezes all blocks, and the other some"),
     Conflict("--probe", _SHARDS, "one rank fits the whole classifier"),
     *_each("--probe", ("--ema-decay", "--ema-span"), "the average would not begin at the probe"),
+    *_each("--probe", ("--margin", "--embedding-size"), "it fits a plain linear layer"),
+    Conflict("--probe", "--open-set", "it changes only the classifier, which that does not use"),
+    *_each("--margin", ("--mixup-alpha", "--cutmix-alpha"), "a blend has no one true class"),
     Conflict(
         "--ghost-batch-size",
         "--sync-bn",
@@ -94,6 +97,11 @@ def check_combination(settings: Settings, call: Invocation, group: Group) -> Non
     for conflict in (*_conflicts_of_strategy(settings.strategy), *_CONFLICTS):
         if _is_chosen(conflict.one, options) and _is_chosen(conflict.other, options):
             raise conflict.error()
+    if settings.open_set and settings.freeze == "backbone" and not settings.embedding_size:
+        raise UserError(
+            "--open-set scores the backbone's features, which --freeze backbone never changes.\n"
+            "Add --embedding-size to train a projection of them, or only validate, with --evaluate."
+        )
     if call.data_parallel and group.size > 1:
         raise UserError(
             f"{_DATA_PARALLEL} is one process on all GPUs, and there are {group.size} ranks.\n"
