@@ -23,7 +23,7 @@ from .registry import (
     is_built_in,
     stem_for,
 )
-from .sources import read_weights
+from .sources import is_checkpoint_file, read_weights
 from .timm_models import is_norm_with_activation
 from .transformers_models import short_name
 from .weights import Weights, load_weights, mismatches
@@ -60,6 +60,7 @@ __all__ = [
     "hub",
     "initialise_from_data",
     "is_built_in",
+    "is_checkpoint_file",
     "is_norm_with_activation",
     "is_transformer",
     "is_usual_norm",

@@ -26,6 +26,11 @@ def read_weights(source: str) -> Weights:
     return hub.with_config(weights, path.with_name(hub.CONFIG_NAME))
 
 
+def is_checkpoint_file(path: Path) -> bool:
+    """Tell whether a file of weights is a checkpoint of ringdance."""
+    return is_ringdance_checkpoint(read_file(path))
+
+
 def _local_file(path: Path) -> Path:
     if not os.path.exists(path):
         raise ModelError(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ringdance.api import Interrupted as Interrupted
     from ringdance.api import evaluate as evaluate
     from ringdance.api import train as train
+    from ringdance.inference.embedding import embed as embed
     from ringdance.inference.predicting import predict as predict
     from ringdance.registry import register_augmentation as register_augmentation
     from ringdance.registry import register_callback as register_callback
@@ -36,6 +37,7 @@ _HOMES = {
     "train": "ringdance.api",
     "evaluate": "ringdance.api",
     "predict": "ringdance.inference.predicting",
+    "embed": "ringdance.inference.embedding",
     "Result": "ringdance.training.run",
     "Callback": "ringdance.training.callbacks",
     "RunState": "ringdance.training.callbacks",

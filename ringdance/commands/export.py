@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 EXAMPLES = """\
   ringdance export checkpoints/folder-resnet18 -o model.onnx
   ringdance export checkpoints/folder-resnet18 -o small.onnx --int8
+  ringdance export checkpoints/folder-quicknet -o embedder.onnx --embeddings
   ringdance export checkpoints/folder-resnet18/last.pt -o model.safetensors"""
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx", ".pt2")
 _WITHOUT_METADATA = (".pt", ".pth")
@@ -44,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about_out = f"Write this file. Its ending chooses the format: {', '.join(_SUFFIXES)}."
     add_output_arguments(parser, about_out, required=True)
     parser.add_argument(
+        "--embeddings",
+        action="store_true",
+        help="Leave out the classifier. The model then gives embeddings of the length 1.",
+    )
+    parser.add_argument(
         "--int8",
         action="store_true",
         help="Quantise an ONNX model to 8 bits, which makes it about a quarter of the size. It is "
@@ -53,8 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-drop",
         type=float,
         metavar="POINTS",
-        help="Refuse an int8 model that loses more than this many points of top-1 accuracy, or of "
-        f"mAP if it is multi-label. The default is {_DEFAULT_MAX_DROP:g}.",
+        help="Refuse an int8 model that loses more than this many points of top-1 accuracy, of "
+        "mAP if it is multi-label, or of recall at 1 with --embeddings. "
+        f"The default is {_DEFAULT_MAX_DROP:g}.",
     )
     add_data_argument(parser, "--int8")
     add_network_arguments(parser)
@@ -76,10 +83,13 @@ def run(options: argparse.Namespace) -> int:
         check_together(files, options.overwrite)
     else:
         check_output(out, options.overwrite, _SUFFIXES)
-    trained = load_trained(options.run, options.arch, options.plugin)
+    trained = load_trained(
+        options.run, options.arch, options.plugin, "unused" if options.embeddings else "whole"
+    )
     trained = with_normalisation(trained, options.mean, options.std)
-    exported = export(trained, suffix)
-    verdict = f"Its logits are within {exported.difference:.1e} of the checkpoint's."
+    exported = export(trained, suffix, options.embeddings)
+    outputs = exported.metadata["output"]
+    verdict = f"Its {outputs} are within {exported.difference:.1e} of the checkpoint's."
     if options.int8:
         exported, verdict = _quantised(exported, trained, options)
     if suffix in _WITHOUT_METADATA:
@@ -112,7 +122,9 @@ def _quantised(
     from ringdance.inference.quantising import quantise
     from ringdance.inference.validating import Validation
 
-    validation = Validation(options.run, options.arch, options.plugin, options.data)
+    validation = Validation(
+        options.run, options.arch, options.plugin, options.data, open_set=options.embeddings
+    )
     most_drop = _DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop
     content, scores = quantise(exported, trained, validation, most_drop)
     share = len(content) / len(exported.content)

@@ -3,8 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,16 +13,21 @@ from ringdance.commands.network_options import (
     add_network_arguments,
     add_normalisation_arguments,
 )
-from ringdance.commands.outputs import add_output_arguments, check_output, writing
-from ringdance.commands.places import check_reachable
-from ringdance.commands.protected import refuse_among_pictures, refuse_inputs
+from ringdance.commands.outputs import add_output_arguments, writing
+from ringdance.commands.picture_options import (
+    add_computing_arguments,
+    check_out,
+    in_precision,
+    list_pictures,
+    readable,
+)
+from ringdance.commands.protected import refuse_inputs
 from ringdance.commands.streams import is_stream
 from ringdance.inference.multi_label_tables import multi_label_lines
 from ringdance.inference.tables import FORMATS, lines
-from ringdance.utils import UserError, printable, say, warn, write_line
+from ringdance.utils import UserError, printable, say, write_line
 
 if TYPE_CHECKING:
-    from ringdance.inference.predicting import Prediction
     from ringdance.inference.trained import Trained
 
 EXAMPLES = """\
@@ -76,22 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "The first such call validates the model.",
     )
     add_data_argument(parser, "--calibrate")
-    parser.add_argument(
-        "--device", default="auto", help="Compute on auto (the default), cpu, cuda or cuda:N."
-    )
-    parser.add_argument(
-        "--fp32", action="store_true", help="Compute in float32, whatever precision the run had."
-    )
-    parser.add_argument(
-        "-b",
-        "--batch-size",
-        type=at_least(1),
-        metavar="N",
-        help="Label N pictures at once. The default is the run's validation batch.",
-    )
-    parser.add_argument(
-        "-j", "--workers", type=at_least(0), metavar="N", help="Decode images in N processes."
-    )
+    add_computing_arguments(parser)
     add_network_arguments(parser)
     add_normalisation_arguments(parser)
 
@@ -100,24 +89,19 @@ def run(options: argparse.Namespace) -> int:
     """Print or write the labels, and return the exit code."""
     out = options.out
     if out:
-        _check_out(out, options)
-    from ringdance.inference.listed import Pictures
+        needs_ending = not (options.format or is_stream(out))
+        check_out(options, options.run, tuple(FORMATS) if needs_ending else ())
     from ringdance.inference.predicting import find_device, label
     from ringdance.inference.trained import checkpoint_of
     from ringdance.runtime.cpu import keep_freed_memory
-    from ringdance.runtime.precision import has_fast_bf16
 
     device = find_device(options.device)
     if out:
         refuse_inputs(out, [checkpoint_of(options.run)])
     trained = _load(options)
-    pictures = Pictures(options.pictures, trained.preprocessing.reading_version)
-    pictures.require_some()
-    if out:
-        refuse_inputs(out, (location.path for _, location in pictures.located()))
+    pictures = list_pictures(options, trained)
     say(_model_line(trained), sys.stderr)
-    if device.type == "cpu" and "16" in trained.settings.precision and not has_fast_bf16(device):
-        warn(f"this CPU is slow in the run's {trained.settings.precision}. --fp32 is faster.")
+    trained = in_precision(trained, options.fp32, device)
     keep_freed_memory()
     ending = out.suffix.lower() if out else ""
     form = options.format or FORMATS.get(ending, "table")
@@ -127,7 +111,7 @@ def run(options: argparse.Namespace) -> int:
     shows_rows = not out and sys.stdout and sys.stdout.isatty()
     silent = contextlib.nullcontext(lambda count: None)
     with silent if shows_rows else progress("labelled", len(pictures), sys.stderr) as advance:
-        rows = _readable(predictions, advance)
+        rows = readable(predictions, advance)
         if trained.thresholds is None:
             texts = lines(rows, form, min(top_k or 1, len(trained.classes)), trained.classes)
         else:
@@ -146,7 +130,7 @@ def _load(options: argparse.Namespace) -> "Trained":
 
     if options.data and not options.calibrate:
         raise UserError("--data has no effect without --calibrate.\nAdd that, or leave it out.")
-    trained = load_trained(options.run, options.arch, options.plugin)
+    trained = load_trained(options.run, options.arch, options.plugin, "streamed")
     trained = with_normalisation(trained, options.mean, options.std)
     if options.calibrate:
         from ringdance.inference.calibration import calibrated
@@ -154,11 +138,7 @@ def _load(options: argparse.Namespace) -> "Trained":
 
         where = options.run, options.arch, options.plugin, options.data, options.device
         trained = calibrated(trained, Validation(*where))
-    trained = with_threshold(trained, options.threshold)
-    if not options.fp32:
-        return trained
-    settings = trained.settings.model_copy(update={"precision": "fp32"})
-    return replace(trained, model=trained.model.float(), settings=settings)
+    return with_threshold(trained, options.threshold)
 
 
 def _model_line(trained: "Trained") -> str:
@@ -169,14 +149,6 @@ def _model_line(trained: "Trained") -> str:
     if low == high:
         return f"{line}, multi-label, with the threshold {low:.3g}"
     return f"{line}, multi-label, with thresholds from {low:.3g} to {high:.3g}"
-
-
-def _check_out(out: Path, options: argparse.Namespace) -> None:
-    check_reachable(out, "Name another place with -o.")
-    refuse_inputs(out, [options.run, *options.pictures])
-    refuse_among_pictures(out, options.pictures)
-    needs_ending = not (options.format or is_stream(out))
-    check_output(out, options.overwrite, tuple(FORMATS) if needs_ending else ())
 
 
 def _write(texts: Iterable[str], out: Path, overwrite: bool) -> None:
@@ -195,21 +167,3 @@ def _print(texts: Iterable[str]) -> None:
     for text in texts:
         write_line(text)
         sys.stdout.flush()  # write_line passes over a full disk, but rows must not be lost.
-
-
-def _readable(
-    predictions: Iterable["Prediction"], advance: Callable[[int], object]
-) -> Iterator["Prediction"]:
-    sound = broken = 0
-    for prediction in predictions:
-        advance(1)
-        if prediction.problem:
-            broken += 1
-            warn(printable(f"{prediction.path} is left out: {prediction.problem}."))
-        else:
-            sound += 1
-            yield prediction
-    if not sound:
-        raise UserError("None of the files could be read.\nName image files or folders.")
-    if broken:
-        warn(f"{broken:,} of {sound + broken:,} files could not be read, and have no row.")

@@ -132,6 +132,8 @@ def _review(named: Path, records: RunRecords, typed: dict[str, Any]) -> "Review 
     from ringdance.inference.trained import checkpoint_of
     from ringdance.reports.mistakes import review
 
+    if records.settings.get("open_set"):
+        return "The run has --open-set, so its validation images have no classes to be mistaken."
     reason = _missing_code(records.settings | typed)
     if not reason:
         try:

@@ -5,9 +5,7 @@ from typing import NoReturn
 from torch import Tensor, nn
 
 from ringdance import models
-from ringdance.config.settings import Settings
 from ringdance.parallel import unit_rows
-from ringdance.runs.heads import classifier_name
 from ringdance.runtime.precision import at_least_float32
 from ringdance.utils import UserError
 
@@ -22,14 +20,19 @@ def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
 
 
 class Embedder(nn.Module):
-    """Runs `network` up to its classifier. With `normalise`, each embedding has the length 1."""
+    """Runs the `network` of the name `arch` up to its layer `classifier`.
 
-    def __init__(self, network: nn.Module, settings: Settings, normalise: bool = True) -> None:
+    With `normalise`, each embedding has the length 1.
+    """
+
+    def __init__(
+        self, network: nn.Module, classifier: str, arch: str, normalise: bool = True
+    ) -> None:
         super().__init__()
         self.network, self.normalise = network, normalise
-        self._arch, self._classifier = settings.arch, classifier_name(settings)
+        self._arch, self._classifier = arch, classifier
         if not self._classifier:
-            raise self._no_classifier()
+            raise no_classifier(arch)
         layer = network.get_submodule(self._classifier)
         self._has_channels_first = isinstance(layer, nn.Conv1d | nn.Conv2d)
 
@@ -47,10 +50,12 @@ class Embedder(nn.Module):
                 self.network(images)
         except _ReachedClassifier as reached:
             return reached.args[0]
-        raise self._no_classifier()
+        raise no_classifier(self._arch)
 
-    def _no_classifier(self) -> UserError:
-        return UserError(
-            f"No classifier is found in {models.short_name(self._arch)}, and embeddings are that "
-            "layer's input.\nEnd the network in an nn.Linear with one output for each class."
-        )
+
+def no_classifier(arch: str) -> UserError:
+    """Return the error for a network in which no layer gives the logits."""
+    return UserError(
+        f"No classifier is found in {models.short_name(arch)}, and embeddings are that layer's "
+        "input.\nEnd the network in an nn.Linear with one output for each class."
+    )

@@ -52,7 +52,13 @@ def likeliest(
 ) -> Iterator[Prediction]:
     """Give each picture the `top_k` classes with the highest of its `logits` (N x C)."""
     best = best_classes(logits, min(top_k, len(classes)))
-    shares = logits.softmax(1).gather(1, best)
+    return predictions_of(paths, best, logits.softmax(1).gather(1, best), classes)
+
+
+def predictions_of(
+    paths: list[str], best: Tensor, shares: Tensor, classes: list[str]
+) -> Iterator[Prediction]:
+    """Name each picture's `best` classes (N x K), whose probabilities are `shares`."""
     for path, numbers, confidences in zip(paths, best.tolist(), shares.tolist(), strict=True):
         yield Prediction(path, tuple(classes[number] for number in numbers), tuple(confidences))
 

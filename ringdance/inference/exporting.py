@@ -13,8 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ringdance import models
+from ringdance.features.embedding import Embedder
 from ringdance.inference.trained import Trained
 from ringdance.runs.checkpoint_file import portable
+from ringdance.runs.heads import has_embedding_head, margin_of
 from ringdance.utils import RunError, UserError, first_line, require
 
 FORMAT_VERSION = 1
@@ -30,18 +33,24 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class Exported(NamedTuple):
-    """A file's content. `difference` is the largest between its logits and the checkpoint's."""
+    """A file's content. `difference` is the largest between its outputs and the checkpoint's."""
 
     content: bytes
     metadata: Metadata
     difference: float
 
 
-def export(trained: Trained, suffix: str) -> Exported:
-    """Convert the model to the format of files that end in `suffix`, and check the result."""
-    model, metadata = trained.model.float(), _metadata(trained)
+def export(trained: Trained, suffix: str, embeddings: bool = False) -> Exported:
+    """Convert the model to the format of files that end in `suffix`, and check the result.
+
+    With `embeddings`, the classifier is taken out of the model, which then gives unit vectors.
+    """
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(3, *trained.preprocessing.input_shape, generator=generator)
+    model, metadata = trained.model.float(), _metadata(trained)
+    if embeddings:
+        model = _without_classifier(trained)
+        metadata = _as_embedder(metadata, model(images).shape[1])
     content, reloaded = _WRITERS[suffix](model, metadata, images[:2])
     with torch.no_grad():
         # Neither batch is the one that was traced.
@@ -49,8 +58,8 @@ def export(trained: Trained, suffix: str) -> Exported:
         found = torch.cat([reloaded(batch) for batch in (images[:1], images)])
     difference = (found - expected).abs().max().item()
     if not difference <= _TOLERANCE * max(1.0, expected.abs().max().item()):
-        raise _differs("logits", difference)
-    if trained.thresholds is not None:
+        raise _differs(metadata["output"], difference)
+    if metadata["multi_label"]:
         # Each class is decided alone, so another class's large logit must not excuse its error.
         shift = (found.sigmoid() - expected.sigmoid()).abs().max().item()
         if shift > _PROBABILITY_TOLERANCE:
@@ -62,6 +71,8 @@ def _metadata(trained: Trained) -> Metadata:
     steps, is_multi_label = trained.preprocessing, trained.thresholds is not None
     is_centre_square = steps.resize_mode == "crop" and steps.frame.is_square
     fits_format_1 = is_centre_square and steps.pixel_range is None and not is_multi_label
+    margin = margin_of(trained.settings)
+    fits_format_1 = fits_format_1 and not has_embedding_head(trained.settings)
     return {
         "format_version": FORMAT_VERSION if fits_format_1 else NEWER_FORMAT_VERSION,
         "arch": trained.settings.arch,
@@ -72,7 +83,28 @@ def _metadata(trained: Trained) -> Metadata:
         "multi_label": is_multi_label,
         "activation": "sigmoid" if is_multi_label else "softmax",
         "thresholds": list(trained.thresholds or ()) or None,
+        "output": "logits",
+        "embedding_size": trained.settings.embedding_size or None,
+        "cosine_scale": margin.scale if margin else None,
     }
+
+
+def _without_classifier(trained: Trained) -> Embedder:
+    embedder = Embedder(trained.model, trained.classifier, trained.settings.arch).eval()
+    further = (
+        ()
+        if not models.is_built_in(trained.settings.arch)
+        else models.architecture(trained.settings.arch).further_classifiers
+    )
+    for name in (trained.classifier, *further):
+        trained.model.set_submodule(name, nn.Identity())
+    return embedder
+
+
+def _as_embedder(metadata: Metadata, size: int) -> Metadata:
+    unused = dict.fromkeys(("activation", "thresholds", "cosine_scale"))
+    own = {"format_version": NEWER_FORMAT_VERSION, "output": "embeddings", "embedding_size": size}
+    return metadata | unused | {"classes": [], "multi_label": False} | own
 
 
 def _differs(outputs: str, difference: float) -> RunError:
@@ -87,20 +119,27 @@ def as_texts(metadata: Metadata) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
+def _weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """By the names that the checkpoint has."""
+    return (model.network if isinstance(model, Embedder) else model).state_dict()
+
+
 def _with_weights(model: nn.Module, state: dict[str, Tensor]) -> Forward:
+    if isinstance(model, Embedder):
+        state = {f"network.{key}": value for key, value in state.items()}
     # A file holds tied weights under each of their names, as tensors of their own.
     return lambda inputs: torch.func.functional_call(model, state, (inputs,), tie_weights=False)
 
 
 def _safetensors(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
-    state = portable(model.state_dict(), copy=True)  # It refuses tensors that share memory.
+    state = portable(_weights_of(model), copy=True)  # It refuses tensors that share memory.
     content = safetensors.torch.save(state, as_texts(metadata) | {"format": "pt"})
     return content, _with_weights(model, safetensors.torch.load(content))
 
 
 def _state_dict(model: nn.Module, metadata: Metadata, _: Tensor) -> tuple[bytes, Forward]:
     file = io.BytesIO()
-    torch.save(portable(model.state_dict()), file)
+    torch.save(portable(_weights_of(model)), file)
     file.seek(0)
     return file.getvalue(), _with_weights(model, torch.load(file, weights_only=True))
 
@@ -158,7 +197,7 @@ def _onnx(model: nn.Module, metadata: Metadata, example: Tensor) -> tuple[bytes,
         program = torch.onnx.export(
             _traced(model, example),
             input_names=["images"],
-            output_names=["logits"],
+            output_names=[metadata["output"]],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             verbose=False,

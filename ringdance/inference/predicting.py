@@ -1,29 +1,30 @@
 """Labelling pictures with a trained model, a batch at a time."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ringdance import models
-from ringdance.config.settings import Invocation
-from ringdance.inference.answers import Prediction, above_thresholds, best_classes, likeliest
+from ringdance.data.pixels.views import Failures
+from ringdance.features.embedding import Embedder
+from ringdance.inference.answers import (
+    Prediction,
+    above_thresholds,
+    best_classes,
+    likeliest,
+    predictions_of,
+)
 from ringdance.inference.listed import Pictures
-from ringdance.inference.pictures import input_batches
+from ringdance.inference.passes import Outputs, PathLike, find_device, outputs_of, picture_paths
 from ringdance.inference.trained import Trained, load_trained, with_normalisation, with_threshold
-from ringdance.kernels.layers import use_kernels
-from ringdance.runtime import cpu
-from ringdance.runtime.device import device_for_tool
-from ringdance.runtime.precision import at_least_float32, autocast, wants_kernels
-from ringdance.training.converting.conversions import kernel_difference, warn_of_plain_layers
-from ringdance.training.input import default_workers
+from ringdance.runtime.precision import autocast
 from ringdance.utils import UserError
 
 __all__ = ["Prediction", "best_classes", "find_device", "label", "predict"]
 
-PathLike = str | os.PathLike[str]
+_PICTURES_PER_READING = 2048
 _MOST_LOGITS = 2**25
 
 
@@ -64,11 +65,11 @@ def predict(
     Raises:
         UserError: At once, for a mistake in the arguments.
     """
-    paths = list(_paths(pictures))
+    paths = picture_paths(pictures, "predict")
     if data and not calibrate:
         raise UserError("data= has no effect without calibrate=True.\nAdd that, or leave it out.")
     plugins = [plugin] if isinstance(plugin, str) else list(plugin)
-    trained = with_normalisation(load_trained(Path(run), model, plugins), mean, std)
+    trained = with_normalisation(load_trained(Path(run), model, plugins, "streamed"), mean, std)
     if calibrate:
         # Not at the top: these load the whole trainer, which plain predictions do not need.
         from ringdance.inference.calibration import calibrated
@@ -79,25 +80,6 @@ def predict(
     trained = with_threshold(trained, threshold)
     listed = Pictures(paths, trained.preprocessing.reading_version)
     return label(trained, listed, top_k, find_device(device))
-
-
-def _paths(pictures: Any) -> Iterator[PathLike]:
-    is_single = isinstance(pictures, str | os.PathLike) or not isinstance(pictures, Iterable)
-    for picture in [pictures] if is_single else pictures:
-        if not isinstance(picture, str | os.PathLike):
-            raise UserError(
-                f"predict takes the paths of image files, and got a {type(picture).__name__}.\n"
-                "Name files or folders. To score a Dataset, use ringdance.evaluate."
-            )
-        yield picture
-
-
-def find_device(wanted: str) -> torch.device:
-    """Return the device of that name, or raise a `UserError`."""
-    kind, _, number = wanted.partition(":")
-    if wanted not in ("auto", "cpu", "cuda") and not (kind == "cuda" and number.isdecimal()):
-        raise UserError(f"There is no device {wanted}.\nUse auto, cpu, cuda or cuda:N.")
-    return device_for_tool(wanted)
 
 
 def label(
@@ -111,42 +93,57 @@ def label(
     """Label `pictures`. By default in the run's validation batch, so that it rounds as that did."""
     if top_k is not None and top_k < 1:
         raise UserError(f"top_k is {top_k}.\nAsk for one class or more.")
-    trained.preprocessing.require_for_images()
-    models.use_channels_last(trained.model.to(device))
-    fitting = max(1, min(trained.settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
-    batch_size = batch_size or fitting
-    if wants_kernels(trained.settings.model_copy(update={"compile": False}), Invocation(), device):
-        shape, images = trained.preprocessing.input_shape, min(batch_size, len(pictures))
-        difference = kernel_difference(trained.model, shape, images, training=False)
-        if difference:
-            warn_of_plain_layers(trained.settings.arch, difference)
-        else:
-            use_kernels(trained.model)
-    if workers is None:
-        workers = min(default_workers(cpu.usable_cpus(), device), len(pictures) // batch_size)
-    pictures.warn_of_misfits(trained.preprocessing.decoding(trained.settings.max_pixels))
-    return _labelled(trained, pictures, top_k, device, batch_size, workers)
+    settings, count = trained.settings, min(top_k or 1, len(trained.classes))
+    if trained.large_classifier:
+        features = Embedder(trained.model, trained.classifier, settings.arch, normalise=False)
+        batch_size = batch_size or settings.val_batch_size
+        batches = outputs_of(features, trained, pictures, device, batch_size, workers)
+        return _by_large_classifier(trained, _joined(batches), count)
+    fitting = max(1, min(settings.val_batch_size, _MOST_LOGITS // len(trained.classes)))
+    batches = outputs_of(trained.model, trained, pictures, device, batch_size or fitting, workers)
+    return _by_logits(trained, batches, top_k)
 
 
-def _labelled(
-    trained: Trained,
-    pictures: Pictures,
-    top_k: int | None,
-    device: torch.device,
-    batch_size: int,
-    workers: int,
+def _by_logits(
+    trained: Trained, batches: Iterable[Outputs], top_k: int | None
 ) -> Iterator[Prediction]:
-    for paths, inputs, failures in input_batches(trained, pictures, batch_size, workers, device):
-        with torch.no_grad(), autocast(trained.settings.precision, device):
-            logits = at_least_float32(trained.model(inputs))
+    for paths, logits, failures in batches:
         if trained.calibration:
             logits = trained.calibration.applied(logits)
         if trained.thresholds is None:
             found = likeliest(paths, logits, trained.classes, top_k or 1)
         else:
             found = above_thresholds(paths, logits, trained.classes, trained.thresholds, top_k)
-        for row, prediction in enumerate(found):
-            if row in failures:
-                yield Prediction(prediction.path, (), (), failures[row])
-            else:
-                yield prediction
+        yield from _with_failures(found, failures)
+
+
+def _by_large_classifier(
+    trained: Trained, batches: Iterable[Outputs], count: int
+) -> Iterator[Prediction]:
+    assert trained.large_classifier
+    factor = trained.calibration.scales[0] if trained.calibration else 1.0
+    for paths, features, failures in batches:
+        with autocast(trained.settings.precision, features.device):
+            best, shares = trained.large_classifier.best(features, count, factor)
+        yield from _with_failures(predictions_of(paths, best, shares, trained.classes), failures)
+
+
+def _joined(batches: Iterable[Outputs]) -> Iterator[Outputs]:
+    """Fewer and larger batches, since the classifier is read once for each."""
+    paths: list[str] = []
+    values: list[Tensor] = []
+    failures: Failures = {}
+    for batch in batches:
+        failures |= {len(paths) + row: cause for row, cause in batch.failures.items()}
+        paths += batch.paths
+        values.append(batch.values)
+        if len(paths) >= _PICTURES_PER_READING:
+            yield Outputs(paths, torch.cat(values), failures)
+            paths, values, failures = [], [], {}
+    if paths:
+        yield Outputs(paths, torch.cat(values), failures)
+
+
+def _with_failures(found: Iterable[Prediction], failures: Failures) -> Iterator[Prediction]:
+    for row, prediction in enumerate(found):
+        yield Prediction(prediction.path, (), (), failures[row]) if row in failures else prediction

@@ -36,6 +36,8 @@ def quantise(
     import onnx
 
     criterion = Criterion("top1" if trained.thresholds is None else "map")
+    if validation.open_set:
+        criterion = Criterion("recall_at_1")
     with validation.opened("--int8") as trainer:
         model = _quantised(exported.content, _is_convolutional(trained.model), trainer)
         forward = onnx_forward(model.SerializeToString())

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.settings import Settings, pick
 from ringdance.data.transforms.augment import Preprocessing
+from ringdance.inference.large_classifier import LargeClassifier
 from ringdance.objectives.thresholds import DEFAULT_THRESHOLD
 from ringdance.registry import NETWORKS
 from ringdance.registry.plugins import allowing
@@ -21,7 +22,9 @@ from ringdance.registry.table import object_name
 from ringdance.runs.checkpoint_file import DamagedCheckpoint, best_part
 from ringdance.runs.earlier_norms import report_lost_activations
 from ringdance.runs.folder import RunFolder
-from ringdance.runs.head_files import StoredHead
+from ringdance.runs.head_files import Entry, StoredHead
+from ringdance.runs.heads import classifier_name
+from ringdance.runs.initial_weights import model_errors
 from ringdance.runs.networks import (
     create_network,
     load_stored_weights,
@@ -30,6 +33,8 @@ from ringdance.runs.networks import (
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
 from ringdance.runtime.precision import weight_type
 from ringdance.utils import UserError, printable
+
+ClassifierUse = Literal["whole", "streamed", "unused"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class Trained:
     `decoded_size` is the side at which the run held small images, before it resized them.
     A multi-label model has `thresholds`: for each class, the probability from which it is given.
     With a `calibration`, they are of the calibrated probabilities.
+
+    `classifier` names that layer of the model, if one is known. Beside a `large_classifier` it only
+    holds the place.
     """
 
     model: nn.Module
@@ -62,6 +70,8 @@ class Trained:
     origin: str
     thresholds: tuple[float, ...] | None = None
     calibration: Calibration | None = None
+    classifier: str = ""
+    large_classifier: LargeClassifier | None = None
 
 
 def checkpoint_of(source: Path) -> Path:
@@ -77,8 +87,16 @@ def checkpoint_of(source: Path) -> Path:
     raise UserError(f"{source} holds no checkpoint.\n`ringdance runs` lists the runs.")
 
 
-def load_trained(source: Path, model: Any = None, plugins: Iterable[str] = ()) -> Trained:
-    """Load a run's model on the CPU, in evaluation mode. A sharded classifier comes whole.
+def load_trained(
+    source: Path,
+    model: Any = None,
+    plugins: Iterable[str] = (),
+    classifier: ClassifierUse = "whole",
+) -> Trained:
+    """Load a run's model on the CPU, in evaluation mode.
+
+    A sharded `classifier` comes whole. If it may be "streamed", a large one stays on the disk. If
+    it is "unused", the model's logits may mean nothing.
 
     A user's own network needs its code: either `model`, which is a name, a factory or a module to
     copy, or the modules in `plugins`. Nothing else is imported.
@@ -88,8 +106,12 @@ def load_trained(source: Path, model: Any = None, plugins: Iterable[str] = ()) -
         opened = open_checkpoint(file)
     except DamagedCheckpoint as damage:
         raise UserError(f"{damage}.\nName another of the run's .pt files.") from damage
-    with contextlib.closing(opened.head_files), named_network(model, plugins) as arch:
-        return _trained(opened, arch)
+    with contextlib.ExitStack() as open_files, named_network(model, plugins) as arch:
+        open_files.callback(opened.head_files.close)
+        trained = _trained(opened, arch, classifier)
+        if trained.large_classifier:
+            open_files.pop_all()
+        return trained
 
 
 def with_normalisation(trained: Trained, mean: Any, std: Any) -> Trained:
@@ -136,7 +158,7 @@ def named_network(model: Any, plugins: Iterable[str]) -> Iterator[str | None]:
                 yield name
 
 
-def _trained(opened: OpenCheckpoint, arch: str | None) -> Trained:
+def _trained(opened: OpenCheckpoint, arch: str | None, use: ClassifierUse) -> Trained:
     file, checkpoint = opened.path, opened.content
     settings = Settings(**check_layer(pick(checkpoint["settings"], Settings), str(file)))
     if arch and arch != settings.arch:
@@ -144,9 +166,18 @@ def _trained(opened: OpenCheckpoint, arch: str | None) -> Trained:
     classes = checkpoint["classes"]
     steps = Preprocessing.from_description(checkpoint["preprocessing"])
     device, dtype = torch.device("cpu"), weight_type(settings.precision)
-    model = create_network(settings, len(classes), device, dtype, steps.input_shape)
+    entries, large = best_part(checkpoint).get("head_files", []), None
+    is_left_out = bool(entries) and _may_leave_out_classifier(settings, use)
+    rows = 1 if is_left_out else len(classes)
+    model = create_network(settings, rows, device, dtype, steps.input_shape)
     model.eval().requires_grad_(False)
-    state = checkpoint["model"] | _large_head(model, opened)
+    name = classifier_name(settings)
+    if is_left_out:
+        state = checkpoint["model"] | model.get_submodule(name).state_dict(prefix=f"{name}.")
+    else:
+        state = checkpoint["model"] | _large_head(model, entries, opened)
+    if is_left_out and use == "streamed":
+        large = LargeClassifier(entries, opened.head_files, settings, len(classes))
     load_stored_weights(model, settings.arch, state, str(file))
     report_lost_activations(model, checkpoint, will_train=False)
     origin = f"{file} at step {checkpoint['progress']['step']}"
@@ -154,7 +185,18 @@ def _trained(opened: OpenCheckpoint, arch: str | None) -> Trained:
     if settings.multi_label:  # The checkpoint has none before the first validation.
         thresholds = tuple(checkpoint.get("thresholds") or [DEFAULT_THRESHOLD] * len(classes))
     decoded_size = checkpoint.get("decoded_size")
-    return Trained(model, classes, steps, settings, decoded_size, origin, thresholds)
+    return Trained(
+        model, classes, steps, settings, decoded_size, origin, thresholds, None, name, large
+    )
+
+
+def _may_leave_out_classifier(settings: Settings, use: ClassifierUse) -> bool:
+    """A user's network always makes its whole classifier, and thresholds need all logits."""
+    with model_errors():
+        chosen = models.architecture(settings.arch)
+    if use == "whole" or chosen.custom or len(chosen.classifiers) > 1:
+        return False
+    return use == "unused" or not settings.multi_label
 
 
 def _with_users_network(settings: Settings, arch: str) -> Settings:
@@ -167,9 +209,10 @@ def _with_users_network(settings: Settings, arch: str) -> Settings:
     return settings.model_copy(update={"arch": arch})
 
 
-def _large_head(model: nn.Module, opened: OpenCheckpoint) -> dict[str, torch.Tensor]:
+def _large_head(
+    model: nn.Module, entries: list[Entry], opened: OpenCheckpoint
+) -> dict[str, torch.Tensor]:
     """Fills the model's own tensors piece by piece, so that they are never held twice."""
-    entries = best_part(opened.content).get("head_files", [])
     stored = StoredHead({}, entries, opened.path.parent, opened.head_files)
     for entry in entries:
         key, rows = tuple(entry["key"]), range(*entry["rows"])

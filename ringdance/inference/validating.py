@@ -15,7 +15,8 @@ from ringdance.utils import UserError, first_line
 class Validation(NamedTuple):
     """How to validate the `run`. `model` and `plugins` are as for `load_trained`.
 
-    `data` is the place of the run's data, if that has moved.
+    `data` is the place of the run's data, if that has moved. With `open_set`, the embeddings are
+    scored, and otherwise the logits.
     """
 
     run: Path
@@ -23,12 +24,18 @@ class Validation(NamedTuple):
     plugins: Sequence[str] = ()
     data: Path | None = None
     device: str = "auto"
+    open_set: bool = False
 
     @contextlib.contextmanager
     def opened(self, purpose: str) -> Iterator[Trainer]:
         """Load the model in float32, with its validation images. `purpose` is for the error."""
         with named_network(self.model, self.plugins) as arch, contextlib.ExitStack() as stack:
-            given = {"arch": arch, "data": self.data and str(self.data), "plugin": self.plugins}
+            given: dict[str, Any] = {
+                "arch": arch,
+                "data": self.data and str(self.data),
+                "plugin": self.plugins,
+            }
+            given["open_set"] = self.open_set
             typed = {name: value for name, value in given.items() if value}
             typed = check_layer(typed | {"device": self.device, "precision": "fp32"})
             try:
@@ -39,6 +46,11 @@ class Validation(NamedTuple):
                     "--data (in Python, data=) must name the run's own data, if that has moved. "
                     "For a Dataset of your own, add --plugin MODULE."
                 ) from error
+            if trainer.settings.open_set and not self.open_set:
+                raise UserError(
+                    f"{purpose} needs validation images of the classifier's own classes, and this "
+                    "run has --open-set.\nLeave out --calibrate, or give --int8 with --embeddings."
+                )
             # Where it cannot draw the split again, the trainer validates on all images.
             if trainer.settings.val_fraction and not len(trainer.batches.data.train):
                 raise UserError(

@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ringdance.registry.standard_scores import CLASS_SCORES, SET_SCORES, score_title
+from ringdance.registry.standard_scores import (
+    CLASS_SCORES,
+    SET_SCORES,
+    is_search_percent,
+    score_title,
+)
 from ringdance.reports.groups import COLOURS, GREY, RunGroup, group_runs
 from ringdance.runs.best_scores import STANDARD_SCORES, is_informative, is_percent
 from ringdance.runs.records import Record, RunRecords
@@ -91,11 +96,19 @@ def draw_charts(runs: Sequence[RunRecords]) -> list[tuple[str, bytes]]:
     for chart in _CLASS_CHARTS:
         if is_percent(chart.key, runs) and any(_points(run, chart) for run in runs):
             charts.append(chart)
+    for name in _search_percents(runs):
+        charts.append(Chart(f"Validation {score_title(name)}, %", name, section="val"))
     charts += further_charts(runs)[:MOST_FURTHER_CHARTS]
     charts.append(_LEARNING_RATE)
     if any(_points(run, _GRADIENT_NORM) for run in runs):  # Older runs lack it.
         charts.append(_GRADIENT_NORM)
     return [(chart.title, _draw(chart, groups)) for chart in (*charts, *_SPEED_CHARTS)]
+
+
+def _search_percents(runs: Sequence[RunRecords]) -> list[str]:
+    searching = [run for run in runs if run.settings.get("open_set")]
+    names = (name for run in searching for name in run.last_scores())
+    return list(dict.fromkeys(filter(is_search_percent, names)))
 
 
 def draws_both_curves(groups: Sequence[RunGroup]) -> bool:
@@ -115,6 +128,7 @@ def further_charts(runs: Sequence[RunRecords]) -> list[Chart]:
                 logged[name] = Chart(f"Logged {name}", name, section="logged")
     usual = ["loss", "count", "correct1"]
     usual += [name for name in STANDARD_SCORES if is_percent(name, runs)]
+    usual += _search_percents(runs)
     return [chart for name, chart in metrics.items() if name not in usual] + list(logged.values())
 
 

@@ -63,7 +63,7 @@ class HeadFiles:
     """
 
     def __init__(self, run: Path, folders: Iterable[Path] = ()) -> None:
-        self._run = run
+        self.run = run
         self._open: dict[str, BinaryIO] = {}
         most_open = _most_open_files()
         for folder in sorted(folders):
@@ -94,7 +94,7 @@ class HeadFiles:
                 file.seek(0)
                 content = file.read()
             else:
-                content = (self._run / entry["file"]).read_bytes()
+                content = (self.run / entry["file"]).read_bytes()
         except OSError as error:
             raise self._damaged(entry, f"cannot be read: {error.strerror}") from error
         if zlib.crc32(content) != entry["crc32"]:
@@ -121,7 +121,7 @@ class HeadFiles:
         self._open.clear()
 
     def _size(self, entry: Entry) -> int | None:
-        path = self._run / entry["file"]
+        path = self.run / entry["file"]
         file = self._open.get(entry["file"])
         with contextlib.suppress(OSError):
             if file:
@@ -132,9 +132,9 @@ class HeadFiles:
 
     def _damaged(self, entry: Entry, cause: str) -> UserError:
         return UserError(
-            f"{self._run / entry['file']}, a part of the checkpoint's classifier, {cause}.\n"
+            f"{self.run / entry['file']}, a part of the checkpoint's classifier, {cause}.\n"
             "If the run is still training, it has saved since: try again, or name its best.pt. "
-            f"Otherwise restore the file, or go back with --resume {self._run / 'previous.pt'}."
+            f"Otherwise restore the file, or go back with --resume {self.run / 'previous.pt'}."
         )
 
 

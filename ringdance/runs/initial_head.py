@@ -49,7 +49,7 @@ def model_files(weights: models.Weights) -> list[Entry]:
         return entries if files.holds(entries) else []
 
 
-def load_backbone(model: nn.Module, settings: Settings, weights: models.Weights) -> None:
+def load_without_classifier(model: nn.Module, settings: Settings, weights: models.Weights) -> None:
     """Load all of `weights` but their classifier. A projection loads if it has the run's size."""
     path = models.architecture(settings.arch).classifier
     head = model.get_submodule(path)

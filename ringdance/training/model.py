@@ -29,7 +29,7 @@ from ringdance.runs.earlier_norms import (
     report_lost_activations,
 )
 from ringdance.runs.heads import classifier_name, has_embedding_head, needs_linear_end
-from ringdance.runs.initial_head import load_backbone, stored_classifier
+from ringdance.runs.initial_head import load_without_classifier, stored_classifier
 from ringdance.runs.initial_weights import model_errors
 from ringdance.runs.networks import create_network, load_stored_weights
 from ringdance.runtime.activities import BUILDING, during
@@ -68,7 +68,7 @@ def build_model(plan: RunPlan, batches: Batches, group: Group, device: torch.dev
                 model, settings.arch, initial.weights, initial.keep_classifier, settings.input_size
             )
         elif initial:
-            load_backbone(model, settings, initial.weights)
+            load_without_classifier(model, settings, initial.weights)
         elif group.rank == 0 and not plan.checkpoint:
             models.initialise_from_data(model, batches.first_inputs, settings.input_size)
         dense = check_sharding(model, settings, group) if is_sharded else None
@@ -254,7 +254,7 @@ def _check_inputs(model: nn.Module, plan: RunPlan, batches: Batches, group: Grou
         _check_cosines(model, image, settings)
     if settings.open_set:
         with torch.no_grad():
-            Embedder(model.eval(), settings)(image)
+            Embedder(model.eval(), classifier_name(settings), settings.arch)(image)
 
 
 @torch.no_grad()

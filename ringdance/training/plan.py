@@ -19,7 +19,7 @@ from ringdance.data.readers.source import Source
 from ringdance.data.readers.sources import find_data
 from ringdance.data.split_drawing import SplitFile
 from ringdance.data.splits import Data
-from ringdance.data.transforms.augment import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from ringdance.data.transforms.augment import Preprocessing
 from ringdance.disk.paths import real_path
 from ringdance.parallel import Group
 from ringdance.registry import refuse_missing_parts
@@ -43,6 +43,7 @@ from ringdance.training.head_state import take_out_head
 from ringdance.training.labelling import check_loss, check_same_labelling, with_labelling
 from ringdance.training.preflight.checks import check_fit, check_settings
 from ringdance.training.preflight.optimizer_check import optimizer_values
+from ringdance.training.preprocessing import preprocessing_of
 from ringdance.training.run_classes import first_classes, stored_classes
 from ringdance.training.run_data import (
     resumed_source,
@@ -174,7 +175,7 @@ def _begin(
         fastest = fastest_precision(settings, call, device)
         settings = settings.model_copy(update={"precision": fastest})
     if is_auto:
-        steps, weights = _preprocessing(settings, data), initial.weights if initial else None
+        steps, weights = preprocessing_of(settings, data), initial.weights if initial else None
         chosen, more = choose_training(
             settings, typed, data, steps, weights, call, ranks.count, device
         )
@@ -184,7 +185,7 @@ def _begin(
         changes = {name: new for name, new in resolved.settings if new != getattr(before, name)}
         settings, notes = settings.model_copy(update=changes), notes + auto_notes + more
         check_settings(settings, call, group, device)
-    resolved, steps = replace(resolved, settings=settings), _preprocessing(settings, data)
+    resolved, steps = replace(resolved, settings=settings), preprocessing_of(settings, data)
     notes += crop_notes(found.files or found.datasets, steps.rendering(settings.max_pixels))
     progress = _first_position(settings, data)
     return RunPlan(resolved, steps, progress, None, initial, notes, splits=splits), data
@@ -312,20 +313,3 @@ def _with_facts(
     if settings.stem == "auto":
         facts["stem"] = models.stem_for(settings.input_size)
     return settings.model_copy(update=facts)
-
-
-def _preprocessing(settings: Settings, data: Data) -> Preprocessing:
-    if data.tensor_shape:
-        return own_data.tensor_preprocessing(settings, data.tensor_shape)
-    mean, std = data.statistics or (IMAGENET_MEAN, IMAGENET_STD)
-    return Preprocessing(
-        settings.image_size,
-        settings.mean or mean,
-        settings.std or std,
-        settings.val_resize,
-        settings.interpolation,
-        settings.exif_rotation,
-        resize_mode=settings.resize_mode,
-        image_width=settings.image_width,
-        pixel_range=settings.pixel_range,
-    )

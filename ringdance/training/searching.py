@@ -10,6 +10,7 @@ from ringdance.data.transforms.tta import views
 from ringdance.features.embedding import Embedder
 from ringdance.objectives.retrieval import Gallery
 from ringdance.parallel import Group
+from ringdance.runs.heads import classifier_name
 from ringdance.runs.scores import Scores
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.training.step import TrainStep
@@ -25,7 +26,7 @@ def score_by_search(
 ) -> Scores:
     """Score all ranks' `batches`. All ranks call it. `embed` takes the place of the model."""
     settings = step.strategy.settings
-    embed = embed or Embedder(step.model, settings)
+    embed = embed or Embedder(step.model, classifier_name(settings), settings.arch)
     own = []
     for inputs, labels in batches:
         with step.autocast():
