@@ -273,6 +273,12 @@ class AugmentationSettings(SettingsGroup):
         "1, training uses the same part of the image as validation.",
         metavar="FRACTION",
     )
+    warp: Annotated[float, Field(ge=0, le=0.45)] = setting(
+        0.0,
+        "Turn, shear and stretch each training image at random. Each entry of the affine matrix "
+        "changes by up to this much, so 0.3 turns by up to 17 degrees. 0 turns it off.",
+        metavar="STRENGTH",
+    )
     trivial_augment: bool = setting(
         False, "Apply one random operation of TrivialAugment Wide to each training image."
     )

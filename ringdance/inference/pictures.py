@@ -40,6 +40,7 @@ def input_batches(
     training = replace(
         final,
         min_crop_area=trained.settings.min_crop_area,
+        warp=trained.settings.warp,
         trivial_augment=trained.settings.trivial_augment,
     )
     is_plain = training.is_plain and not trained.settings.augment

@@ -166,6 +166,7 @@ def _rendering(start: RunPlan, call: Invocation) -> Rendering:
     return replace(
         steps.rendering(settings.max_pixels),
         min_crop_area=settings.min_crop_area,
+        warp=settings.warp,
         trivial_augment=settings.trivial_augment,
         augment=augment,
     )

@@ -23,7 +23,7 @@ DESCRIBING_TRANSFORM = ("mean", "std", "val_resize", "interpolation", "resize_mo
 
 # These change images, and a user's finished tensors are left as they are.
 _CHANGING_IMAGES = (
-    *("crop_padding", "flip", "min_crop_area", "trivial_augment", "augment"),
+    *("crop_padding", "flip", "min_crop_area", "warp", "trivial_augment", "augment"),
     *("erase_prob", "cutout", "train_size", "start_size"),
 )
 _SMALLEST_IMAGE_SIZE, _LARGEST_IMAGE_SIZE = 8, 2048  # What the setting image_size can hold.

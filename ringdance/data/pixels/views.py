@@ -15,6 +15,7 @@ from ringdance.data.pixels.decoding import BrokenImage, Decoding, Picture, Pixel
 from ringdance.data.pixels.frames import PAD_COLOUR, Frame, ResizeMode
 from ringdance.data.pixels.resizing import Interpolation, decode_box, resize_box
 from ringdance.data.pixels.trivial_augment import trivial_augment
+from ringdance.data.pixels.warp import random_warp
 from ringdance.data.seeding import keeping_random_state
 
 Failures = dict[int, str]
@@ -48,6 +49,7 @@ class Rendering:
     augment: Callable[[Pixels, int], Pixels] | None = None
     resize_mode: ResizeMode = "crop"
     width: int | None = None
+    warp: float = 0.0
 
     @classmethod
     def into(cls, frame: Frame, decoding: Decoding) -> "Rendering":
@@ -67,7 +69,7 @@ class Rendering:
     @property
     def is_plain(self) -> bool:
         """Whether an image of the right proportions is only resized, as a device can do."""
-        is_augmented = self.min_crop_area < 1 or self.trivial_augment or self.augment
+        is_augmented = self.min_crop_area < 1 or self.warp or self.trivial_augment or self.augment
         return not is_augmented and (self.resize, self.interpolation) == (self.crop, "bilinear")
 
     def box(self, width: int, height: int, random: Random | None) -> Box:
@@ -127,6 +129,8 @@ class Renderer:
         else:
             box = rendering.box(view.source.shape[1], view.source.shape[0], random)
             pixels = self._framed(view.source, box, frame)
+        if random and rendering.warp:
+            pixels = random_warp(pixels, rendering.warp, random)
         if random and rendering.trivial_augment:
             pixels = trivial_augment(pixels, random)
         if view.key is not None and rendering.augment:

@@ -104,6 +104,8 @@ def _check_augmentation(settings: Settings, call: Invocation) -> None:
         raise UserError(
             "--loader dali has no TrivialAugment.\nGive --no-trivial-augment or --loader standard."
         )
+    if call.loader == "dali" and settings.warp:
+        raise UserError("--loader dali has no --warp.\nGive --warp 0 or --loader standard.")
     if call.loader == "dali" and settings.augment:
         raise UserError(
             "--loader dali cannot call your own augmentation.\n"
