@@ -16,6 +16,7 @@ from huggingface_hub.constants import HF_HOME
 import main
 from ringdance import commands
 from tests.support.cifar_files import write_cifar
+from tests.support.identities import write_open_set
 from tests.support.launch import Outcome
 from tests.support.pictures import write_splits
 from tests.support.runs import with_observers
@@ -52,6 +53,12 @@ def list_cache(tmp_path_factory, monkeypatch, request):
 def photos(tmp_path_factory):
     """Large JPEGs of 3 classes: 36 for training and 15 for validation. Tests leave it unchanged."""
     return write_splits(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def identities(tmp_path_factory):
+    """An open set of 70 training, 35 validation and 20 test images. Tests leave it unchanged."""
+    return write_open_set(tmp_path_factory.mktemp("identities"))
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-"""A network that gives embeddings: what its classifier would have got."""
+"""A network that gives embeddings: what its classifier gets."""
 
-from typing import NoReturn
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -9,18 +9,11 @@ from ringdance.parallel import unit_rows
 from ringdance.runtime.precision import at_least_float32
 from ringdance.utils import UserError
 
-
-class _ReachedClassifier(Exception):
-    """Ends a forward pass. Its argument is the classifier's input."""
-
-
-def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
-    # Whatever a network does after its classifier is left out too, and no logit is computed.
-    raise _ReachedClassifier(inputs[0])
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d)
 
 
 class Embedder(nn.Module):
-    """Runs the `network` of the name `arch` up to its layer `classifier`.
+    """Runs the `network` of the name `arch`, and gives the input of its layer `classifier`.
 
     With `normalise`, each embedding has the length 1.
     """
@@ -31,26 +24,45 @@ class Embedder(nn.Module):
         super().__init__()
         self.network, self.normalise = network, normalise
         self._arch, self._classifier = arch, classifier
-        if not self._classifier:
+        if not classifier:
             raise no_classifier(arch)
-        layer = network.get_submodule(self._classifier)
-        self._has_channels_first = isinstance(layer, nn.Conv1d | nn.Conv2d)
+        self._has_channels_first = isinstance(network.get_submodule(classifier), _CONVOLUTIONS)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the embeddings (N x D), in at least float32."""
-        features = self._classifier_input(images)
+        seen: list[Tensor] = []
+        classifier = self.network.get_submodule(self._classifier)
+        with classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self.network(images)
+        if not seen:
+            raise no_classifier(self._arch)
+        features = seen[-1]
         if features.ndim > 2:  # The classifier is applied at each position, and pooled afterwards.
             features = features.movedim(1, -1) if self._has_channels_first else features
             features = features.flatten(1, -2).mean(1)
         return unit_rows(features) if self.normalise else at_least_float32(features)
 
-    def _classifier_input(self, images: Tensor) -> Tensor:
-        try:
-            with self.network.get_submodule(self._classifier).register_forward_pre_hook(_stop):
-                self.network(images)
-        except _ReachedClassifier as reached:
-            return reached.args[0]
-        raise no_classifier(self._arch)
+    def drop_classifiers(self) -> None:
+        """Take the layers that have a row for each class out of the network, for good."""
+        names = [self._classifier]
+        if models.is_built_in(self._arch):
+            names += models.architecture(self._arch).further_classifiers
+        for name in names:
+            self.network.set_submodule(name, _Zeros(self.network.get_submodule(name)))
+
+
+class _Zeros(nn.Module):
+    """Gives zeros in the shape of a classifier's output, which the network may go on to use."""
+
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self._axis = 1 if isinstance(classifier, _CONVOLUTIONS) else -1
+        self._class_count = len(cast(Tensor, classifier.weight))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        shape = list(inputs.shape)
+        shape[self._axis] = self._class_count
+        return inputs.new_zeros(shape)
 
 
 def no_classifier(arch: str) -> UserError:

@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ringdance import models
 from ringdance.features.embedding import Embedder
 from ringdance.inference.trained import Trained
 from ringdance.runs.checkpoint_file import portable
@@ -49,7 +48,8 @@ def export(trained: Trained, suffix: str, embeddings: bool = False) -> Exported:
     images = torch.randn(3, *trained.preprocessing.input_shape, generator=generator)
     model, metadata = trained.model.float(), _metadata(trained)
     if embeddings:
-        model = _without_classifier(trained)
+        model = Embedder(model, trained.classifier, trained.settings.arch).eval()
+        model.drop_classifiers()
         metadata = _as_embedder(metadata, model(images).shape[1])
     content, reloaded = _WRITERS[suffix](model, metadata, images[:2])
     with torch.no_grad():
@@ -87,18 +87,6 @@ def _metadata(trained: Trained) -> Metadata:
         "embedding_size": trained.settings.embedding_size or None,
         "cosine_scale": margin.scale if margin else None,
     }
-
-
-def _without_classifier(trained: Trained) -> Embedder:
-    embedder = Embedder(trained.model, trained.classifier, trained.settings.arch).eval()
-    further = (
-        ()
-        if not models.is_built_in(trained.settings.arch)
-        else models.architecture(trained.settings.arch).further_classifiers
-    )
-    for name in (trained.classifier, *further):
-        trained.model.set_submodule(name, nn.Identity())
-    return embedder
 
 
 def _as_embedder(metadata: Metadata, size: int) -> Metadata:
