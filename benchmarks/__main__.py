@@ -27,6 +27,7 @@ def commands(cifar: Path, photos: Path) -> dict[str, list[object]]:
         "table": ["large_table"],
         "audit": ["audit_scaling"],
         "head": ["sharded_head"],
+        "millions": ["millions"],
         "projection": ["projection"],
     }
 

@@ -1,9 +1,10 @@
-"""One rank of benchmarks/sharded_head.py: steps of a classifier alone, in one of three ways."""
+"""One rank of benchmarks/sharded_head.py: steps of a classifier alone, in one of several ways."""
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,13 +15,13 @@ FEATURES, BATCH, WARMUP_STEPS = 2048, 32, 2
 Step = Callable[[Tensor, Tensor], None]
 
 
-def _sgd(head: nn.Module) -> torch.optim.SGD:
-    return torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
+def _sgd(head: nn.Module, fused: bool | None = None) -> torch.optim.SGD:
+    return torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4, fused=fused)
 
 
-def ringdance(classes: int) -> tuple[int, Step]:
+def ringdance(classes: int, with_margin: bool = False) -> tuple[int, Step]:
     """As in the trainer, with its top-1 and its check for overflow."""
-    from parallel import ShardedLinear
+    from parallel import ArcFace, ShardedLinear
     from parallel.horovod_group import start_horovod
     from ringdance.kernels.head import KernelProducts
     from ringdance.runtime.cpu import keep_freed_memory
@@ -29,7 +30,7 @@ def ringdance(classes: int) -> tuple[int, Step]:
     group = start_horovod()
     take_hardware("cpu", group)
     keep_freed_memory()
-    head = ShardedLinear(FEATURES, classes, group)
+    head = ShardedLinear(FEATURES, classes, group, margin=ArcFace() if with_margin else None)
     head.products = KernelProducts()
     optimizer = _sgd(head)
 
@@ -41,14 +42,14 @@ def ringdance(classes: int) -> tuple[int, Step]:
     return group.rank, step
 
 
-def torchshard(classes: int) -> tuple[int, Step]:
+def torchshard(classes: int, fused: bool | None = None) -> tuple[int, Step]:
     """As in its ImageNet example, but without the gathering of all logits for the accuracy."""
     import torchshard as ts
 
     dist.init_process_group("gloo")
     ts.distributed.init_process_group(group_size=dist.get_world_size())
     head = ts.nn.ParallelLinear(FEATURES, classes, dim=1)
-    optimizer = _sgd(head)
+    optimizer = _sgd(head, fused)
 
     def step(features: Tensor, labels: Tensor) -> None:
         optimizer.zero_grad()
@@ -73,7 +74,13 @@ def replicated(classes: int) -> tuple[int, Step]:
     return dist.get_rank(), step
 
 
-CONTENDERS = {"ringdance": ringdance, "TorchShard": torchshard, "replicated": replicated}
+CONTENDERS: dict[str, Callable[[int], tuple[int, Step]]] = {
+    "ringdance": ringdance,
+    "ringdance-arcface": partial(ringdance, with_margin=True),
+    "TorchShard-tuned": partial(torchshard, fused=True),
+    "TorchShard": torchshard,
+    "replicated": replicated,
+}
 
 
 def main() -> None:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+"""The variables that give any program ringdance's setting of the allocator."""
 _TUNING_PREFIXES = ("OMP_", "OMPI_MCA_", "HOROVOD_", "MALLOC_", "MKL_NUM", "GLIBC_TUNABLES")
 
 

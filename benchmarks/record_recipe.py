@@ -11,10 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import ROOT, describe_machine, horovodrun, measure
+from benchmarks.measure import KEEP_MEMORY, ROOT, describe_machine, horovodrun, measure
 
 _BASELINE_IMAGES = 8 * 50_000
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def _baseline_seconds(flags: list[object], variables: dict[str, str]) -> float:
@@ -50,7 +49,7 @@ def main() -> None:
                 {"XDG_CACHE_HOME": fresh},
             )
             summary = json.loads((out / "summary.json").read_text())
-        tuned = _baseline_seconds(baseline, _KEEP_MEMORY)
+        tuned = _baseline_seconds(baseline, KEEP_MEMORY)
         scores = " | ".join(f"{summary[key]['top1']:.2f}" for key in ("val_tta", "val"))
         ratios = " | ".join(f"{s:.0f} | {run.seconds / s:.2f}" for s in (plain, tuned))
         print(f"| {seed} | {scores} | {run.seconds:.0f} | {ratios} |", flush=True)

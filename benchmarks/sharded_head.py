@@ -13,21 +13,38 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.head_contenders import CONTENDERS
-from benchmarks.measure import describe_machine, horovodrun, measure, spread
+from benchmarks.measure import KEEP_MEMORY, describe_machine, horovodrun, measure, spread
 
 _RANKS = 2
 
 
 class Result(NamedTuple):
+    """Each launch's median `seconds` of a step, and the highest peak of memory."""
+
     seconds: list[float]
     peak_mib: float
 
 
 def _run(name: str, classes: int, steps: int) -> Result:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(_RANKS)]
-    launcher = horovodrun(_RANKS) if name == "ringdance" else torchrun
-    run = measure([*launcher, "-m", "benchmarks.head_contenders", name, classes, steps])
-    return Result(json.loads(re.findall(r"seconds=(\[.*?\])", run.output)[0]), run.peak_mib)
+    launcher = horovodrun(_RANKS) if name.startswith("ringdance") else torchrun
+    run = measure(
+        [*launcher, "-m", "benchmarks.head_contenders", name, classes, steps],
+        KEEP_MEMORY if name.endswith("tuned") else None,
+    )
+    seconds = json.loads(re.findall(r"seconds=(\[.*?\])", run.output)[0])
+    return Result([statistics.median(seconds)], run.peak_mib)
+
+
+def _alternate(names: list[str], classes: int, steps: int, rounds: int) -> dict[str, Result]:
+    launches = [{name: _run(name, classes, steps) for name in names} for _ in range(rounds)]
+    return {
+        name: Result(
+            [each[name].seconds[0] for each in launches],
+            max(each[name].peak_mib for each in launches),
+        )
+        for name in names
+    }
 
 
 def _plot(results: dict[str, dict[int, Result]], path: Path) -> None:
@@ -53,6 +70,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, nargs="+", default=[1000, 100_000, 200_000])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="an image file to write")
     options = parser.parse_args()
 
@@ -61,11 +79,12 @@ def main() -> None:
     print("|---" * 6 + "|")
     results: dict[str, dict[int, Result]] = {name: {} for name in options.contenders}
     for classes in options.classes:
-        for name in options.contenders:
-            result = results[name][classes] = _run(name, classes, options.steps)
-            ours = results[options.contenders[0]][classes]
-            slower = statistics.median(result.seconds) / statistics.median(ours.seconds)
-            time = f"{spread(result.seconds, '.3f')} | {slower:.2f}"
+        found = _alternate(options.contenders, classes, options.steps, options.rounds)
+        ours = found[options.contenders[0]]
+        for name, result in found.items():
+            results[name][classes] = result
+            slower = [own / first for own, first in zip(result.seconds, ours.seconds, strict=True)]
+            time = f"{spread(result.seconds, '.3f')} | {spread(slower, '.2f')}"
             memory = f"{result.peak_mib:,.0f} | {ours.peak_mib / result.peak_mib:.0%}"
             print(f"| {classes:,} | {name} | {time} | {memory} |", flush=True)
     if options.plot:

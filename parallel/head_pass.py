@@ -20,6 +20,7 @@ Targets = Tensor | Sequence[tuple[Tensor, float | Tensor]]
 
 # Larger blocks are no faster. A GPU needs them to hide the launches.
 _BLOCK_BYTES = {"cpu": 32 * 2**20, "cuda": 512 * 2**20}
+_GROUP_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -202,11 +203,11 @@ class HeadPass:
         shard = self._shard
         logits = self._logits(block, None if self._kept is None else self._kept[block])
         places, shares = self._targets_in(block)
-        best, rows = logits.max(0, keepdim=True) if k == 1 else logits.topk(min(k, len(logits)), 0)
+        best, rows = _column_max(logits) if k == 1 else logits.topk(min(k, len(logits)), 0)
         rows = rows + block.start if shard.sampled is None else shard.sampled[block][rows]
         lowered = self._with_margin(logits, block)
         aimed, total = (lowered.gather(0, places) * shares).sum(0), lowered.sum(0)
-        highest = lowered.amax(0) if self._margin else best[0]
+        highest = _column_max(lowered)[0][0] if self._margin else best[0]
         log_sum = lowered.sub_(highest).exp_().sum(0).double().log_() + highest
         figures = log_sum.new_full((4 + 2 * k, len(self.inputs)), -torch.inf)
         figures[:3], figures[3] = torch.stack([log_sum, aimed, total]), len(logits)
@@ -262,6 +263,21 @@ class HeadPass:
         """Finite if and only if the gradient's factors are."""
         parts = (self.inputs, self._log_sum, self._upstream, self._shares)
         return torch.stack([part.double().square().sum() for part in parts]).sum()
+
+
+def _column_max(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`logits.max(0, keepdim=True)`, which on a CPU is slower than finding the right rows first."""
+    count, width = len(logits) // _GROUP_ROWS, logits.shape[1]
+    if not (count and width):
+        return logits.max(0, keepdim=True)
+    whole, rest = logits[: count * _GROUP_ROWS], logits[count * _GROUP_ROWS :]
+    # Several rows side by side fill a CPU's vectors even in a small batch.
+    of_groups = whole.view(count, -1, 16 * width).amax(1).view(count, 16, width).amax(1)
+    offsets = torch.arange(_GROUP_ROWS + len(rest), device=logits.device)[:, None]
+    rows = of_groups.argmax(0) * _GROUP_ROWS + offsets
+    rows[_GROUP_ROWS:] = len(whole) - _GROUP_ROWS + offsets[_GROUP_ROWS:]
+    best, places = logits.gather(0, rows).max(0, keepdim=True)
+    return best, rows.gather(0, places)
 
 
 def _merge(parts: Tensor, k: int) -> Tensor:

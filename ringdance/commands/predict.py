@@ -102,7 +102,8 @@ def run(options: argparse.Namespace) -> int:
     pictures = list_pictures(options, trained)
     say(_model_line(trained), sys.stderr)
     trained = in_precision(trained, options.fp32, device)
-    keep_freed_memory()
+    if not trained.large_classifier:
+        keep_freed_memory()
     ending = out.suffix.lower() if out else ""
     form = options.format or FORMATS.get(ending, "table")
     top_k = options.top_k

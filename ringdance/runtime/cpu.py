@@ -16,6 +16,7 @@ from ringdance.data.host_limits import free_memory as free_memory
 
 SMALL_SHARED_MEMORY_BYTES = 2**30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # Options of mallopt, from glibc's malloc.h.
+_M_MMAP_THRESHOLD, _USUAL_MMAP_MAX, _LARGE_BLOCK_BYTES = -3, 65536, 16 * 2**20
 
 
 def allowed_cpus() -> set[int]:
@@ -120,10 +121,27 @@ def keep_freed_memory() -> None:
 
     It does nothing if the user has tuned malloc through the environment.
     """
-    tuned = "malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if tuned or platform.libc_ver()[0] != "glibc":
-        return
-    if not any(name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ):
-        libc = ctypes.CDLL(None)
+    libc = _untuned_glibc()
+    if libc:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """Give the system what glibc has kept, and until `keep_freed_memory` each large freed block.
+
+    Kept blocks are seldom reused by tensors of other sizes, so they can double the peak.
+    """
+    libc = _untuned_glibc()
+    if libc:
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+
+def _untuned_glibc() -> ctypes.CDLL | None:
+    names = ("MALLOC_MMAP_", "MALLOC_TRIM_")
+    is_tuned = any(name.startswith(names) for name in os.environ)
+    if is_tuned or "malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return None
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

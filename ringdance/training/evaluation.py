@@ -1,5 +1,6 @@
 """Validation: every image exactly once, and scores that are the same on any number of ranks."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from ringdance.objectives.scorer import MultiLabelScorer, SingleLabelScorer
 from ringdance.parallel import Group, ShardedLinear, ShardedLogits
 from ringdance.registry.standard_scores import RANKING_SCORES, StandardScore
 from ringdance.runs.progress import Scores
+from ringdance.runtime import cpu
 from ringdance.runtime.activities import VALIDATING, loading
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.precision import at_least_float32
@@ -53,10 +55,23 @@ def evaluate(
     those that are best on these images. `forward` gives the logits in place of the model, or under
     --open-set the embeddings.
     """
-    with HEARTBEAT.doing(VALIDATING), strategy.evaluation_model():
+    with HEARTBEAT.doing(VALIDATING), sparing_memory(strategy), strategy.evaluation_model():
         return score_model(
             strategy, batches, group, tta, metrics or {}, image_count, thresholds, subjects, forward
         )
+
+
+@contextlib.contextmanager
+def sparing_memory(step: TrainStep) -> Iterator[None]:
+    """Beside a sharded classifier, memory counts for more than the speed of validation does."""
+    if step.head:
+        cpu.return_freed_memory()
+    try:
+        yield
+    finally:
+        if step.head:
+            cpu.return_freed_memory()
+            cpu.keep_freed_memory()
 
 
 @torch.no_grad()

@@ -23,7 +23,13 @@ from ringdance.training.best_weights import best_weights
 from ringdance.training.broken_images import BrokenImages, TooManyBroken
 from ringdance.training.callbacks import Callbacks
 from ringdance.training.checkpoints import Checkpointer, Stateful
-from ringdance.training.evaluation import Forward, evaluate, score_model, ways_to_score
+from ringdance.training.evaluation import (
+    Forward,
+    evaluate,
+    score_model,
+    sparing_memory,
+    ways_to_score,
+)
 from ringdance.training.job import Job
 from ringdance.training.metrics import find_criterion, find_metrics, refuse_undefined
 from ringdance.training.output import NoOutput
@@ -143,6 +149,7 @@ class Trainer:
         subjects = partial(self._subjects, split, images)
         with (
             HEARTBEAT.doing(VALIDATING),
+            sparing_memory(step),
             best_weights(step, self.settings, group, self.output.folder) as thresholds,
         ):
             scores = score_model(

@@ -59,8 +59,9 @@ def test_the_benchmarks_of_input_and_head_run(photos):
     assert "| ringdance, pack of" in table("benchmarks.loading", photos, "--rounds 1 --batches 1")
     assert "| 2,560 | cached |" in table("benchmarks.large_index --millions 0.003")
     assert table("benchmarks.large_table --millions 0.003").count("| 3,000 |") == 4
-    head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1"
+    head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1 --rounds 1"
     assert "| 10 | ringdance |" in table(head)
+    assert "| arcface |" in table("benchmarks.millions --classes 10 --rounds 1")
 
 
 @pytest.mark.long

@@ -162,6 +162,15 @@ def test_on_one_rank(monkeypatch):
     sampling_is_a_dense_step_on_the_chosen_rows(SoloGroup(), 1, 1)
 
 
+@pytest.mark.parametrize("classes", [255, 256, 700, 1024])
+def test_the_best_of_many_classes_is_the_first_of_equals(classes):
+    head = ShardedLinear(40, classes, SoloGroup(), bias=False)
+    head.weight.data = torch.randint(200, (classes, 40)).float()
+    head.weight.data[-1, 0] = 500
+    logits, best = head(torch.eye(40)).topk(1)
+    close((logits[:, 0], best[:, 0]), tuple(head.weight.detach().max(0)), 0)
+
+
 def test_known_losses_and_ties():
     head = ShardedLinear(5, 5, SoloGroup(), bias=False, budget_bytes=40)
     head.weight.data = torch.eye(5)
