@@ -11,6 +11,7 @@ import pytest
 from ringdance import commands
 from ringdance.config.flags import parse_flags
 from tests.support.backbones import write_repository
+from tests.support.identities import write_identities
 from tests.support.launch import BIN, ROOT, launch
 from tests.support.pictures import CLASSES, TINY
 from tests.support.runs import summary
@@ -78,6 +79,25 @@ def test_the_pages_on_using_a_run_work_as_they_are_written(call, tool, photos, c
     *listed, exported = capsys.readouterr().out.splitlines()
     assert len(listed) == 15 and exported in CLASSES
     assert f"bee/1_00.jpg,{exported}," in Path("labels.csv").read_text()
+
+
+def test_the_page_on_embeddings_goes_from_folders_to_a_search(call, tool, capsys):
+    page = ROOT / "docs/embeddings.md"
+    write_identities(Path("identities"), range(30))
+    write_identities(Path("gallery"), range(40, 44), count=1)
+    write_identities(Path("new-pictures"), range(40, 45), count=1)
+    train, gallery, new, *_, export = command_lines(page)
+    call(tuple(train[2:]), "--epochs 2 --precision fp32").succeeded()
+    for words in (gallery, new, export):
+        tool(tuple(words[1:])).succeeded()
+    search, in_python, _ = blocks(page, "python")
+    exec(search, {})
+    found = capsys.readouterr().out.splitlines()
+    assert found[:4] == [
+        f"new-pictures/id0{n}/{n}-0.png gallery/id0{n}/{n}-0.png" for n in range(40, 44)
+    ]
+    exec(in_python, {})
+    assert len(capsys.readouterr().out.splitlines()) == len(found) == 5
 
 
 def test_the_readmes_python_example_learns():

@@ -49,6 +49,7 @@ _NCCL = _check("NCCL", "step:uses_nccl")
 _RESUME = _check("resume", "weights:resumed_on_photographs")
 _NO_SYNC = _check("no host sync", "step:never_synchronises")
 _SHARDED = _check("sharded classifier", "weights:with_sharded_classifier")
+_MARGIN = _check("margin and open set", "weights:with_margin")
 _ON_TWO_RANKS = [
     _like_cpu("allreduce", "--clip-grad-norm 1"),
     _RESUME,
@@ -58,6 +59,7 @@ _ON_TWO_RANKS = [
     _like_cpu("PowerSGD", _POWERSGD),
     _like_cpu("gossip", "--strategy gossip"),
     _SHARDED,
+    _MARGIN,
 ]
 
 PARTS: dict[str, list[Check]] = {
@@ -67,6 +69,7 @@ PARTS: dict[str, list[Check]] = {
         _like_cpu("fp64", "--clip-grad-norm 1"),
         _RESUME,
         _SHARDED,
+        _MARGIN,
         _check("other optimizers", "weights:with_other_optimizers"),
         *(_learns(name, f"--precision {name}") for name in ("fp32", "bf16", "fp16")),
         _learns("bf16, sharded", "--precision bf16 --enable-model-parallel"),

@@ -120,6 +120,13 @@ def with_sharded_classifier(trial: Trial) -> Finding:
     return _finding(trial, difference, "the CPU's dense classifier's")
 
 
+def with_margin(trial: Trial) -> Finding:
+    """The reference is the dense classifier. Validation searches among the embeddings."""
+    flags = "--dataset demo -a lenet --global-batch-size 64 --epochs 1 --margin arcface --open-set"
+    variants = ("", "--enable-model-parallel")
+    return _finding(trial, _compare(trial, f"{flags} --embedding-size 16 {_EXACT}", variants))
+
+
 def resumed_on_photographs(trial: Trial) -> Finding:
     flags, workers = _photographs(trial), trial.choose(on_gpu=3, in_rehearsal=1)
     trial.train_on_cpu(f"{flags} -j 0 --out cpu")

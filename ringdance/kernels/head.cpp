@@ -45,7 +45,8 @@ struct Strips {
       for (; column + STRIP <= width; column += STRIP)
         UNROLL for (int j = 0; j < WIDTH; j++)
           at(column, row)[j] = load(matrix + column + j * LANES, LANES);
-      if (column < width) memcpy(at(column, row), matrix + column, (width - column) * sizeof(float));
+      if (column < width)
+        memcpy(at(column, row), matrix + column, (width - column) * sizeof(float));
     }
   }
 };
@@ -93,7 +94,8 @@ static void logits_of_rows(const float* weight, Strips& inputs, float* out, long
 }
 
 template <int ROWS>
-INLINE void add_to_samples(const float* gradient, const Vec* strip, Vec* totals, long depth, long B) {
+INLINE void add_to_samples(const float* gradient, const Vec* strip, Vec* totals, long depth,
+                           long B) {
   Tile sums;
   UNROLL for (int i = 0; i < ROWS; i++)
     UNROLL for (int j = 0; j < WIDTH; j++) sums[i][j] = totals[i * WIDTH + j];
@@ -119,7 +121,8 @@ static void of_inputs_in_panel(const float* gradient, const float* weight, float
         for (long line = 0; line < lines; line++) ahead.next();
         add_to_samples<HEIGHT>(left + at, strip, totals.at(column, at), depth, B);
       }
-      for (; at + 4 <= B; at += 4) add_to_samples<4>(left + at, strip, totals.at(column, at), depth, B);
+      for (; at + 4 <= B; at += 4)
+        add_to_samples<4>(left + at, strip, totals.at(column, at), depth, B);
       for (; at < B; at++) add_to_samples<1>(left + at, strip, totals.at(column, at), depth, B);
     }
   }
@@ -128,7 +131,8 @@ static void of_inputs_in_panel(const float* gradient, const float* weight, float
       memcpy(out + sample * d + column, totals.at(column, sample), STRIP * sizeof(float));
 }
 
-static void step_row(float* weight, float* buffer, const float* gradient, long width, const Sgd sgd) {
+static void step_row(float* weight, float* buffer, const float* gradient, long width,
+                     const Sgd sgd) {
   for (long at = 0; at < width; at += LANES) {
     const Vec old = load(weight + at, LANES);
     Vec change = load(gradient + at, LANES) + sgd.weight_decay * old;
@@ -156,7 +160,8 @@ static void step_rows(float* weight, float* buffer, const float* left, Strips& r
       if (k < B) accumulate<ROWS>(sums, left + k, B, 1, right.at(column, k), std::min(part, B - k));
     }
     UNROLL for (int i = 0; i < ROWS; i++)
-      UNROLL for (int j = 0; j < WIDTH; j++) store(gradient[i] + column + j * LANES, LANES, sums[i][j]);
+      UNROLL for (int j = 0; j < WIDTH; j++)
+        store(gradient[i] + column + j * LANES, LANES, sums[i][j]);
   }
   for (int i = 0; i < ROWS; i++) {
     Sgd of_row = sgd;
@@ -192,7 +197,8 @@ void head_of_inputs(const float* gradient, const float* weight, float* out, long
   const long panel = std::min(PANEL, divide_up(d / STRIP, threads) * STRIP);
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (long column = 0; column < d; column += panel)
-    of_inputs_in_panel(gradient, weight + column, out + column, n, d, B, std::min(panel, d - column));
+    of_inputs_in_panel(gradient, weight + column, out + column, n, d, B,
+                       std::min(panel, d - column));
 }
 
 // A step of SGD on the gradient left (n x B) @ right (B x d), less radial (n) times each row.
