@@ -2,13 +2,10 @@
 
 python -m benchmarks.millions [--rounds 3]
 
-Each run is stopped, resumed and validated. It needs 12 GiB of memory and 25 GiB of disk.
+It needs 12 GiB of memory and 25 GiB of disk.
 """
 
 import argparse
-import json
-import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -16,22 +13,42 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.measure import ROOT, describe_machine, horovodrun, measure, spread
+from ringdance.bench import launching
 
 _RANKS, _BATCH, _FEATURES, _STEPS, _PICTURES = 2, 8, 512, 10, 100
-_HEADS = {"plain": [], "arcface": ["--margin", "arcface"]}
+_HEADS = ("none", "arcface")
 
 
-def train(out: Path, classes: int, head: list[str]) -> tuple[float, float]:
-    """Return the median seconds of a step, and the peak MiB of a rank."""
-    script = [*horovodrun(_RANKS), ROOT / "main_horovod.py"]
+def _flags(classes: int, head: str) -> list[str]:
     flags = f"""--dataset synthetic --num-classes {classes} --image-size 64 -a resnet18 -b {_BATCH}
-        --synthetic-samples {_RANKS * _BATCH * _STEPS} --epochs 1 --log-every 1
-        --enable-model-parallel --stop-after-steps {_STEPS // 2}"""
-    calls = [measure([*script, *flags.split(), *head, "--out", out])]
-    calls.append(measure([*script, "--resume", out]))
-    records = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    speeds = [record["images_per_second"] for record in records if record["kind"] == "step"]
-    return _RANKS * _BATCH / statistics.median(speeds), max(call.peak_mib for call in calls)
+        --synthetic-samples {_RANKS * _BATCH * _STEPS} --epochs 1 --enable-model-parallel"""
+    return [*flags.split(), "--margin", head]
+
+
+def time_steps(classes: int, rounds: int) -> None:
+    """Print the seconds of a step with each classifier, as `ringdance bench` measures them."""
+    launch = launching.launch_words(None, _RANKS)
+    seconds: dict[str, list[float]] = {head: [] for head in _HEADS}
+    for _ in range(rounds):
+        for head in _HEADS:
+            row = launching.measure(launch, "training", _STEPS, _flags(classes, head))
+            seconds[head].append(row["step_seconds"])
+    print("| Margin | Seconds per step | Over none |\n|---|---|---|")
+    for head, times in seconds.items():
+        ratios = [own / plain for own, plain in zip(times, seconds["none"], strict=True)]
+        print(f"| {head} | {spread(times, '.2f')} | {spread(ratios, '.2f')} |", flush=True)
+
+
+def train(run: Path, classes: int) -> None:
+    """Print the peak memory of a run with a margin, which is stopped, resumed and validated."""
+    script = [*horovodrun(_RANKS), ROOT / "main_horovod.py"]
+    stop = ["--stop-after-steps", _STEPS // 2, "--out", run]
+    calls = (
+        measure([*script, *_flags(classes, "arcface"), *stop]),
+        measure([*script, "--resume", run]),
+    )
+    peak, shard = max(call.peak_mib for call in calls), classes * _FEATURES * 4 / _RANKS / 2**20
+    print(f"training: {peak:,.0f} MiB per rank, {peak / shard:.2f} times its shard", flush=True)
 
 
 def use(run: Path, folder: Path) -> None:
@@ -53,22 +70,11 @@ def main() -> None:
     options = parser.parse_args()
 
     print(describe_machine())
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in _HEADS}
+    time_steps(options.classes, options.rounds)
     with tempfile.TemporaryDirectory() as temporary:
         run = Path(temporary, "run")
-        for _ in range(options.rounds):
-            for name, head in _HEADS.items():
-                shutil.rmtree(run, ignore_errors=True)
-                results[name].append(train(run, options.classes, head))
+        train(run, options.classes)
         use(run, Path(temporary))
-    shard_mib = options.classes * _FEATURES * 4 / _RANKS / 2**20
-    print("| Classifier | Seconds per step | Over plain | Peak MiB per rank | Over a shard |")
-    print("|---" * 5 + "|")
-    for name, rounds in results.items():
-        seconds, peaks = zip(*rounds, strict=True)
-        ratios = [own / plain for own, (plain, _) in zip(seconds, results["plain"], strict=True)]
-        time = f"{spread(seconds, '.2f')} | {spread(ratios, '.2f')}"
-        print(f"| {name} | {time} | {max(peaks):,.0f} | {max(peaks) / shard_mib:.2f} |")
 
 
 if __name__ == "__main__":
