@@ -3,6 +3,8 @@
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .classifier import ProjectedClassifier
+
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 _WEIGHT_LAYERS = (nn.Linear, nn.Conv2d)
 
@@ -24,7 +26,18 @@ def blocks_of(model: nn.Module) -> list[str]:
 
 
 def _layers_in(module: nn.Module) -> int:
-    return sum(isinstance(layer, _WEIGHT_LAYERS) for layer in module.modules())
+    return len(_weight_layers(module))
+
+
+def _weight_layers(module: nn.Module) -> list[str]:
+    """A projection to the embedding belongs to the classifier, and is no layer of its own."""
+    layers = dict(module.named_modules())
+    projections = [m.projection for m in layers.values() if isinstance(m, ProjectedClassifier)]
+    return [
+        path
+        for path, layer in layers.items()
+        if isinstance(layer, _WEIGHT_LAYERS) and layer not in projections
+    ]
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -37,12 +50,7 @@ def depths_from_output(model: nn.Module) -> dict[str, int]:
     What follows the last block has 0, the last block has 1, and the stem has the most. In a
     network without blocks, each layer but the last counts as one.
     """
-    blocks = blocks_of(model)
-    if not blocks:
-        blocks = [
-            path for path, layer in model.named_modules() if isinstance(layer, _WEIGHT_LAYERS)
-        ]
-        blocks = blocks[:-1]
+    blocks = blocks_of(model) or _weight_layers(model)[:-1]
     number_of = {
         parameter: number
         for number, path in enumerate(blocks)

@@ -33,6 +33,11 @@ def run(options: argparse.Namespace) -> int:
     flags, out = parse_flags(options.trainer_flags), options.out
     typed = combine_typed(flags)
     of_training = idle_under_probe(typed)
+    if flags.get("open_set"):
+        raise UserError(
+            "An audit compares the splits' classes, so it has no --open-set.\n"
+            "Audit each split's folder by itself."
+        )
     for name in (*_OF_A_RUN, *of_training):
         if flags.get(name, False) is not False:
             raise UserError(

@@ -276,7 +276,7 @@ class AugmentationSettings(SettingsGroup):
     warp: Annotated[float, Field(ge=0, le=0.45)] = setting(
         0.0,
         "Turn, shear and stretch each training image at random. Each entry of the affine matrix "
-        "changes by up to this much, so 0.3 turns by up to 17 degrees. 0 turns it off.",
+        "changes by up to this much, so 0.3 turns by up to 23 degrees. 0 turns it off.",
         metavar="STRENGTH",
     )
     trivial_augment: bool = setting(

@@ -72,6 +72,9 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     if (recipe | hints.chosen | typed).get("probe", "off") != "off":
         # A probe fits a plain classifier on the backbone, whatever the weights ended in.
         published = {k: v for k, v in published.items() if k not in EmbeddingSettings.model_fields}
+    if typed.get("margin", published.get("margin")) != published.get("margin"):
+        # One margin's size is an angle, and the other's a cosine.
+        published = {k: v for k, v in published.items() if k != "margin_size"}
     for layer in (published, hints.chosen):
         recipe = _resized(recipe, layer) | layer
     recipe = without_replaced_width(_resized(recipe, typed), typed)

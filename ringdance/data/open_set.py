@@ -92,7 +92,7 @@ def _notes_on(split: Samples, name: str, data: Data, rates: tuple[float, ...]) -
     too_low = [f"{rate:g}" for rate in rates if rate * false_pairs < 1]
     if too_low:
         notes.append(
-            f"{false_pairs:,} pairs of {name} images of two classes are too few for the false "
-            f"accept rate {' and '.join(too_low)}, so none of them is accepted there"
+            f"the {name} images make only {false_pairs:,} pairs that do not match, so the false "
+            f"accept rate {' and '.join(too_low)} is measured as if it were 0"
         )
     return notes

@@ -44,15 +44,17 @@ def load_backbone(source: str, model: Any, plugins: Sequence[str], typed: Overri
     with named_network(model, plugins) as arch, model_errors():
         typed = typed | {"weights": source, "precision": "fp32", "val_batch_size": _BATCH_SIZE}
         typed = check_layer(typed | ({"arch": arch} if arch else {}))
-        initial = read_initial_weights(resolve_new(typed, _RANKS, Hints(_RECIPE)).settings, typed)
+        unfitted = resolve_new(typed, _RANKS, Hints(_RECIPE)).settings
+        initial = read_initial_weights(unfitted, typed, needs_classifier=False)
         assert initial
         hints = Hints(_RECIPE, published=initial.published)
         settings = resolve_new(typed, _RANKS, hints).settings
         steps = preprocessing_of(settings)
         if not ("mean" in initial.published or {"image_size", "mean", "std"} <= typed.keys()):
             warn(
-                f"{printable(source)} does not say how its pictures are prepared, so ImageNet's "
-                "way fills in for what --image-size, --mean and --std do not give."
+                f"it is not known how pictures are prepared for {printable(source)}, so ImageNet's "
+                "way fills in for what --image-size, --resize-mode, --mean and --std do not give. "
+                "If it is an export, name its run instead."
             )
         # A user's network may insist on its number of classes.
         rows = (initial.rows or 2) if models.architecture(settings.arch).custom else 1

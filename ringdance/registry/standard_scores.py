@@ -1,6 +1,7 @@
 """The names of the scores that every validation computes by itself."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 
 USUAL_SCORES = ("top1", "top5", "loss")
 """The scores that are means over the images."""
@@ -36,7 +37,8 @@ def score_title(name: str) -> str:
 
 def accept_scores(false_accept_rate: float) -> tuple[str, str]:
     """Name the true accept rate at this false accept rate, and the cosine that gives it."""
-    return f"{_TRUE_ACCEPTS}{false_accept_rate:g}", f"{_COSINE}{false_accept_rate:g}"
+    rate = format(Decimal(str(false_accept_rate)), "f")  # As it is typed, and never as 1e-05.
+    return f"{_TRUE_ACCEPTS}{rate}", f"{_COSINE}{rate}"
 
 
 def is_search_percent(name: str) -> bool:

@@ -106,8 +106,8 @@ def _needed_version(content: Mapping[str, Any]) -> int:
     is_cropped = settings.get("resize_mode", "crop") == "crop"
     is_square = settings.get("image_width") in (None, settings.get("image_size"))
     is_plain = not (settings.get("multi_label") or settings.get("pixel_range"))
-    has_own_head = settings.get("margin", "none") == "none" and not settings.get("embedding_size")
-    if is_cropped and is_square and is_plain and has_own_head:
+    has_plain_head = settings.get("margin", "none") == "none" and not settings.get("embedding_size")
+    if is_cropped and is_square and is_plain and has_plain_head:
         return FORMAT_VERSION
     return _LATER_VERSION
 

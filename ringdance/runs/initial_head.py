@@ -22,13 +22,24 @@ def head_settings(weights: models.Weights, settings: Settings, arch: str) -> Ove
         return weights.head_settings
     # A bare state dict shows a projection. That it has a margin, only the user can say.
     path, found = models.architecture(arch).classifier, {}
+    path = path or _place_of_projection(weights, settings, arch)
     projection = weights.state.get(f"{path}.projection.weight")
     if projection is not None and projection.ndim == 2:
         found["embedding_size"], path = len(projection), f"{path}.classifier"
-    elif not path and any(key.endswith(".projection.weight") for key in weights.state):
-        found["embedding_size"] = settings.embedding_size  # A user's classifier is not known yet.
     has_rows_alone = f"{path}.weight" in weights.state and f"{path}.bias" not in weights.state
     return found | ({"margin": settings.margin} if has_rows_alone else {})
+
+
+def _place_of_projection(weights: models.Weights, settings: Settings, arch: str) -> str:
+    """A user's classifier is not known yet. It is a layer that the weights have a projection in."""
+    ending = ".projection.weight"
+    places = [key.removesuffix(ending) for key in weights.state if key.endswith(ending)]
+    if not places:
+        return ""
+    rows = weights.state.get(f"{places[-1]}.classifier.weight")
+    class_count = settings.num_classes if rows is None or not rows.ndim else len(rows)
+    own = models.create_meta_model(arch, class_count, settings.stem).state_dict()
+    return next((place for place in places if f"{place}.weight" in own), "")
 
 
 def without_head(weights: models.Weights, arch: str) -> models.Weights:

@@ -28,6 +28,7 @@ _IMAGENET_PREPROCESSING: Overrides = {
     "std": IMAGENET_STD,
 }
 _TAKEN_AS_THEY_ARE = ("image_size", "image_width", "resize_mode", "mean", "std")
+_PLAIN_HEAD = (0, False)
 
 
 class _Preprocessing(BaseModel):
@@ -79,7 +80,8 @@ def model_errors() -> Iterator[None]:
 class InitialWeights:
     """The weights that a run starts from. `rows` is the number of classes of their classifier.
 
-    `head` has their margin and embedding size, if they have them.
+    `head` has their margin and embedding size, if they have them. With `has_other_head`, those
+    differ from the run's.
     """
 
     weights: models.Weights
@@ -89,19 +91,18 @@ class InitialWeights:
     keep_classifier: bool = False
     is_transformer: bool = False
     head: Overrides = field(default_factory=dict)
+    has_other_head: bool = False
 
     @property
     def has_plain_classifier(self) -> bool:
         """Whether they end in the network's own classifier, and that is in the same file."""
-        return not (_head_shape(self.head) != _head_shape({}) or self.weights.head_files)
+        return _head_shape(self.head) == _PLAIN_HEAD and not self.weights.head_files
 
     def for_head_of(self, settings: Settings) -> "InitialWeights":
         """Return the weights without a classifier, unless theirs suits the run's last layers."""
         if self.rows is None or _head_shape(self.head) == _head_shape(dict(settings)):
             return self
-        note = "their own is left out, because --margin or --embedding-size differs"
-        weights = replace(self.weights, notes=(*self.weights.notes, note))
-        return replace(self, weights=weights, rows=None)
+        return replace(self, rows=None, has_other_head=True)
 
     @property
     def published(self) -> Overrides:
@@ -133,7 +134,9 @@ def _head_shape(values: Overrides) -> tuple[int, bool]:
     return values.get("embedding_size", 0), values.get("margin", "none") != "none"
 
 
-def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights | None:
+def read_initial_weights(
+    settings: Settings, typed: Overrides, needs_classifier: bool = True
+) -> InitialWeights | None:
     """Read the weights that a new run is to start from, if any, and find their network."""
     if not (settings.weights or settings.pretrained):
         return None
@@ -154,14 +157,30 @@ def read_initial_weights(settings: Settings, typed: Overrides) -> InitialWeights
         stem = weights.stem if settings.stem == "auto" else settings.stem
         stems = [stem] if stem else list(dict.fromkeys([models.stem_for(size), "small", "large"]))
         head = check_layer(head_settings(weights, settings, arch), weights.source)
-        if _head_shape(head) == _head_shape({}) and not weights.head_files:
-            stem, rows = models.fit_weights(weights, arch, stems, size)
+        if needs_classifier and _head_shape(head) == _PLAIN_HEAD and not weights.head_files:
+            stem, rows = _fit_whole(weights, arch, stems, size)
         else:
             weights, stem, rows = _fit_backbone(weights, arch, stems, size)
         is_transformer = False
         if not models.architecture(arch).custom:
             is_transformer = models.is_transformer(models.create_meta_model(arch, 1, stem, size))
         return InitialWeights(weights, arch, stem, rows, is_transformer=is_transformer, head=head)
+
+
+def _fit_whole(
+    weights: models.Weights, arch: str, stems: list[str], size: int | tuple[int, int]
+) -> tuple[str, int | None]:
+    """As `models.fit_weights`, with the right remedy for the export of a run with a margin."""
+    try:
+        return models.fit_weights(weights, arch, stems, size)
+    except models.ModelError as error:
+        if f"{models.architecture(arch).classifier}.bias is missing" not in str(error):
+            raise
+        _fit_backbone(weights, arch, stems, size)
+        raise UserError(
+            f"The classifier in {weights.source} has no bias, as after training with a margin.\n"
+            "Give the --margin that it was trained with."
+        ) from error
 
 
 def _fit_backbone(
@@ -234,6 +253,10 @@ def _match_classes(
             note,
         )
     theirs = f"{initial.rows:,} classes" if initial.rows else "no classifier"
+    if initial.has_other_head:
+        theirs = "a classifier for another --margin or --embedding-size"
+    if evaluate and initial.has_other_head:
+        raise UserError(f"{source} has {theirs}.\nLeave out those flags, or train first.")
     if not evaluate:
         note = (
             f"weights from {source}, which have {theirs}; the classifier is made anew for the "

@@ -67,6 +67,15 @@ class BrokenImages:
         except UserError as error:
             raise TooManyBroken(error) from None
 
+    def require_scored(self, count: int, split: str) -> None:
+        """Raise on all ranks if the broken images have left none of the `split` to be scored."""
+        if not count:
+            message = (
+                f"Without its broken files, no class has two {split} images, so there is nothing "
+                "to search for.\nReplace those files, or add images."
+            )
+            raise TooManyBroken(UserError(message))
+
     def _add(self, split: str, name: str, cause: str) -> None:
         known = self._known[split]
         if name not in known and self._group.rank == 0 and len(known) <= _MOST_NAMED:

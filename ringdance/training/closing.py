@@ -113,7 +113,9 @@ def closing_line(
         value = summary["test"].get(criterion.metric, math.nan)
         parts.append(f"test {_with_interval(criterion, value, summary['test_interval'])}")
     if "val_tta" in summary:
-        parts.append(f"last top-1 with test-time augmentation {summary['val_tta']['top1']:.2f}%")
+        viewed = summary["val_tta"]
+        title = "recall@1" if "recall_at_1" in viewed else "top-1"
+        parts.append(f"last {title} with test-time augmentation {viewed['top1']:.2f}%")
     if summary["skipped_steps"]:
         parts.append(f"{counted(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
     where = f"Results: {folder}"

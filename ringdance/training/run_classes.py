@@ -8,6 +8,7 @@ from ringdance.data.splits import Data
 from ringdance.runs.checkpoint_file import Checkpoint
 from ringdance.runs.initial_weights import InitialWeights, match_classes
 from ringdance.training.run_data import as_stored
+from ringdance.utils import UserError
 
 Notes = tuple[str, ...]
 
@@ -18,6 +19,11 @@ def first_classes(
     """Give a new run's data its classes, and decide whether the weights' classifier stays."""
     notes = search_notes(data, settings.false_accept_rates) if settings.open_set else ()
     if initial and settings.open_set and evaluate:  # No classifier is needed.
+        if settings.embedding_size not in (0, initial.head.get("embedding_size")):
+            raise UserError(
+                f"{initial.weights.source} has no projection to {settings.embedding_size:,} "
+                "values, so a random one would be scored.\nLeave out --embedding-size, or train first."
+            )
         return initial, data, (*notes, f"weights from {initial.weights.source}")
     matched = training_part(data) if settings.open_set else data
     if initial:

@@ -125,6 +125,7 @@ class Trainer:
         self._broken_images.check()
         if not self.stop.all_got_through():
             return
+        self._require_matches(val, VALIDATION)
         self.progress = self.progress.after_epoch(val, val_tta, self.criterion)
         record = self.log.end_epoch(self.progress, self.step.strategy.distance())
         self.callbacks.on_epoch(self.progress, record)
@@ -136,6 +137,7 @@ class Trainer:
         if self.settings.multi_label and not thresholds:  # The model has never been validated.
             thresholds = (DEFAULT_THRESHOLD,) * self.settings.num_classes
         val, val_tta = self._score(is_final=True, may_stop=False, thresholds=thresholds)
+        self._require_matches(val, VALIDATION)
         self.progress = replace(self.progress, val=val, val_tta=val_tta)
         return self.progress
 
@@ -164,7 +166,14 @@ class Trainer:
                 images.forward,
             )
         self._broken_images.check()
-        return scores if self.stop.all_got_through() else None
+        if not self.stop.all_got_through():
+            return None
+        self._require_matches(scores, TEST)
+        return scores
+
+    def _require_matches(self, scores: Scores, split: str) -> None:
+        if self.settings.open_set:
+            self._broken_images.require_scored(scores.count, split)
 
     def check_broken_images(self) -> None:
         """Name the images that could not be decoded, and fail if they are too many."""

@@ -100,9 +100,7 @@ def test_a_bare_state_dict_whose_classifier_is_a_convolution(tool, identities):
     network = models.create_model("squeezenet1_1", 7).eval()
     torch.save(network.state_dict(), "weights.pth")
     flags = "-a squeezenet1_1 --image-size 32 --resize-mode squash --raw -o out.npz"
-    assert (
-        "does not say how" in tool("embed weights.pth", identities / "test", flags).succeeded().err
-    )
+    assert "not known how" in tool("embed weights.pth", identities / "test", flags).succeeded().err
     arrays = np.load("out.npz")
     steps = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
     expected = network.features(inputs_of(arrays["paths"], steps)).mean((2, 3))
@@ -192,3 +190,28 @@ def test_a_classifier_in_files_is_never_held_whole(
     assert "are not beside them" in out
     tool("predict alone.pt new").refused("is missing")
     tool("embed alone.pt new -o alone.npz").succeeded()
+
+
+def test_the_export_of_a_margin_without_a_projection(tool, call, identities):
+    call(identities, TINY, "--epochs 1 --out run").succeeded()
+    tool("export run -o m.safetensors").succeeded()
+    tool(
+        "embed m.safetensors", identities / "test", "-a lenet --image-size 32 -o m.npz"
+    ).succeeded()
+    assert np.load("m.npz")["embeddings"].shape == (20, 84)
+    flags = "--weights m.safetensors -a lenet --open-set -e --image-size 32"
+    call(identities, flags).refused("Give the --margin")
+    call(identities, "--weights run --open-set -e --embedding-size 4").refused("no projection to 4")
+    call(identities / "train", "--weights run --margin none -e").refused("another --margin")
+
+
+def test_the_export_of_a_users_network_keeps_its_projection(identities):
+    def network(classes):
+        layers = torch.nn.Flatten(), torch.nn.Linear(3072, 32), torch.nn.Linear(32, classes)
+        return torch.nn.Sequential(*layers)
+
+    flags = {"recipe": "embedding", "image_size": 32, "epochs": 1, "precision": "fp32"}
+    run = ringdance.train(identities, model=network, embedding_size=8, **flags)
+    torch.save(load(run.folder)["model"], "bare.pth")
+    found = ringdance.embed("bare.pth", identities / "test", model=network, image_size=32)
+    assert next(found).vector.shape == (8,)

@@ -8,6 +8,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import models
@@ -100,7 +101,7 @@ def test_an_open_set_is_scored_by_the_saved_models_embeddings(call, tool, identi
     out = call(identities, TINY, "--embedding-size 16 --epochs 4 --out run").succeeded().out
     assert "14 training classes" in out
     assert "the validation images have 7 classes, of which training has none" in out
-    assert "too few for the false accept rate 0.001 and 0.0001" in out
+    assert "rate 0.001 and 0.0001 is measured as if it were 0" in out
     assert "cosface with the margin 0.35 and the scale 16" in out
     assert "best recall@1" in out
     checkpoint, result = load("run"), summary("run")
@@ -300,3 +301,29 @@ def test_the_warp_is_an_affine_map_about_the_centre():
     sources = np.stack([columns - 30, rows - 20], 2) @ matrix.T + [30, 20]
     assert np.abs(warped[..., :2] - sources.clip(0, [60, 40]) * [4, 6]).max() <= 1.01
     assert (warped[..., 2] >= 199).all()
+
+
+@pytest.mark.parametrize("arch", ["lenet", "quicknet", "mobilenet_v2"])
+def test_a_projection_is_no_block_of_the_backbone(arch):
+    model = models.create_model(arch, 5)
+    before, path = models.depths_from_output(model), models.architecture(arch).classifier
+    model.set_submodule(path, models.ProjectedClassifier(nn.Linear(3, 4), nn.Linear(4, 5)))
+    for name, depth in models.depths_from_output(model).items():
+        assert depth == before.get(name, 0), name
+
+
+def test_broken_files_that_leave_no_match_are_an_error(call):
+    write_identities(Path("data/train"), range(4))
+    write_identities(Path("data/val"), [50, 52], count=1)
+    for file in Path("data").glob("*/*/*.png"):  # Small files would be decoded before the run.
+        Image.open(file).resize((96, 96)).save(file)
+    Path("data/val/id050/broken.png").write_bytes(b"no picture")
+    call("data", TINY, "--out run").refused("nothing to search for")
+    assert Path("run/last.pt").exists() and not Path("run/best.pt").exists()
+
+
+def test_another_margin_does_not_inherit_the_size(call, identities):
+    call(identities, TINY, "--epochs 1 --margin arcface --margin-size 0.7 --out a").succeeded()
+    rate = "--false-accept-rates 1e-5 --best-metric tar_at_far_0.00001"
+    call(identities, TINY, "--epochs 1 --weights a --margin cosface --out b", rate).succeeded()
+    assert "margin_size" not in load("b")["settings"]

@@ -106,9 +106,10 @@ def dataset_data(
     With `open_set`, the validation `Dataset` may have further ones.
     """
     names = next((survey.classes for survey in surveys.present if survey.classes), None)
-    classes = names or default_classes or _classes_of_labels(surveys)
     if open_set:
         classes = _classes_of_all(surveys)
+    else:
+        classes = names or default_classes or _classes_of_labels(surveys, ", or give --num-classes")
     splits = [_split(survey, classes) for survey in surveys.present]
     nothing = splits[0].select(np.zeros(len(splits[0]), bool))
     return DatasetData(
@@ -139,13 +140,13 @@ def _classes_of_all(surveys: Surveys) -> list[str]:
     return list(dict.fromkeys(name for names in each for name in names))
 
 
-def _classes_of_labels(surveys: Surveys) -> list[str]:
+def _classes_of_labels(surveys: Surveys, other_remedy: str = "") -> list[str]:
     readers = [survey.reader for survey in surveys.present]
     highest = max(int(reader.labels().max()) for reader in readers)
     if highest >= max(_MOST_CLASSES_FROM_LABELS, sum(reader.length for reader in readers)):
         raise UserError(
             f"The data set {surveys.name} has the label {highest:,}, which would make more classes "
-            "than items.\nNumber the classes from 0 without gaps, or give --num-classes."
+            f"than items.\nNumber the classes from 0 without gaps{other_remedy}."
         )
     return numbered_classes(max(0, highest) + 1)
 
