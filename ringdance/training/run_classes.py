@@ -22,7 +22,8 @@ def first_classes(
         if settings.embedding_size not in (0, initial.head.get("embedding_size")):
             raise UserError(
                 f"{initial.weights.source} has no projection to {settings.embedding_size:,} "
-                "values, so a random one would be scored.\nLeave out --embedding-size, or train first."
+                "values, so a random one would be scored.\n"
+                "Leave out --embedding-size, or train first."
             )
         return initial, data, (*notes, f"weights from {initial.weights.source}")
     matched = training_part(data) if settings.open_set else data
