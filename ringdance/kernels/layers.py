@@ -7,11 +7,12 @@ after the other, so a layer may also be shared, or be called by itself.
 import itertools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ringdance.kernels import norm, winograd
-from ringdance.kernels.library import load, suits
+from ringdance.kernels import norm, pointwise, winograd
+from ringdance.kernels.library import activation_type, load, suits
 from ringdance.models import GhostBatchNorm2d, ghost_groups, is_usual_norm
 
 # Tiles up to this size round about as the direct method does, so scores do not depend on them.
@@ -36,18 +37,26 @@ class WinogradConv2d(nn.Conv2d):
 
     def convolve(self, inputs: Tensor, pools: bool) -> Tensor:
         """The convolution, and with `pools` a 2 x 2 max-pool after it."""
-        if suits(inputs) and suits(self.weight) and inputs.shape[1] == self.in_channels:
+        if _can_convolve(self, inputs):
             largest = winograd.LARGEST_TILE if self.training else _LARGEST_SCORING_TILE
             shape = winograd.shape_of(inputs, self.weight, pools)
             shape = shape._replace(images=self.planned_images or shape.images)
             tile = winograd.best_tile(shape, largest)
             if tile and load("winograd", tile):
-                outputs = winograd.convolve(inputs, self.weight, tile, pools)
-                if self.bias is not None:
-                    outputs = outputs + self.bias[:, None, None]
-                return _in_torchs_layout(outputs, inputs, self.weight)
+                outputs = winograd.convolve(inputs.to(activation_type()), self.weight, tile, pools)
+                return _in_torchs_layout(_with_bias(outputs, self), inputs, self.weight)
         outputs = super().forward(inputs)
         return F.max_pool2d(outputs, 2) if pools else outputs
+
+
+class PointwiseConv2d(nn.Conv2d):
+    """A 1 x 1 convolution through ringdance's own products of matrices."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not (_can_convolve(self, inputs) and load("pointwise")):
+            return super().forward(inputs)
+        outputs = pointwise.convolve(inputs.to(activation_type()), self.weight)
+        return _in_torchs_layout(_with_bias(outputs, self), inputs, self.weight)
 
 
 class FusedNorm2d(GhostBatchNorm2d):
@@ -59,13 +68,18 @@ class FusedNorm2d(GhostBatchNorm2d):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.normalise(inputs, self.activation)
 
-    def normalise(self, inputs: Tensor, activation: nn.Module) -> Tensor:
-        """The norm, followed by an `activation` that the kernel has."""
-        if self.training and suits(inputs):
+    def normalise(
+        self, inputs: Tensor, activation: nn.Module, residual: Tensor | None = None
+    ) -> Tensor:
+        """The norm, plus `residual`, followed by an `activation` that the kernel has."""
+        fits = residual is None or (residual.shape == inputs.shape and suits(residual))
+        if self.training and suits(inputs) and fits:
             groups = ghost_groups(len(inputs), self.ghost_size)
             if min(groups) * inputs[0, 0].numel() > 1 and load("norm"):
-                return _in_torchs_layout(norm.normalise(inputs, self, groups, activation), inputs)
-        return activation(super().forward(inputs))
+                outputs = norm.normalise(inputs, self, groups, activation, residual)
+                return _in_torchs_layout(outputs, inputs)
+        outputs = super().forward(inputs)
+        return activation(outputs if residual is None else outputs.add_(residual))
 
 
 class FusedSequential(nn.Sequential):
@@ -91,9 +105,12 @@ class FusedResidualBlock(nn.Module):
         branch = [self.conv1, self.bn1, self.relu, self.conv2, self.bn2]
         if hasattr(self, "conv3"):
             branch += [self.relu, self.conv3, self.bn3]
+        last = branch.pop()
         outputs = _run_fused(branch, inputs)
-        outputs += inputs if self.downsample is None else self.downsample(inputs)
-        return self.relu(outputs)
+        residual = inputs if self.downsample is None else self.downsample(inputs)
+        if isinstance(last, FusedNorm2d) and _can_fuse(last, self.relu):
+            return last.normalise(outputs, self.relu, residual)
+        return self.relu(last(outputs).add_(residual))
 
 
 def use_kernels(model: nn.Module) -> None:
@@ -101,6 +118,8 @@ def use_kernels(model: nn.Module) -> None:
     for layer in list(model.modules()):
         if _is_plain_convolution(layer):
             layer.__class__ = WinogradConv2d
+        elif _is_pointwise(layer):
+            layer.__class__ = PointwiseConv2d
         elif is_usual_norm(layer) and vars(layer)["num_features"] % 8 == 0:
             layer.__class__ = FusedNorm2d
             layer.activation = nn.Identity()
@@ -125,6 +144,23 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
     if type(layer) is not nn.Conv2d or (layer.groups, layer.padding_mode) != (1, "zeros"):
         return False
     return layer.kernel_size == (3, 3) and layer.stride == layer.padding == layer.dilation == (1, 1)
+
+
+def _is_pointwise(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Conv2d or (layer.groups, layer.padding) != (1, (0, 0)):
+        return False
+    widths = (layer.in_channels, layer.out_channels)
+    fits = not any(width % pointwise.WIDTH_STEP for width in widths)
+    return fits and layer.kernel_size == layer.stride == (1, 1)
+
+
+def _can_convolve(layer: nn.Conv2d, inputs: Tensor) -> bool:
+    has_plain_weight = layer.weight.is_cpu and layer.weight.dtype == torch.float32
+    return has_plain_weight and suits(inputs) and inputs.shape[1] == layer.in_channels
+
+
+def _with_bias(outputs: Tensor, layer: nn.Conv2d) -> Tensor:
+    return outputs if layer.bias is None else outputs + layer.bias.to(outputs.dtype)[:, None, None]
 
 
 def _is_plain_pool(layer: nn.Module) -> bool:

@@ -8,8 +8,9 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import filelock
 import torch
@@ -151,10 +152,26 @@ def load(source: str, tile: int = 0) -> ctypes.CDLL | None:
         return None
 
 
+def activation_type() -> torch.dtype:
+    """The type of a convolution's input and output, under autocast or without it."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+
+
 def suits(inputs: Tensor) -> bool:
     """Whether the kernels can take this batch of images."""
-    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.dim() == 4
-    return is_plain and inputs.numel() > 0 and not torch.is_autocast_enabled("cpu")
+    wanted = activation_type()
+    has_type = wanted != torch.float16 and inputs.dtype in (torch.float32, wanted)
+    return has_type and inputs.is_cpu and inputs.dim() == 4 and inputs.numel() > 0
+
+
+def empty_images(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+
+
+def wanted_gradients(context: Any, *given: Tensor) -> list[Tensor | None]:
+    """Return room for the gradient of each of a function's first arguments that needs one."""
+    wanted = zip(given, context.needs_input_grad, strict=False)
+    return [torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in wanted]
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -167,3 +184,13 @@ def address(tensor: Tensor | None) -> int | None:
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
+
+
+class Values(ctypes.Structure):
+    """A tensor of float32 or bfloat16, as values.h declares it."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("is_half", ctypes.c_long))
+
+    @classmethod
+    def of(cls, tensor: Tensor | None) -> Self:
+        return cls(address(tensor), tensor is not None and tensor.dtype == torch.bfloat16)

@@ -16,13 +16,16 @@ constexpr long STRIP_STRIDE = (POSITIONS | 1) * PANEL;
 struct Stack {
   Vec* data;
   long rows, columns;
+  long stride = divide_up(columns, LANES) * STRIP_STRIDE;  // From one panel to the next.
 
   long panels() const { return divide_up(rows, PANEL); }
   long strips() const { return divide_up(columns, LANES); }
-  long panel_stride() const { return strips() * STRIP_STRIDE; }
-  long size() const { return panels() * panel_stride(); }
+  long size() const { return panels() * stride; }
+  Stack slice(long first_column, long count) const {
+    return {at(0, first_column / LANES), rows, count, stride};
+  }
   Vec* at(long panel, long strip, long position = 0) const {
-    return data + panel * panel_stride() + strip * STRIP_STRIDE + position * PANEL;
+    return data + panel * stride + strip * STRIP_STRIDE + position * PANEL;
   }
 };
 
@@ -47,10 +50,10 @@ template <bool TRANSPOSED, int WIDTH>
 INLINE void multiply_block(const Stack& a, const Stack& b, const Stack& c, long position,
                            long panel, long strip, bool add, Lookahead& ahead) {
   Vec sums[PANEL][WIDTH], *out = c.at(panel, strip, position);
-  const long b_panel = b.panel_stride();
+  const long b_panel = b.stride;
   UNROLL for (int j = 0; j < WIDTH; j++)
     UNROLL for (int i = 0; i < PANEL; i++) sums[i][j] = add ? out[j * STRIP_STRIDE + i] : Vec{};
-  const long first = panel * PANEL, a_step = TRANSPOSED ? a.panel_stride() : STRIP_STRIDE;
+  const long first = panel * PANEL, a_step = TRANSPOSED ? a.stride : STRIP_STRIDE;
   const Vec* lefts = TRANSPOSED ? a.at(0, first / LANES, position) : a.at(panel, 0, position);
   const Vec* rights = b.at(0, strip, position);
   for (size_t depth = 0, end = b.panels(); depth < end; depth++, rights += b_panel) {

@@ -1,9 +1,9 @@
-// BatchNorm in training, fused with the activation after it. `input` is float32, rows x channels,
-// and each group of rows is normalised by itself.
+// BatchNorm in training, fused with a residual sum and the activation after it. `input` is
+// rows x channels, and each group of rows is normalised by itself.
 #include <cmath>
 #include <vector>
 
-#include "vector.h"
+#include "values.h"
 
 enum Activation { IDENTITY, RELU, GELU, CELU };
 
@@ -13,7 +13,8 @@ struct Job {
   long channels, groups, activation, threads;
   double eps, alpha;
   const long* first_rows;  // Of each group, and the end.
-  float *input, *scale, *shift, *statistics, *output, *input_grad, *sums;
+  Values input, residual, output, input_grad, residual_grad;  // The residual may be null.
+  float *scale, *shift, *statistics, *sums;
 };
 
 namespace {
@@ -24,7 +25,13 @@ constexpr long CHUNK_ROWS = 128;
 // The hardware's own prefetch stops at the end of each page.
 template <class... Tensors>
 INLINE void fetch_ahead(long at, Tensors... tensors) {
-  (prefetch(tensors + at + 512), ...);
+  (tensors.fetch(at + 1024), ...);
+}
+
+INLINE Vec with_residual(Vec z, const Job& job, long at, long left) {
+  if (!job.residual) return z;
+  fetch_ahead(at, job.residual);
+  return z + job.residual.get(at, left);
 }
 
 // e^x for x <= 0, to a relative 2e-7.
@@ -100,15 +107,15 @@ struct Group {
 
   void measure() const {
     // Measured from the first row, so that a large mean does not swallow the variance.
-    const float *input = job.input, *origin = input + first * channels;
+    const Values input = job.input, origin = input + first * channels;
     const auto totals = sweep([=](long at, long channel, long left, Vec* sums) {
       fetch_ahead(at, input);
-      const Vec offset = load(input + at, left) - load(origin + channel, left);
+      const Vec offset = input.get(at, left) - origin.get(channel, left);
       sums[0] += offset, sums[1] += offset * offset;
     });
     for (long c = 0; c < channels; c++) {
       const double offset = totals[c] / rows;
-      mean[c] = origin[c] + offset;
+      mean[c] = origin.get(c - c % LANES, channels - c + c % LANES)[c % LANES] + offset;
       variance[c] = std::max(totals[strips * LANES + c] / rows - offset * offset, 0.);
     }
   }
@@ -120,9 +127,9 @@ struct Group {
     sweep([=, job = job](long at, long channel, long left, Vec*) {
       fetch_ahead(at, job.input, job.output);
       const auto of = [&](const float* values) { return load(values + channel, left); };
-      const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
-      const Vec z = normal * of(job.scale) + of(job.shift);
-      store(job.output + at, left, activate<KIND>(z, job.alpha).value);
+      const Vec normal = (job.input.get(at, left) - of(centre)) * of(inverse);
+      const Vec z = with_residual(normal * of(job.scale) + of(job.shift), job, at, left);
+      job.output.set(at, left, activate<KIND>(z, job.alpha).value);
     });
   }
 
@@ -130,15 +137,17 @@ struct Group {
   void backward() const {
     const auto inverses = inverse_deviations();
     const float *inverse = inverses.data(), *centre = mean, share = 1.f / rows;
-    // Behind an activation, the first sweep leaves its gradient for the second.
-    const float* grads = KIND == IDENTITY ? job.output : job.input_grad;
+    // Behind an activation, the first sweep leaves its gradient for the second. That is also the
+    // residual's gradient.
+    const bool stores = KIND != IDENTITY || job.residual;
+    const Values grads = job.residual ? job.residual_grad : stores ? job.input_grad : job.output;
     const auto totals = sweep([=, job = job](long at, long channel, long left, Vec* sums) {
       fetch_ahead(at, job.input, job.output, grads);
       const auto of = [&](const float* values) { return load(values + channel, left); };
-      const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
-      const Vec z = normal * of(job.scale) + of(job.shift);
-      const Vec grad = load(job.output + at, left) * activate<KIND>(z, job.alpha).slope;
-      if (KIND != IDENTITY) store(job.input_grad + at, left, grad);
+      const Vec normal = (job.input.get(at, left) - of(centre)) * of(inverse);
+      const Vec z = with_residual(normal * of(job.scale) + of(job.shift), job, at, left);
+      const Vec grad = job.output.get(at, left) * activate<KIND>(z, job.alpha).slope;
+      if (stores) grads.set(at, left, grad);
       sums[0] += grad, sums[1] += grad * normal;
     });
     float* shift_grad = job.sums + number * channels;
@@ -148,10 +157,10 @@ struct Group {
     sweep([=, job = job](long at, long channel, long left, Vec*) {
       fetch_ahead(at, job.input, job.input_grad, grads);
       const auto of = [&](const float* values) { return load(values + channel, left); };
-      const Vec normal = (load(job.input + at, left) - of(centre)) * of(inverse);
+      const Vec normal = (job.input.get(at, left) - of(centre)) * of(inverse);
       const Vec through_statistics = (of(shift_grad) + normal * of(scale_grad)) * share;
-      const Vec centred = load(grads + at, left) - through_statistics;
-      store(job.input_grad + at, left, centred * of(inverse) * of(job.scale));
+      const Vec centred = grads.get(at, left) - through_statistics;
+      job.input_grad.set(at, left, centred * of(inverse) * of(job.scale));
     });
   }
 };

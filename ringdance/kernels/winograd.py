@@ -1,11 +1,8 @@
 """3 x 3 convolution by Winograd's method: up to 5.8 times fewer products than the direct one."""
 
-import contextlib
 import ctypes
 import functools
 import math
-import mmap
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +10,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ringdance.kernels.library import address, channels_last, fields, load
+from ringdance.kernels.library import (
+    Values,
+    address,
+    channels_last,
+    empty_images,
+    fields,
+    load,
+    wanted_gradients,
+)
+from ringdance.kernels.scratch import call_with_scratch
 
 LARGEST_TILE = 8
 # Costs in multiply-adds: of a transformed value, of a transformed weight, and of one in oneDNN.
@@ -31,7 +37,8 @@ class Shape(NamedTuple):
 
     def tiles(self, tile: int) -> int:
         sides = (side - side % 2 * self.pools for side in (self.height, self.width))
-        return self.images * math.prod(-(-side // tile) for side in sides)
+        joined = 2 if self.pools and tile % 2 else 1  # Odd tiles are pooled in patches of 2 x 2.
+        return self.images * math.prod(-(-side // (joined * tile)) * joined for side in sides)
 
     def cost(self, tile: int) -> float:
         """Of a forward pass. Backward costs about twice that, with the same proportions."""
@@ -45,7 +52,7 @@ def best_tile(shape: Shape, largest: int = LARGEST_TILE) -> int | None:
     """None if the direct method is cheaper. Never timed, so that each run rounds alike."""
     if shape.channels % 8 or shape.filters % 8 or not shape.tiles(2):
         return None
-    tile = min(range(2, largest + 1, 2 if shape.pools else 1), key=shape.cost)
+    tile = min(range(2, largest + 1), key=shape.cost)
     return tile if shape.cost(tile) < _DIRECT_COST * 9 * math.prod(shape[:5]) else None
 
 
@@ -68,25 +75,9 @@ class _Job(ctypes.Structure):
     _fields_ = (
         *fields(ctypes.c_long, "images height width channels filters pools block threads"),
         *fields(ctypes.c_void_p, "input_table filter_table output_table"),
-        *fields(ctypes.c_void_p, "input weight output input_grad weight_grad winners scratch"),
+        *fields(Values, "input output input_grad"),
+        *fields(ctypes.c_void_p, "weight weight_grad winners scratch"),
     )
-
-
-class _Scratch(threading.local):
-    """One area for all layers. A transform touches a hundred pages at once, so they are huge."""
-
-    area = torch.empty(0)
-
-    def of(self, size: int) -> Tensor:
-        if size > len(self.area):
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self.area = torch.frombuffer(pages, dtype=torch.uint8)
-        return self.area
-
-
-_SCRATCH = _Scratch()
 
 
 def _call(function: str, shape: Shape, tile: int, *tensors: Tensor | None) -> None:
@@ -97,10 +88,13 @@ def _call(function: str, shape: Shape, tile: int, *tensors: Tensor | None) -> No
     fitting = _BLOCK_FLOATS // ((tile + 2) ** 2 * (shape.channels + shape.filters))
     blocks = max(1, round(shape.tiles(tile) / max(fitting, _FEWEST_BLOCK_TILES)))
     block = math.ceil(shape.tiles(tile) / blocks / 8) * 8
-    job = _Job(*shape, block, torch.get_num_threads(), *map(address, (*_tables(tile), *tensors)))
-    library.scratch_size.restype = ctypes.c_long
-    job.scratch = address(_SCRATCH.of(library.scratch_size(ctypes.byref(job))))
-    getattr(library, function)(ctypes.byref(job))
+    pointers = (
+        *map(address, _tables(tile)),
+        *map(Values.of, tensors[:3]),
+        *map(address, tensors[3:]),
+    )
+    job = _Job(*shape, block, torch.get_num_threads(), *pointers)
+    call_with_scratch(library, function, job)
 
 
 class _Convolution(torch.autograd.Function):
@@ -108,14 +102,10 @@ class _Convolution(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, weight: Tensor, shape: Shape, tile: int) -> Tensor:
         inputs, weight = channels_last(inputs), channels_last(weight)
         sides = [side // (1 + shape.pools) for side in inputs.shape[2:]]
-        outputs = torch.empty(
-            (shape.images, shape.filters, *sides),
-            dtype=inputs.dtype,
-            memory_format=torch.channels_last,
-        )
+        outputs = empty_images((shape.images, shape.filters, *sides), inputs.dtype)
         pooled = shape.images * math.prod(sides) * -(-shape.filters // 16) * 16
         winners = torch.empty(pooled, dtype=torch.int8) if shape.pools else None
-        _call("forward", shape, tile, inputs, weight, outputs, None, None, winners)
+        _call("forward", shape, tile, inputs, outputs, None, weight, None, winners)
         context.save_for_backward(inputs, weight, winners)
         context.plan = shape, tile
         return outputs
@@ -123,11 +113,11 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
-        *given, winners = context.saved_tensors
-        wanted = zip(given, context.needs_input_grad, strict=False)
-        results = [torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in wanted]
-        _call("backward", *context.plan, *given, channels_last(grads), *results, winners)
-        return *results, None, None
+        inputs, weight, winners = context.saved_tensors
+        input_grads, weight_grads = wanted_gradients(context, inputs, weight)
+        activations = (inputs, channels_last(grads), input_grads)
+        _call("backward", *context.plan, *activations, weight, weight_grads, winners)
+        return input_grads, weight_grads, None, None
 
 
 def shape_of(inputs: Tensor, weight: Tensor, pools: bool) -> Shape:
@@ -138,5 +128,5 @@ def shape_of(inputs: Tensor, weight: Tensor, pools: bool) -> Shape:
 def convolve(inputs: Tensor, weight: Tensor, tile: int, pools: bool = False) -> Tensor:
     """As `conv2d` with padding 1, and with `pools` then as `max_pool2d` of 2."""
     shape = shape_of(inputs, weight, pools)
-    assert weight.shape[1:] == (shape.channels, 3, 3) and not (pools and tile % 2)
+    assert weight.shape[1:] == (shape.channels, 3, 3)
     return _Convolution.apply(inputs, weight, shape, tile)

@@ -33,10 +33,13 @@ def _cpu_has(feature: str) -> bool:
 
 def wants_kernels(settings: Settings, call: Invocation, device: torch.device) -> bool:
     """Tell whether the run should use the CPU kernels."""
-    is_float32 = settings.precision == "fp32"
-    if device.type != "cpu" or not is_float32 or settings.compile or call.cpu_kernels == "off":
+    has_type = settings.precision in ("fp32", "bf16")
+    if device.type != "cpu" or not has_type or settings.compile or call.cpu_kernels == "off":
         return False
-    return call.cpu_kernels == "on" or torch.get_num_threads() <= _MOST_KERNEL_THREADS
+    # torch's layers use a CPU's matrix units, and the kernels do not.
+    is_outdone = settings.precision == "bf16" and _cpu_has("amx_bf16")
+    are_faster = torch.get_num_threads() <= _MOST_KERNEL_THREADS and not is_outdone
+    return call.cpu_kernels == "on" or are_faster
 
 
 def fastest_precision(settings: Settings, call: Invocation, device: torch.device) -> str:

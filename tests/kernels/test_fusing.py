@@ -95,8 +95,8 @@ def test_neighbours_still_share_one_kernel(monkeypatch):
     calls = []
     convolve, normalise = winograd.convolve, norm.normalise
     monkeypatch.setattr(winograd, "convolve", lambda *a: calls.append(a[-1]) or convolve(*a))
-    monkeypatch.setattr(norm, "normalise", lambda *a: calls.append(type(a[-1])) or normalise(*a))
+    monkeypatch.setattr(norm, "normalise", lambda *a: calls.append(type(a[3])) or normalise(*a))
     model = nn.Sequential(OneByOne().chain, BasicBlock(WIDTH, WIDTH))
     use_kernels(model)
     model(torch.randn(8, WIDTH, 16, 16))
-    assert calls == [True, nn.ReLU, False, nn.ReLU, False, nn.Identity]
+    assert calls == [True, nn.ReLU, False, nn.ReLU, False, nn.ReLU]

@@ -2,6 +2,7 @@
 
 import copy
 import platform
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import models
 from models.ghost_norm import use_ghost_norms
-from ringdance.kernels import library, winograd
+from ringdance.kernels import library, norm, pointwise, winograd
 from ringdance.kernels.layers import FusedNorm2d, FusedSequential, WinogradConv2d, use_kernels
 from tests.support.runs import assert_same_weights, summary
 
@@ -36,9 +37,8 @@ def convolution_errors(tile, pools, images=3, channels=24, filters=40, sides=(13
     return list(map(error, *results))
 
 
-@pytest.mark.parametrize(
-    ("tile", "pools"), [*((tile, False) for tile in range(2, 9)), (2, True), (6, True), (8, True)]
-)
+@pytest.mark.parametrize("tile", range(2, 9))
+@pytest.mark.parametrize("pools", [False, True])
 def test_a_convolution_and_its_gradients(tile, pools):
     limit = 2e-6 if tile <= 4 else 5e-5
     assert max(convolution_errors(tile, pools)) < limit
@@ -60,6 +60,85 @@ def test_several_blocks_of_tiles_on_any_number_of_threads():
         torch.set_num_threads(1)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert max(convolution_errors(4, False, 11, *weight.shape[1::-1], (17, 18))) < 2e-6
+
+
+@pytest.mark.parametrize("pools", [False, True])
+def test_one_block_of_tiles_takes_the_filters_in_slices(pools):
+    assert max(convolution_errors(3, pools, 2, 104, 120, (6, 6))) < 2e-6
+
+
+def errors_beside(function, exact_function, *given):
+    """Of the result and of each argument's gradient."""
+    given = [tensor.requires_grad_() for tensor in given]
+    found, exact = function(*given), exact_function(*(tensor.double() for tensor in given))
+    assert found.dtype == given[0].dtype
+    weights = torch.randn_like(found)
+    results = [(y, *torch.autograd.grad((y * weights).sum(), given)) for y in (found, exact)]
+    return [error(one.double(), other.double()) for one, other in zip(*results, strict=True)]
+
+
+LIMITS = {torch.float32: 2e-6, torch.bfloat16: 4e-3}
+
+
+def pointwise_errors(dtype, pixels=(3, 17, 23), channels=96, filters=160):
+    images, *sides = pixels
+    inputs, weight = torch.randn(images, channels, *sides), torch.randn(filters, channels, 1, 1)
+    return errors_beside(pointwise.convolve, F.conv2d, inputs.to(dtype), weight)
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("sizes", [(), ((1, 1, 1), 32, 32), ((2, 5, 3), 1056, 544)], ids=str)
+def test_a_pointwise_convolution_and_its_gradients(dtype, sizes):
+    torch.manual_seed(0)
+    assert max(pointwise_errors(dtype, *sizes)) < LIMITS[dtype]
+
+
+def test_winograds_method_on_bfloat16_rounds_only_what_it_stores():
+    given = torch.randn(3, 24, 13, 9).bfloat16(), torch.randn(40, 24, 3, 3)
+    convolve, exact = partial(winograd.convolve, tile=8), partial(F.conv2d, padding=1)
+    *of_activations, of_weight = errors_beside(convolve, exact, *given)
+    assert max(of_activations) < 4e-3 and of_weight < 5e-5
+
+
+def residual_errors(dtype, activation):
+    layer = nn.BatchNorm2d(24)
+
+    def exact(inputs, residual):
+        return activation(F.batch_norm(inputs, None, None, training=True) + residual)
+
+    def fused(inputs, residual):
+        return norm.normalise(inputs, layer, [5], activation, residual)
+
+    return errors_beside(fused, exact, *(torch.randn(5, 24, 7, 9).to(dtype) for _ in range(2)))
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU()], ids=str)
+def test_a_norm_with_a_residual(dtype, activation):
+    torch.manual_seed(0)
+    assert max(residual_errors(dtype, activation)) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_a_bottleneck_keeps_its_gradients_on_any_number_of_threads(in_bf16):
+    torch.manual_seed(0)
+    plain = models.create_model("resnet50", 2).layer1[:2].to(memory_format=torch.channels_last)
+    fast, inputs = copy.deepcopy(plain), torch.randn(6, 64, 12, 12)
+    use_kernels(fast)
+
+    def results(model, threads, in_bf16):
+        torch.set_num_threads(threads)
+        with torch.autocast("cpu", enabled=in_bf16):
+            outputs = model(inputs)
+        grads = torch.autograd.grad(outputs.float().square().sum(), model.parameters())
+        return outputs, torch.cat([grad.flatten() for grad in grads])
+
+    several, found = results(fast, 3, in_bf16), results(fast, 1, in_bf16)
+    torch.testing.assert_close(several, found, rtol=0, atol=0)
+    exact, of_torch = results(plain, 1, False), results(plain, 1, in_bf16)
+    assert found[0].dtype == of_torch[0].dtype
+    for own, wanted, torchs in zip(found, exact, of_torch, strict=True):
+        assert 0 < error(own, wanted) < 1e-3 + 1.5 * error(torchs, wanted)
 
 
 def norm_errors(activation, ghost_size):
@@ -147,3 +226,6 @@ def test_narrower_vectors(monkeypatch, built_anew, level):
     monkeypatch.setenv("CXXFLAGS", f"-march={level}")
     assert max(convolution_errors(4, True) + convolution_errors(4, False)) < 2e-6
     assert max(norm_errors(nn.GELU(), 4)) < 1e-5
+    assert max(convolution_errors(3, True)) < 2e-6
+    for dtype, limit in LIMITS.items():
+        assert max(pointwise_errors(dtype) + residual_errors(dtype, nn.ReLU())) < limit
