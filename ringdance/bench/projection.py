@@ -57,8 +57,9 @@ def project(
     gradient_bytes: int,
     bucket_bytes: float = 8 * 2**20,
     data_seconds: float = 0,
+    ranks: Sequence[int] = RANKS,
 ) -> list[dict[str, float]]:
-    """Estimate the time of a step and the scaling efficiency for each number of ranks in `RANKS`.
+    """Estimate the time of a step and the scaling efficiency for each number of `ranks`.
 
     It assumes plain allreduce, and the same batch size on each rank as was measured.
     """
@@ -66,10 +67,10 @@ def project(
     alone_seconds = compute_seconds + data_seconds
     overlapped_seconds = _BACKWARD_SHARE * compute_seconds * (buckets - 1) / buckets
     rows = []
-    for ranks in RANKS:
-        bucket_seconds = link.allreduce_seconds(gradient_bytes / buckets, ranks)
+    for count in ranks:
+        bucket_seconds = link.allreduce_seconds(gradient_bytes / buckets, count)
         waiting_seconds = max(bucket_seconds, buckets * bucket_seconds - overlapped_seconds)
         step_seconds = alone_seconds + link.delay_seconds + waiting_seconds
         efficiency = alone_seconds / step_seconds
-        rows.append({"ranks": ranks, "step_seconds": step_seconds, "efficiency": efficiency})
+        rows.append({"ranks": count, "step_seconds": step_seconds, "efficiency": efficiency})
     return rows

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ringdance.bench.projection import fit_link, project
+from ringdance.bench.projection import RANKS, fit_link, project
 from ringdance.data.pixels.frames import Frame
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ def collect(training: list[Row], inputs: list[Row]) -> Row:
         **shared,
         "training": [_without(row, shared) for row in rated],
         "input": [_without(row, shared) for row in inputs],
-        "projection": _projection(training[-1]) if training else None,
+        "projection": _projection(rated[-1]) if training else None,
     }
 
 
@@ -36,15 +36,24 @@ def _without(row: Row, shared: Row) -> Row:
 
 
 def _projection(row: Row) -> Row | None:
-    if row["ranks"] <= 1:
+    """Start from the measured step of `row`, and add what the model adds for further ranks.
+
+    The model alone knows nothing of ranks that compete for a host, or that wait for each other.
+    """
+    larger = [ranks for ranks in RANKS if ranks > row["ranks"]]
+    if row["ranks"] <= 1 or not larger:
         return None
     link = fit_link(row["allreduce_seconds"], row["wire_seconds"], row["ranks"])
     if link is None:
         return None
     bucket_bytes = row["settings"]["bucket_mb"] * 2**20
-    steps = project(
-        link, row["compute_seconds"], row["gradient_bytes"], bucket_bytes, row["data_seconds"]
-    )
+    job = (row["compute_seconds"], row["gradient_bytes"], bucket_bytes, row["data_seconds"])
+    as_measured, *modelled = project(link, *job, ranks=[row["ranks"], *larger])
+    steps = []
+    for step in modelled:
+        seconds = row["step_seconds"] + step["step_seconds"] - as_measured["step_seconds"]
+        efficiency = row["efficiency"] * row["step_seconds"] / seconds
+        steps.append(step | {"step_seconds": seconds, "efficiency": efficiency})
     return {"fitted_on_ranks": row["ranks"], **link._asdict(), "steps": steps}
 
 
@@ -81,9 +90,9 @@ def _input_table(rows: list[Row]) -> list[str]:
 
 def _projection_table(projection: Row) -> list[str]:
     lines = [
-        f"Projection, not measured: allreduce at {1e6 * projection['latency_seconds']:,.0f} us "
-        f"and {projection['bytes_per_second'] / 1e9:.3g} GB/s, as between these "
-        f"{projection['fitted_on_ranks']} ranks.",
+        f"Projection, not measured: the step of {projection['fitted_on_ranks']} ranks above, with "
+        f"a longer allreduce at their {1e6 * projection['latency_seconds']:,.0f} us and "
+        f"{projection['bytes_per_second'] / 1e9:.3g} GB/s.",
         _line(["ranks", "step ms", "efficiency"]),
     ]
     for row in projection["steps"]:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ringdance.bench.launching import launch_words
 from ringdance.bench.projection import Link, fit_link, project
+from ringdance.bench.results import collect
 from tests.support.launch import ROOT
 from tests.support.pictures import TINY
 
@@ -71,3 +72,19 @@ def test_the_fit_finds_the_link_and_the_projection_follows_its_formula():
         bucket = 18 * 2e-5 + 2 * 511 / 512 * 1e7 / bandwidth
         assert row["ranks"] == 512
         assert row["step_seconds"] == pytest.approx(0.031 + max(bucket, 10 * bucket - hidden))
+
+
+def test_a_projection_starts_from_the_measured_efficiency():
+    def row(ranks, seconds):
+        times = {"step_seconds": seconds, "compute_seconds": 0.43, "data_seconds": 0}
+        link = {"wire_seconds": 1e-6, "allreduce_seconds": [(1e3, 1e-5), (1e7, 1e-3)]}
+        about = {"device": "cpu", "settings": {"bucket_mb": 8}, "versions": {}}
+        job = {"ranks": ranks, "images_per_second": ranks / seconds, "gradient_bytes": 10**6}
+        return times | link | about | job
+
+    results = collect([row(1, 0.43), row(8, 1.0)], [])
+    assert results["training"][-1]["efficiency"] == pytest.approx(0.43)
+    steps = results["projection"]["steps"]
+    assert steps[0]["ranks"] == 16
+    assert all(0.42 < step["efficiency"] < 0.43 and step["step_seconds"] > 1 for step in steps)
+    assert collect([row(512, 1.0)], [])["projection"] is None
