@@ -100,6 +100,8 @@ def _batches(
 def _time_rounds(
     trainer: TunedTrainer, options: argparse.Namespace, rank: int, ranks: int, device: torch.device
 ) -> None:
+    if options.compile:
+        trainer.model = torch.compile(trainer.model)
     batches = iter(_batches(options, rank, ranks, device))
     began = time.perf_counter()
     for number in range(1 + options.rounds):
@@ -149,6 +151,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=8, help="per rank")
     parser.add_argument("--steps", type=int, default=45, help="in a round")
     parser.add_argument("--rounds", type=int, default=3, help="timed, after one that warms up")
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     if options.engine == "ddp":
         _under_ddp(options)

@@ -1,7 +1,7 @@
-"""The peer: a ResNet as the tutorials of Horovod and DDP write it, with nothing tuned.
+"""The peer: a ResNet as the tutorials of Horovod and DDP write it, or with DDP also tuned.
 
 horovodrun -np 2 python benchmarks/stock.py horovod --data data
-torchrun --nproc-per-node 2 benchmarks/stock.py ddp --data data
+torchrun --nproc-per-node 2 benchmarks/stock.py ddp --data data [--tuned --precision bf16 --compile]
 
 resnet18 trains on CIFAR. resnet50 takes noise of 224 pixels, as in Horovod's own benchmark.
 """
@@ -52,6 +52,9 @@ def main() -> None:
     parser.add_argument("--arch", choices=["resnet18", "resnet50"], default="resnet18")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--tuned", action="store_true", help="channels-last, fused SGD, lean DDP")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -65,11 +68,17 @@ def main() -> None:
         network = torchvision.models.resnet18(num_classes=10)
         network.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
         network.maxpool = nn.Identity()
-    optimizer = torch.optim.SGD(network.parameters(), rate, momentum=0.9, weight_decay=5e-4)
+    layout = torch.channels_last if options.tuned else torch.contiguous_format
+    network.to(memory_format=layout)
+    optimizer = torch.optim.SGD(
+        network.parameters(), rate, momentum=0.9, weight_decay=5e-4, fused=options.tuned or None
+    )
     if options.engine == "ddp":
         dist.init_process_group("gloo")
         rank, ranks = dist.get_rank(), dist.get_world_size()
-        network = nn.parallel.DistributedDataParallel(network)
+        network = nn.parallel.DistributedDataParallel(
+            network, broadcast_buffers=not options.tuned, gradient_as_bucket_view=options.tuned
+        )
     else:
         import horovod.torch as hvd
 
@@ -78,12 +87,16 @@ def main() -> None:
         optimizer = hvd.DistributedOptimizer(optimizer, network.named_parameters())
         hvd.broadcast_parameters(network.state_dict(), root_rank=0)
 
+    if options.compile:
+        network = torch.compile(network)
     sampler: DistributedSampler = DistributedSampler(pictures, ranks, rank)
     loader = DataLoader(pictures, options.batch_size, sampler=sampler)
     durations, began = [], time.perf_counter()
     for images, labels in itertools.islice(loader, WARMUP_STEPS + options.steps):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(images), labels).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bf16"):
+            loss = nn.functional.cross_entropy(network(images.to(memory_format=layout)), labels)
+        loss.backward()
         optimizer.step()
         durations.append(time.perf_counter() - began)
         began += durations[-1]

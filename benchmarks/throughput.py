@@ -1,7 +1,10 @@
-"""A ResNet on CPU ranks: ringdance, stock Horovod and stock DDP, in turn.
+"""A ResNet on CPU ranks: ringdance, tuned DDP, stock Horovod and stock DDP, in turn.
 
 python -m benchmarks.throughput data
 python -m benchmarks.throughput --arch resnet50 --batch-size 8 --steps 4
+
+Tuned DDP has ringdance's allocator setting, and the precision and the choice of compiling that
+were fastest in a trial before the first round.
 """
 
 import argparse
@@ -15,7 +18,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measure import ROOT, describe_machine, horovodrun, measure, spread
+from benchmarks.measure import (
+    KEEP_MEMORY,
+    ROOT,
+    describe_machine,
+    horovodrun,
+    measure,
+    spread,
+    tunings,
+)
 
 WARMUP_STEPS = 3  # As in stock.py, which is not imported: a child's peak memory starts at ours.
 
@@ -27,6 +38,7 @@ class Result(NamedTuple):
 
 def _ringdance(launch: list[object], options: argparse.Namespace, **variables: str) -> Result:
     flags = ["-a", options.arch, "-b", options.batch_size, "--device", "cpu", "--log-every", 1]
+    flags += ["--precision", "auto"]
     noise = ["--dataset", "synthetic", "--image-size", 224, "--num-classes", 1000]
     flags += noise if options.arch == "resnet50" else [options.data]
     with tempfile.TemporaryDirectory() as out:
@@ -48,21 +60,33 @@ def _without_communication(options: argparse.Namespace) -> list[Result]:
     return [job.result() for job in jobs]
 
 
-def _stock(command: list[object], options: argparse.Namespace) -> Result:
-    run = measure([*command, "--batch-size", options.batch_size, "--steps", options.steps])
+def _stock(command: list[object], options: argparse.Namespace, **variables: str) -> Result:
+    sizes = ["--batch-size", options.batch_size, "--steps", options.steps]
+    run = measure([*command, *sizes], variables)
     return Result(float(re.findall(r"images_per_second=([\d.]+)", run.output)[-1]), run.peak_mib)
 
 
-def _one_round(options: argparse.Namespace) -> Iterator[tuple[str, Result]]:
-    horovod = horovodrun(options.ranks)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", options.ranks]
-    peers = {
-        "stock": [ROOT / "benchmarks/stock.py", "--data", options.data, "--arch", options.arch]
-    }
+def _torchrun(options: argparse.Namespace) -> list[object]:
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", options.ranks]
+
+
+def _stock_script(options: argparse.Namespace) -> list[object]:
+    return [ROOT / "benchmarks/stock.py", "--data", options.data, "--arch", options.arch]
+
+
+def _tuned(tuning: str, options: argparse.Namespace) -> Result:
+    command = [*_torchrun(options), *_stock_script(options), "ddp", "--tuned", *tuning.split()]
+    return _stock(command, options, **KEEP_MEMORY)
+
+
+def _one_round(options: argparse.Namespace, tuning: str) -> Iterator[tuple[str, Result]]:
+    horovod, torchrun = horovodrun(options.ranks), _torchrun(options)
+    peers = {"stock": _stock_script(options)} if options.stock else {}
     peers |= {script.stem: [script] for script in options.peer}
     for name, script in peers.items():
         yield f"{name} Horovod", _stock([*horovod, *script, "horovod"], options)
     yield "ringdance", _ringdance([*horovod, ROOT / "main_horovod.py"], options)
+    yield "tuned DDP", _tuned(tuning, options)
     if options.limit:
         rates, peaks = zip(*_without_communication(options), strict=True)
         # Ranks that share a run end when the slowest does, even if they never exchange a byte.
@@ -103,6 +127,13 @@ def main() -> None:
         default=True,
         help="also time trainers that do not communicate",
     )
+    parser.add_argument(
+        "--stock",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also time Horovod and DDP with their defaults",
+    )
+    parser.add_argument("--tuning", help="tuned DDP's flags, which spares the trial")
     parser.add_argument("--ranks", type=int, default=2, help="give each one core")
     parser.add_argument("--batch-size", type=int, default=32, help="per rank")
     parser.add_argument("--steps", type=int, default=12, help="timed steps in each run")
@@ -117,9 +148,11 @@ def main() -> None:
     options = parser.parse_args()
 
     print(describe_machine(), flush=True)
+    tuning = options.tuning or max(tunings(), key=lambda t: _tuned(t, options).images_per_second)
+    print(f"Tuned DDP has {tuning}.")
     results: dict[str, list[Result]] = {}
     for number in range(1, options.rounds + 1):
-        for name, result in _one_round(options):
+        for name, result in _one_round(options, tuning):
             rate, peak_mib = result
             results.setdefault(name, []).append(result)
             print(f"round {number}  {name}: {rate:.1f} images/s, {peak_mib:.0f} MiB", flush=True)

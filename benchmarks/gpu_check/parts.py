@@ -44,6 +44,7 @@ def _speed(images: str) -> list[Check]:
     ]
 
 
+_GRAPHS = _check("CUDA graphs", "weights:with_cuda_graphs")
 _POWERSGD = "--strategy powersgd --powersgd-start-epoch 0"
 _NCCL = _check("NCCL", "step:uses_nccl")
 _RESUME = _check("resume", "weights:resumed_on_photographs")
@@ -89,10 +90,20 @@ PARTS: dict[str, list[Check]] = {
         _check("1 rank", "learning:learns_compiled", seconds=240),
         *_under(HOROVODRUN, _check("2 ranks", "learning:learns_compiled", seconds=240)),
     ],
+    "graphs": [_GRAPHS, *_under(HOROVODRUN, _GRAPHS._replace(name="CUDA graphs, 2 ranks"))],
     "recipes": [
         _check(recipe, "learning:learns_by_recipe", recipe, seconds=240)
         for recipe in ("cifar-94", "cifar-96", "cifar-bag-of-tricks")
     ],
     "speed": _speed("noise"),
     "speed-jpeg": _speed("jpeg"),
+    "speed-compiled": [
+        _check(f"{trainer}, compiled", "speed:resnet50", trainer, "noise", "1", "yes", seconds=260)
+        for trainer in ("tuned DDP", "ringdance")
+    ],
+    "speed-record": [
+        _check("E1, compiled", "record_speed:of_peer", seconds=260),
+        _check("cifar-94, compiled", "record_speed:of_ringdance", "", seconds=180),
+        _check("cifar-94, CUDA graphs", "record_speed:of_ringdance", "--cuda-graphs", seconds=90),
+    ],
 }

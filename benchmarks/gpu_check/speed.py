@@ -32,6 +32,7 @@ class _Job(NamedTuple):
     workers: int
     steps: int
     rounds: int
+    compiled: bool = False
 
     @property
     def total_steps(self) -> int:
@@ -70,6 +71,7 @@ def _ringdance_command(trial: Trial, job: _Job, data: Path | None) -> list[str]:
         f"--recipe imagenet -a {job.arch} -b {job.batch_size} --precision {precision} --lr 0.01 "
         f"--log-every {job.steps} --stop-after-steps {job.total_steps} --device {trial.device} "
         "--cpu-kernels off --share-gpu --out run"
+        f"{' --compile' if job.compiled else ''}"
     )
     script = str(ROOT / "main_horovod.py")
     return [*launcher_words(HOROVODRUN, job.ranks), script, *source, *flags.split()]
@@ -85,15 +87,16 @@ def _peer_command(trial: Trial, job: _Job, data: Path | None, engine: str) -> li
     flags = (
         f"{engine} --device {trial.device} --arch {job.arch} --classes {job.classes} "
         f"--batch-size {job.batch_size} --workers {job.workers} --steps {job.steps} "
-        f"--rounds {job.rounds}"
+        f"--rounds {job.rounds}{' --compile' if job.compiled else ''}"
     )
     source = ["--data", str(data)] if data else []
     return [*launcher_words(launcher, job.ranks), "-m", "benchmarks.peers", *flags.split(), *source]
 
 
-def resnet50(trial: Trial, trainer: str, images: str, ranks: str) -> Finding:
+def resnet50(trial: Trial, trainer: str, images: str, ranks: str, compiled: str = "") -> Finding:
     """`images` is `noise`, which lies on the device, or `jpeg`. A slow trainer does not fail."""
-    job = _job(trial, int(ranks))
+    # Compiling for a CPU would take minutes, and show nothing about a GPU.
+    job = _job(trial, int(ranks))._replace(compiled=bool(compiled) and not trial.is_rehearsal)
     data = _jpegs(trial, job) if images == "jpeg" else None
     if trainer in _PEER_ENGINES:
         subprocess.run(_peer_command(trial, job, data, _PEER_ENGINES[trainer]), check=True)

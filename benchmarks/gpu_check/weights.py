@@ -120,6 +120,13 @@ def with_sharded_classifier(trial: Trial) -> Finding:
     return _finding(trial, difference, "the CPU's dense classifier's")
 
 
+def with_cuda_graphs(trial: Trial) -> Finding:
+    """The images grow, so several graphs are captured. A rehearsal has no graphs."""
+    run = "--global-batch-size 64 --start-size 16 --size-step 8 --growth-epochs 0,0.1"
+    flags = f"--dataset demo -a quicknet {run} --stop-after-steps 12 {_EXACT}"
+    return _finding(trial, _compare(trial, flags, [trial.choose("--cuda-graphs", "")]))
+
+
 def with_margin(trial: Trial) -> Finding:
     """The reference is the dense classifier. Validation searches among the embeddings."""
     flags = "--dataset demo -a lenet --global-batch-size 64 --epochs 1 --margin arcface --open-set"

@@ -15,9 +15,9 @@ def test_ratios_are_taken_round_by_round():
 
 @pytest.mark.long
 def test_both_benchmarks_run(cifar):
-    small = "--rounds 1 --steps 1 --batch-size 2"
+    small = "--rounds 1 --steps 1 --batch-size 2 --tuning=--precision=fp32"
     table = launch(PYTHON, "-m benchmarks.throughput", cifar, small).succeeded().out
-    for name in ("ringdance", "no communication", "stock Horovod", "stock DDP"):
+    for name in ("ringdance", "no communication", "tuned DDP", "stock Horovod", "stock DDP"):
         assert f"| {name} |" in table
     table = (
         launch(PYTHON, "-m benchmarks.quick_recipe", cifar, "--seeds 1 --epochs 1").succeeded().out
@@ -28,8 +28,9 @@ def test_both_benchmarks_run(cifar):
 @pytest.mark.long
 def test_the_record_benchmark_and_the_command_for_all_run(cifar):
     small = "--seeds 0 --baseline-batch 4 --epochs 1 --global-batch-size 100"
+    small += " --tuning=--precision=fp32"
     table = launch(PYTHON, "-m benchmarks.record_recipe", cifar, small).succeeded().out
-    assert table.splitlines()[-1].startswith("| 0 |")
+    assert "\n| 0 |" in table and "speed relative to tuned E1" in table
     table = launch(PYTHON, "-m benchmarks", cifar, cifar, "projection").succeeded().out
     assert "| 100 Gbit/s |" in table
 
@@ -62,6 +63,12 @@ def test_the_benchmarks_of_input_and_head_run(photos):
     head = "benchmarks.sharded_head --classes 10 --contenders ringdance --steps 1 --rounds 1"
     assert "| 10 | ringdance |" in table(head)
     assert "| arcface |" in table("benchmarks.millions --classes 10 --rounds 1")
+
+
+@pytest.mark.long
+def test_the_benchmark_of_the_kernels_runs():
+    table = launch(PYTHON, "-m benchmarks.kernels --rounds 1").succeeded().out
+    assert table.count("% |") == 14
 
 
 @pytest.mark.long
