@@ -78,8 +78,13 @@ class Invocation(SettingsGroup):
     )
     cpu_kernels: Literal["auto", "on", "off"] = setting(
         "auto",
-        "Use ringdance's faster convolution and BatchNorm kernels for fp32 on CPUs. auto uses them "
-        "when a rank has at most 8 threads.",
+        "Use ringdance's faster convolution and BatchNorm kernels on CPUs. auto uses them when a "
+        "rank has at most 8 threads, but not for bf16 on a CPU with AMX.",
+    )
+    cuda_graphs: bool = setting(
+        False,
+        "Capture the forward and backward passes as CUDA graphs, for each shape of the input. It "
+        "takes the place of a recipe's torch.compile.",
     )
     data_parallel: bool = setting(
         False, "Train on all GPUs from a single process, with nn.DataParallel."

@@ -253,6 +253,12 @@ class PreprocessingSettings(SettingsGroup):
         "Test-time augmentation: also score the final model on the averaged logits of 2 views "
         "(flip) or 6 views (flip-shift) of each image. The score is reported as val_tta.",
     )
+    tta_fraction: Annotated[float, Field(gt=0, le=1)] = setting(
+        1.0,
+        "Give the further views of --tta only to this fraction of each validation batch: the "
+        "images of which the model is least sure.",
+        metavar="FRACTION",
+    )
 
     @field_validator("pixel_range")
     @classmethod
@@ -281,6 +287,23 @@ class AugmentationSettings(SettingsGroup):
     )
     trivial_augment: bool = setting(
         False, "Apply one random operation of TrivialAugment Wide to each training image."
+    )
+    rand_augment: Annotated[int, Field(ge=0, le=10)] = setting(
+        0,
+        "Apply timm's RandAugment to each training image, at this magnitude from 1 to 10. 0 turns "
+        "it off.",
+        metavar="MAGNITUDE",
+    )
+    brightness_jitter: Fraction = setting(
+        0.0,
+        "Add a random number between minus and plus this to each normalised training image.",
+        metavar="AMOUNT",
+    )
+    contrast_jitter: Fraction = setting(
+        0.0,
+        "Multiply each normalised training image by a random factor that differs from 1 by up to "
+        "this much.",
+        metavar="AMOUNT",
     )
     augment: Text | None = setting(
         None,
@@ -332,6 +355,9 @@ class AugmentationSettings(SettingsGroup):
         "By default they grow during the first three quarters of the run.",
         reads_as="list",
         metavar="FROM,TO",
+    )
+    size_step: Annotated[int, Field(ge=1, le=2048)] = setting(
+        16, "The images of --start-size grow by this many pixels at a time.", metavar="PIXELS"
     )
 
     @field_validator("growth_epochs")

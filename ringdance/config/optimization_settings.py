@@ -28,10 +28,10 @@ class ScheduleSettings(SettingsGroup):
         "and is not scaled by the batch size or the number of ranks.",
         "--lr",
     )
-    schedule: Literal["cosine", "step", "linear"] = setting(
+    schedule: Literal["cosine", "step", "linear", "quadratic"] = setting(
         "cosine",
         "How the learning rate falls after the warm-up: along a cosine curve, in steps at "
-        "--lr-milestones, or linearly.",
+        "--lr-milestones, linearly, or as the square of the time that is left.",
     )
     warmup_epochs: Amount = setting(
         0.0,
@@ -43,7 +43,7 @@ class ScheduleSettings(SettingsGroup):
     )
     final_lr_factor: Fraction = setting(
         0.0,
-        "The learning rate at the end of a cosine or linear schedule, as a fraction of the peak.",
+        "The learning rate at the end of any schedule but step, as a fraction of the peak.",
     )
     lr_milestones: tuple[Amount, ...] = setting(
         (),

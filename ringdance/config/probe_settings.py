@@ -27,7 +27,7 @@ _GROUPS = (
 _OF_TRAINING = (
     *(name for group in _GROUPS for name in group.model_fields),
     *("epochs", "patience", "batch_size", "global_batch_size", "label_smoothing", "clip_grad_norm"),
-    *("crop_padding", "flip", "drop_path", "tune_blocks", "tta"),
+    *("crop_padding", "flip", "drop_path", "tune_blocks", "tta", "tta_fraction", "val_every"),
     *("sync_bn", "ghost_batch_size", "compile"),
 )
 _LOSSES = ("cross_entropy", "binary_cross_entropy")

@@ -19,7 +19,7 @@ RATES = {"peak_lr", "base_lr", "reference_lr"}
 """The settings that each give the learning rate, in different ways."""
 RATE_RULE = {"reference_lr", "reference_batch_size", "lr_scaling", "warmup_from_reference"}
 _SIZES = ("val_resize", "train_size", "start_size")
-_SMALLEST_SIZE = 8
+_SMALLEST_SIZE, _CIFAR_SIZE = 8, 32
 # Who asks for the whole picture expects the class anywhere in it, and a small crop would miss it.
 _LEAST_AREA_OF_WHOLE = 0.8
 _OF_OPTIMIZER = {*OptimizerSettings.model_fields, *RATE_RULE} - {"optimizer"}
@@ -61,7 +61,7 @@ def scaled_recipe(typed: Overrides, hints: Hints) -> Overrides:
 
 def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     name = typed.get("recipe", hints.default_recipe)
-    recipe = hints.of_data | read_recipe(name) | {"recipe": name}
+    recipe = hints.of_data | _without_unsuited(read_recipe(name), typed, hints) | {"recipe": name}
     length = (hints.chosen | typed).get("epochs", recipe["epochs"]) / recipe["epochs"]
     has_own_rate = typed.keys() & RATES or (recipe | typed)["optimizer"] != recipe["optimizer"]
     if name in _FINE_TUNING and hints.is_transformer and not has_own_rate:
@@ -91,6 +91,19 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
         recipe.pop("ghost_batch_size", None)
     _stretch(recipe, length)
     return recipe
+
+
+def _without_unsuited(recipe: Overrides, typed: Overrides, hints: Hints) -> Overrides:
+    """Leave out a recipe's savings of time where they would stand in the user's way."""
+    unsuited = set()
+    if typed.get("patience") or typed.get("desired_acc") or typed.get("callbacks"):
+        unsuited.add("val_every")
+    if "image_size" not in recipe:  # Its growth is then for its own network on CIFAR's images.
+        run = {"image_size": _CIFAR_SIZE} | hints.of_data | recipe | hints.published | typed
+        sizes = {run["image_size"], run.get("train_size") or _CIFAR_SIZE}
+        if sizes != {_CIFAR_SIZE} or run.get("arch") != recipe.get("arch"):
+            unsuited |= {"start_size", "size_step", "growth_epochs"}
+    return {name: value for name, value in recipe.items() if name not in unsuited}
 
 
 def _for_resize_mode(recipe: Overrides, typed: Overrides) -> tuple[Overrides, list[str]]:

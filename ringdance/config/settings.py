@@ -68,6 +68,9 @@ class LengthSettings(SettingsGroup):
     val_batch_size: PositiveCount = setting(
         100, "The number of images in one forward pass of validation on each rank."
     )
+    val_every: PositiveCount = setting(
+        1, "Validate after every so many epochs, and after the last one.", metavar="EPOCHS"
+    )
     desired_acc: Annotated[float, Field(ge=0, le=100)] = setting(
         0.0,
         "Stop early once top-1 validation accuracy reaches this value, given as 0.75 or 75. 0 "
@@ -103,8 +106,8 @@ class StepSettings(SettingsGroup):
 
     loss: Text = setting(
         "cross_entropy",
-        "The training loss: cross_entropy, class_weighted, binary_cross_entropy (the default under "
-        "--multi-label), or module:function for your own.",
+        "The training loss: cross_entropy, class_weighted, one_vs_rest, binary_cross_entropy (the "
+        "default under --multi-label), or module:function for your own.",
         metavar="NAME",
     )
     class_balance: Literal["none", "loss", "sampler"] = setting(

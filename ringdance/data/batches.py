@@ -26,6 +26,7 @@ from ringdance.data.splits import (
     targets_of,
 )
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
+from ringdance.data.transforms.jitter import Jitter
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
 from ringdance.utils import chunks
@@ -92,6 +93,7 @@ class Batches:
     train_sizes: SizeSchedule | None = None
     uploader: Uploader | None = None
     balanced: bool = False
+    jitter: Jitter = field(default_factory=Jitter)
 
     def train(self, epoch: int, samples_done: int) -> Iterator[Batch]:
         """What is left of `epoch` after `samples_done`. Its last partial batch is dropped."""
@@ -101,6 +103,7 @@ class Batches:
         taken = self.loader.train(share, self.augmentation) if self.loader else self._take(share)
         for step, (images, labels) in enumerate(taken):
             inputs = self.preprocess(images, share.sizes[step])
+            self.jitter.apply_(inputs, self.seed, epoch, share.views[step], self.uploader)
             self.mixing.erase_(inputs, self.seed, epoch, share.views[step], self.uploader)
             own = self.mixing.mix_(inputs, self.seed, epoch, first_step + step)
             passes = list(map(MicroBatch, inputs.split(sizes), labels.split(sizes)))

@@ -31,6 +31,8 @@ class Draw(IntEnum):
     FIXED_ITEM = 13
     HOLD_OUT_TEST = 14
     BALANCE = 15
+    BRIGHTNESS = 16
+    CONTRAST = 17
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

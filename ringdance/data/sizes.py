@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# Each new size makes cuDNN search its algorithms again, so there are few.
-_STEP_PIXELS = 16
-
 
 @dataclass(frozen=True)
 class SizeSchedule:
@@ -14,6 +11,7 @@ class SizeSchedule:
     final: int
     grow_from: float = 0
     grow_until: float = 0
+    step: int = 16  # Each new size makes cuDNN search its algorithms again, so there are few.
 
     def at(self, epochs_done: float) -> int:
         """Return the height of the training images at this position."""
@@ -22,5 +20,5 @@ class SizeSchedule:
         if epochs_done <= self.grow_from:
             return self.start
         share = (epochs_done - self.grow_from) / (self.grow_until - self.grow_from)
-        steps = round(share * (self.final - self.start) / _STEP_PIXELS)
-        return min(self.final, self.start + steps * _STEP_PIXELS)
+        steps = round(share * (self.final - self.start) / self.step)
+        return min(self.final, self.start + steps * self.step)

@@ -15,24 +15,42 @@ _ROUNDS = 3
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iteration: keeps the singular vectors, and moves the values towards one."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(_ROUNDS):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=_B, alpha=_C)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=_A)
-    return matrix
+    """Newton-Schulz iteration: keeps the singular vectors, and moves the values towards one.
+
+    `matrix` may be a stack of matrices. Each round multiplies it by a polynomial of its Gram
+    matrix, so the rounds work on that small square, and only the last product is large again.
+    """
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalise(matrix.mT).mT
+    matrix = matrix / (torch.linalg.matrix_norm(matrix, keepdim=True) + 1e-7)
+    gram = matrix @ matrix.mT
+    product = factor = _polynomial(gram)
+    for _ in range(_ROUNDS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
+    return product @ matrix
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    result = (gram @ gram).mul_(_C).add_(gram, alpha=_B)
+    result.diagonal(dim1=-2, dim2=-1).add_(_A)
+    return result
 
 
 def descend(weight: Tensor, direction: Tensor, rate: float) -> None:
     """Rescale the filters `weight`, and move them against the orthogonalised `direction`."""
-    # The order of the columns does not matter, and this one copies nothing.
-    filters = direction.movedim(1, -1)
-    update = orthogonalise(filters.flatten(1)).reshape(filters.shape).movedim(-1, 1)
-    weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12))
-    weight.sub_(update, alpha=rate)
+    _descend_together([weight], [direction], rate)
+
+
+def _descend_together(weights: list[Tensor], directions: list[Tensor], rate: float) -> None:
+    """For filter banks of one shape. A GPU then launches each operation once for them all."""
+    # The order of the columns does not matter, and this one is that of channels-last weights.
+    filters = torch.stack([direction.movedim(1, -1) for direction in directions])
+    updates = orthogonalise(filters.flatten(2)).reshape(filters.shape).movedim(-1, 2)
+    norms = torch.stack(torch._foreach_norm(weights)).clamp_min(1e-12)
+    torch._foreach_mul_(weights, (len(weights[0]) ** 0.5 / norms).unbind())
+    torch._foreach_sub_(weights, updates.unbind(), alpha=rate)
 
 
 class Muon(MomentumOptimizer):
@@ -48,10 +66,13 @@ class Muon(MomentumOptimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            by_shape: dict[torch.Size, dict[Tensor, Tensor]] = {}
             for weight in group["params"]:
                 direction = self.direction(weight, group["momentum"])
                 if direction is not None:
-                    descend(weight, direction, group["lr"])
+                    by_shape.setdefault(weight.shape, {})[weight] = direction
+            for directions in by_shape.values():
+                _descend_together(list(directions), list(directions.values()), group["lr"])
 
     def direction(self, weight: Tensor, momentum: float) -> Tensor | None:
         """Advance the momentum. It treats each number by itself, so `weight` may be a slice."""

@@ -1,10 +1,17 @@
 """The learning rate as a pure function of the run's position."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ringdance.config.settings import Settings
+
+_SHARES_LEFT: dict[str, Callable[[float], float]] = {
+    "cosine": lambda gone: (1 + math.cos(math.pi * gone)) / 2,
+    "linear": lambda gone: 1 - gone,
+    "quadratic": lambda gone: (1 - gone) ** 2,
+}
 
 
 def learning_rate(settings: Settings, epochs_done: float) -> float:
@@ -29,5 +36,5 @@ def _course(settings: Settings, epochs_done: float) -> float:
     if epochs_done <= settings.warmup_epochs:
         return 1.0
     gone = (epochs_done - settings.warmup_epochs) / (settings.epochs - settings.warmup_epochs)
-    left = 1 - gone if settings.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
+    left = _SHARES_LEFT[settings.schedule](gone)
     return settings.final_lr_factor + (1 - settings.final_lr_factor) * left

@@ -24,6 +24,7 @@ AUGMENTATIONS: Registry[Any] = Registry("augmentation", "--augment", "augment")
 LOSSES: Registry[Any] = Registry("loss", "--loss", "loss")
 LOSSES.register("cross_entropy", "ringdance.objectives.cross_entropy:cross_entropy")
 LOSSES.register("class_weighted", "ringdance.objectives.class_weighted:class_weighted")
+LOSSES.register("one_vs_rest", "ringdance.objectives.one_vs_rest:one_vs_rest")
 LOSSES.register(
     "binary_cross_entropy", "ringdance.objectives.binary_cross_entropy:binary_cross_entropy"
 )

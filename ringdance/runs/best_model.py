@@ -159,9 +159,9 @@ class BestModel:
 
 
 def _candidate(opened: OpenCheckpoint) -> _Candidate | None:
-    """Return a checkpoint's model, or None within an epoch, where its score is out of date."""
+    """Return a checkpoint's model, or None if it has no score that is up to date."""
     progress = Progress.from_checkpoint(opened.content)
-    if progress.samples_in_epoch or not progress.val:
+    if not (progress.val and progress.is_validated):
         return None
     content = best_part(opened.content)
     opened.head_files.verify(content.get("head_files", ()))

@@ -31,6 +31,7 @@ class Checkpoint(TypedDict, total=False):
     progress: dict[str, Any]
     selection: dict[str, Any]
     thresholds: list[float]
+    has_stale_scores: bool
     data_digest: str
     run_id: str
     converted_norms: int

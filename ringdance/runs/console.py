@@ -66,7 +66,8 @@ class Console:
         training = f"{_training_text(record)}  data wait {waiting:.0%}"
         if "consensus_distance" in record:
             training += f"  rank distance {record['consensus_distance']:.3g}"
-        say(f"epoch {progress.epoch}/{self._epochs}  {training}  |  {progress.scores_line}{best}")
+        scores = "" if progress.has_stale_scores else f"  |  {progress.scores_line}{best}"
+        say(f"epoch {progress.epoch}/{self._epochs}  {training}{scores}")
         if self._may_hint and waiting > _HIGH_WAIT_FRACTION:
             self._may_hint = False
             say(

@@ -18,7 +18,7 @@ class Progress:
     Attributes:
         train_count: The number of training images.
         global_batch_size: The number of images in one optimizer step.
-        epoch: The number of epochs that have been trained and validated.
+        epoch: The number of epochs that have been trained, and validated if that was due.
         samples_in_epoch: The number of images trained on in the current epoch.
         val: The scores of the latest validation.
         best_top1: The validation top-1 accuracy of the best model so far, in percent.
@@ -26,6 +26,7 @@ class Progress:
         val_tta: The latest validation's scores with test-time augmentation, if it used that.
         best: The best model so far.
         thresholds: Those that the latest validation of a multi-label run has chosen.
+        has_stale_scores: The latest epoch has ended without a validation.
     """
 
     train_count: int
@@ -38,6 +39,7 @@ class Progress:
     val_tta: Scores | None = None
     best: Best | None = None
     thresholds: tuple[float, ...] | None = None
+    has_stale_scores: bool = False
 
     @property
     def scores_line(self) -> str:
@@ -92,7 +94,17 @@ class Progress:
             best = Best(criterion or Criterion(), epoch, val, epoch)
         moved = replace(self, epoch=epoch, samples_in_epoch=0, val=val, val_tta=val_tta)
         moved = replace(moved, is_best=best is not self.best, thresholds=val.thresholds)
+        moved = replace(moved, has_stale_scores=False)
         return moved.with_best(best) if best else moved
+
+    def after_unvalidated_epoch(self) -> Self:
+        """Return the position at the start of the next epoch, with the scores as they were."""
+        return replace(self, epoch=self.epoch + 1, samples_in_epoch=0, has_stale_scores=True)
+
+    @property
+    def is_validated(self) -> bool:
+        """Whether `val` is of the current weights."""
+        return bool(self.val) and not (self.samples_in_epoch or self.has_stale_scores)
 
     def before_training(self, val: Scores, criterion: Criterion) -> Self:
         """Return the first position, with the scores of a model that has taken no step yet."""
@@ -105,7 +117,7 @@ class Progress:
 
     @property
     def epochs_without_gain(self) -> int:
-        """The number of validations since the score that picks the best model last got better."""
+        """The number of epochs since the score that picks the best model last got better."""
         return self.epoch - self.best.improved_epoch if self.best else 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,12 +145,15 @@ class Progress:
             sections["selection"] = self.best.state_dict() | {"latest": self.val.state_dict()}
         if self.thresholds is not None:
             sections["thresholds"] = list(self.thresholds)
+        if self.has_stale_scores:
+            sections["has_stale_scores"] = True
         return sections
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Mapping[str, Any]) -> Self:
         """Rebuild all that `sections` has returned."""
         progress = cls.from_state_dict(checkpoint["progress"])
+        progress = replace(progress, has_stale_scores=bool(checkpoint.get("has_stale_scores")))
         selection = checkpoint.get("selection")
         if selection:
             val = Scores.from_state_dict(selection["latest"])
@@ -160,10 +175,15 @@ class Stop:
     desired_acc: float = 0
     after_steps: int | None = None
     patience: int = 0
+    val_every: int = 1
+
+    def is_validation_due(self, progress: Progress) -> bool:
+        """Return whether the epoch that has just been trained is one of those that are scored."""
+        return (progress.epoch + 1) % self.val_every == 0 or progress.epoch + 1 >= self.epochs
 
     def reached_accuracy(self, progress: Progress) -> bool:
         """Return whether the epoch that has just been validated reached `desired_acc`."""
-        if not self.desired_acc or progress.val is None or progress.samples_in_epoch:
+        if not self.desired_acc or progress.val is None or not progress.is_validated:
             return False
         percent = self.desired_acc
         if percent <= 1:
@@ -172,7 +192,8 @@ class Stop:
 
     def ran_out_of_patience(self, progress: Progress) -> bool:
         """Return whether the epoch that has just been validated used up the `patience`."""
-        return 0 < self.patience <= progress.epochs_without_gain and not progress.samples_in_epoch
+        is_over = 0 < self.patience * self.val_every <= progress.epochs_without_gain
+        return is_over and not (progress.samples_in_epoch or progress.has_stale_scores)
 
     def finished(self, progress: Progress) -> bool:
         """Return whether the run is complete: all epochs are done, or its scores end it early."""
@@ -181,7 +202,7 @@ class Stop:
 
     def may_finish(self, progress: Progress) -> bool:
         """Return whether the validation that is now due may be the run's last."""
-        is_last_chance = 0 < self.patience <= progress.epochs_without_gain + 1
+        is_last_chance = 0 < self.patience * self.val_every <= progress.epochs_without_gain + 1
         return progress.epoch + 1 >= self.epochs or bool(self.desired_acc) or is_last_chance
 
     def wanted(self, progress: Progress) -> bool:

@@ -113,7 +113,7 @@ class Callback:
         """Run after each optimizer step."""
 
     def on_epoch(self, run: RunState) -> None:
-        """Run after each epoch's validation, before its checkpoint is written."""
+        """Run after each epoch and its validation, if it has one, before the checkpoint."""
 
     def on_end(self, run: RunState) -> None:
         """Run once training has finished or stopped, and all is saved."""
@@ -153,7 +153,7 @@ class Callbacks:
             run.batch = None
 
     def on_epoch(self, progress: Progress, record: Record) -> None:
-        """Tell the callbacks of a validated epoch. All ranks call it."""
+        """Tell the callbacks of an epoch's end. All ranks call it."""
         if self._by_name:
             self._run.progress, self._run.record = progress, record
             with HEARTBEAT.doing("running callbacks", patient=True):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ringdance.config.settings import Settings
 from ringdance.data.batches import MicroBatch
-from ringdance.data.transforms.tta import views
+from ringdance.data.transforms.tta import least_sure, views
 from ringdance.objectives.averages import ImageSums
 from ringdance.objectives.binary_cross_entropy import binary_cross_entropy
 from ringdance.objectives.cross_entropy import cross_entropy
@@ -102,7 +102,7 @@ def score_model(
         batches = _serving_others(batches, head, step, group)
     for inputs, labels in batches:
         with step.autocast():
-            output = _mean_output(forward or step.model, inputs, tta)
+            output = _mean_output(forward or step.model, inputs, tta, settings)
             losses, answers, best = _answer(output, labels, head)
             sums += score_sums(losses, labels, answers, best)
         outcomes.append(torch.stack([losses, is_right(answers, labels).to(losses.dtype)]))
@@ -146,15 +146,22 @@ def ways_to_score(tta: str, is_final: bool = True) -> list[str]:
     return ["none"]
 
 
-def _mean_output(model: Forward, inputs: Tensor, tta: str) -> Tensor:
+def _mean_output(model: Forward, inputs: Tensor, tta: str, settings: Settings) -> Tensor:
     """The views' mean logits. For a sharded classifier, which is linear, their mean features."""
-    weighted = []
-    for view, share in views(inputs, tta):
+
+    def output_of(view: Tensor) -> Tensor:
         output = model(view)
-        if isinstance(output, ShardedLogits):
-            output = output.features
-        weighted.append(at_least_float32(output) * share)
-    return functools.reduce(torch.add, weighted)
+        return at_least_float32(output.features if isinstance(output, ShardedLogits) else output)
+
+    # Without all logits, a rank cannot tell how sure the model is.
+    if tta == "none" or settings.tta_fraction == 1 or settings.enable_model_parallel:
+        weighted = (output_of(view) * share for view, share in views(inputs, tta))
+        return functools.reduce(torch.add, weighted)
+    plain = output_of(inputs)
+    unsure = least_sure(plain, settings.tta_fraction, settings.multi_label)
+    (_, own_share), *others = views(inputs[unsure], tta)
+    mean = sum((output_of(view) * share for view, share in others), plain[unsure] * own_share)
+    return plain.index_copy(0, unsure, mean)
 
 
 def _answer(

@@ -20,6 +20,7 @@ from ringdance.data.loaders.shared_batches import SharedBatches
 from ringdance.data.order import BatchPlan
 from ringdance.data.own.augmentation import OwnAugmentation
 from ringdance.data.own.dataset_data import DatasetData
+from ringdance.data.own.rand_augment import rand_augment
 from ringdance.data.packs.manifest import read_manifest
 from ringdance.data.packs.preload import copy_folder, preload
 from ringdance.data.pixels.views import Rendering
@@ -27,6 +28,7 @@ from ringdance.data.seeding import keeping_random_state
 from ringdance.data.sizes import SizeSchedule
 from ringdance.data.splits import Data
 from ringdance.data.transforms.augment import Augmentation, Preprocessor
+from ringdance.data.transforms.jitter import Jitter
 from ringdance.data.transforms.mixing import Mixing
 from ringdance.data.uploads import Uploader
 from ringdance.parallel import Group
@@ -108,8 +110,10 @@ def _compare_files(files: FileData, group: Group) -> None:
 def train_sizes(settings: Settings) -> SizeSchedule:
     """Return the height of the training images over the run."""
     final = settings.train_size or settings.image_size
-    growth = settings.growth_epochs or (0, 0.75 * settings.epochs)
-    return SizeSchedule(settings.start_size or final, final, *growth)
+    grow_from, grow_until = settings.growth_epochs or (0, 0.75 * settings.epochs)
+    return SizeSchedule(
+        settings.start_size or final, final, grow_from, grow_until, settings.size_step
+    )
 
 
 @during(PREPARING_DATA)
@@ -127,7 +131,7 @@ def make_batches(
         rendering = _rendering(start, call)
     uploader, loader = Uploader(device), None
     # --evaluate calls no augmentation, but must resize in the same way as the run's validation.
-    is_plain = rendering.is_plain and not settings.augment
+    is_plain = rendering.is_plain and not (settings.augment or settings.rand_augment)
     if isinstance(data, ImageData) and (data.name == "synthetic" or is_plain):
         data = data.to(device)
     else:
@@ -155,6 +159,7 @@ def make_batches(
         train_sizes=train_sizes(settings),
         uploader=uploader,
         balanced=settings.class_balance == "sampler",
+        jitter=Jitter(settings.brightness_jitter, settings.contrast_jitter),
     )
 
 
@@ -163,6 +168,8 @@ def _rendering(start: RunPlan, call: Invocation) -> Rendering:
     augment = None
     if settings.augment and not call.evaluate:
         augment = OwnAugmentation.named(settings.augment)
+    if settings.rand_augment and not call.evaluate:
+        augment = rand_augment(settings.rand_augment, steps.mean, steps.interpolation, augment)
     return replace(
         steps.rendering(settings.max_pixels),
         min_crop_area=settings.min_crop_area,

@@ -4,7 +4,7 @@ from ringdance.config.settings import Overrides, Settings
 from ringdance.data.splits import Data
 from ringdance.utils import UserError
 
-_SINGLE_LABEL_LOSSES = ("cross_entropy", "class_weighted")
+_SINGLE_LABEL_LOSSES = ("cross_entropy", "class_weighted", "one_vs_rest")
 _MULTI_LABEL_LOSS = "binary_cross_entropy"
 
 
@@ -65,7 +65,7 @@ def check_loss(settings: Settings) -> None:
     elif settings.loss == _MULTI_LABEL_LOSS:
         raise UserError(
             f"--loss {_MULTI_LABEL_LOSS} takes any number of labels for each image.\n"
-            "Add --multi-label and name a table of labels, or leave out --loss."
+            "Add --multi-label and name a table of labels, or give --loss one_vs_rest."
         )
     if settings.loss == "class_weighted" and settings.class_balance != "none":
         raise UserError(

@@ -25,6 +25,7 @@ DESCRIBING_TRANSFORM = ("mean", "std", "val_resize", "interpolation", "resize_mo
 _CHANGING_IMAGES = (
     *("crop_padding", "flip", "min_crop_area", "warp", "trivial_augment", "augment"),
     *("erase_prob", "cutout", "train_size", "start_size"),
+    *("rand_augment", "brightness_jitter", "contrast_jitter"),
 )
 _SMALLEST_IMAGE_SIZE, _LARGEST_IMAGE_SIZE = 8, 2048  # What the setting image_size can hold.
 _BRIGHTNESS_TOLERANCE = 1e-4  # Hosts may round differently.

@@ -251,7 +251,7 @@ def _resume(
 
 def _for_remaining_steps(stored: Resolved, resolved: Resolved, progress: Progress) -> Resolved:
     settings = resolved.settings
-    goal = Stop(settings.epochs, settings.desired_acc, patience=settings.patience)
+    goal = Stop(settings.epochs, settings.desired_acc, None, settings.patience, settings.val_every)
     if not goal.finished(progress):
         return resolved
     resolved, unused = without_unused_changes(stored, resolved)

@@ -186,7 +186,7 @@ class TrainMetrics:
         self.loggers.log_step(due.progress, record | due.logged)
 
     def end_epoch(self, progress: Progress, distance: float | None = None) -> Record:
-        """Return the record of the epoch that has just been validated.
+        """Return the record of the epoch that has just ended.
 
         `distance` is that of the ranks' weights from their mean, if they differ.
         """
@@ -196,7 +196,8 @@ class TrainMetrics:
         epochs_before_last_step = progress.epoch - 1 + (steps - 1) / steps
         lr = learning_rate(self._settings, epochs_before_last_step)
         record = self._record("epoch", progress, lr, self._take("epoch"))
-        record |= _validation_entries(progress)
+        if not progress.has_stale_scores:
+            record |= _validation_entries(progress)
         if distance is not None:
             record["consensus_distance"] = distance
         self._sums_by_span["record"] = MetricSums()

@@ -63,7 +63,9 @@ class Trainer:
         self.settings, self.group, self.progress = plan.settings, job.group, plan.progress
         settings, group, lead_steps = plan.settings, job.group, step.strategy.lead_steps
         last_step = job.options.stop_after_steps
-        self.goal = Stop(settings.epochs, settings.desired_acc, last_step, settings.patience)
+        self.goal = Stop(
+            settings.epochs, settings.desired_acc, last_step, settings.patience, settings.val_every
+        )
         self.stop = StopController(job.stopping, group, lead_steps)
         self.log = TrainMetrics(settings, group, step.device, lead_steps, output.loggers)
         with fail_together(group):
@@ -121,6 +123,9 @@ class Trainer:
 
     def validate(self) -> None:
         """Score the model and end the epoch. If a stop cuts that short, the resumed run does it."""
+        if not self.goal.is_validation_due(self.progress):
+            self._end_unvalidated_epoch()
+            return
         val, val_tta = self._score(self.goal.may_finish(self.progress), may_stop=True)
         self._broken_images.check()
         if not self.stop.all_got_through():
@@ -128,6 +133,14 @@ class Trainer:
         self._require_matches(val, VALIDATION)
         self.progress = self.progress.after_epoch(val, val_tta, self.criterion)
         record = self.log.end_epoch(self.progress, self.step.strategy.distance())
+        self.callbacks.on_epoch(self.progress, record)
+        self.log.log_epoch(self.progress, record)
+
+    def _end_unvalidated_epoch(self) -> None:
+        self._broken_images.check()
+        self.progress = self.progress.after_unvalidated_epoch()
+        # Readers of the records count on scores in those of the kind "epoch".
+        record = self.log.end_epoch(self.progress) | {"kind": "step"}
         self.callbacks.on_epoch(self.progress, record)
         self.log.log_epoch(self.progress, record)
 

@@ -13,6 +13,7 @@ import models
 from ringdance.config.resolve import Ranks, resolve_new
 from ringdance.data.order import epoch_order, epoch_views
 from ringdance.data.transforms.mixing import Mixing, erased_box
+from ringdance.objectives.one_vs_rest import one_vs_rest
 from ringdance.optim.ema import update_weight
 from ringdance.optim.schedule import learning_rate
 from ringdance.runs.progress import Progress
@@ -56,6 +57,57 @@ def test_imagenet_fast_grows_and_keeps_its_proportions():
     half = recipe("imagenet-fast", 8, image_size=128, epochs=44)
     assert [train_sizes(half).at(epoch) for epoch in (32, 38)] == [80, 96]
     assert half.val_resize == 146
+
+
+def test_imagenet_lars_is_mlperfs_at_a_batch_of_8k():
+    settings = recipe("imagenet-lars", 64)
+    assert (settings.optimizer, settings.global_batch_size, settings.epochs) == ("lars", 8192, 42)
+    rates = [learning_rate(settings, epoch) for epoch in (0, 2.5, 5, 23.5, 42)]
+    assert rates == pytest.approx([0, 8.5, 17, 17 / 4, 0])
+
+
+def test_imagenet_a3_is_timms():
+    settings = recipe("imagenet-a3", 8)
+    assert (settings.optimizer, settings.peak_lr, settings.weight_decay) == ("lamb", 0.008, 0.02)
+    assert (settings.train_size, settings.rand_augment, settings.epochs) == (160, 6, 100)
+
+
+def test_imagenet_mild_is_mosaics():
+    settings = recipe("imagenet-mild", 8)
+    sizes = [train_sizes(settings).at(36 * share) for share in (0, 0.4, 0.62, 0.8)]
+    assert sizes == [88, 88, 136, 176]
+    assert settings.ema_decay ** (100 / settings.ema_every) == pytest.approx(0.5, abs=0.002)
+    shrinking = settings.peak_lr * settings.weight_decay / (1 - settings.momentum)
+    assert shrinking == pytest.approx(5e-4, rel=0.001)
+
+
+@pytest.mark.parametrize("name", ["imagenet-lars", "imagenet-a3", "imagenet-mild"])
+def test_the_recipes_from_timms_parts_train_and_resume_exactly(call, photos, name):
+    flags = f"--recipe {name} --image-size 48 --global-batch-size 4 -b 4 --lr 0.01 -j 0"
+    flags += " -a timm:resnetblur18" if name == "imagenet-mild" else " -a quicknet"
+    call(photos, flags, "--stop-after-steps 2 --out whole").succeeded()
+    for steps in (1, 2):
+        call(photos, flags, "--out parts --auto-resume --stop-after-steps", steps).succeeded()
+    assert_bit_equal("whole", "parts")
+
+
+def test_one_vs_rest_is_timms_loss_of_shifted_logits():
+    from timm.loss import BinaryCrossEntropy
+
+    logits, labels = torch.randn(6, 11).double(), torch.randint(11, (6,))
+    expected = BinaryCrossEntropy(0.08, sum_classes=True)(logits - np.log(11), labels)
+    assert_close(one_vs_rest(logits, labels, 0.08).mean(), expected, 1e-12)
+
+
+@pytest.mark.slow
+def test_rand_augment_is_the_same_in_workers_and_spares_validation(photos):
+    plain, here, there = (
+        everything(photos, flags)[1] for flags in ("", "--rand-augment 9", "--rand-augment 9 -j 1")
+    )
+    assert_close(here, there, 0)
+    assert torch.equal(plain["val"][0], here["val"][0])
+    is_changed = (plain["train"][0] != here["train"][0]).flatten(1).any(1)
+    assert 0.4 < is_changed.float().mean() < 1
 
 
 def test_the_default_recipe_follows_the_data(call, photos):

@@ -120,12 +120,12 @@ def test_the_bag_of_tricks_steps_by_its_published_rule(batch):
     assert_close([p.detach() for p in parameters], list(map(torch.from_numpy, weights)), 1e-12)
 
 
-def test_cifar_94_steps_by_airbenchs_published_rule():
+def test_cifar_94_steps_by_the_published_rule():
     """There the loss is summed, and the classifier is 256 times as large as its logits."""
-    settings = recipe("cifar-94")
+    settings = recipe("cifar-94", global_batch_size=1536)
     model, parameters = tiny_network()
     optimizer, random = Optimizer(model, settings), np.random.default_rng(0)
-    scales, rates = (1, 1, 1, 256), (0.053, 0.24, 0.053, 0.67)
+    scales, rates = (1, 1, 1, 256), (0.0573, 0.2255, 0.0573, 0.5415)
     weights = [p.detach().numpy() * scale for p, scale in zip(parameters, scales, strict=True)]
     assert weights[3].std() > 0 and settings.classifier_std == pytest.approx(1 / 256, rel=0.01)
     buffers = [np.zeros_like(weight) for weight in weights]
@@ -134,19 +134,19 @@ def test_cifar_94_steps_by_airbenchs_published_rule():
             parameters, weights, buffers, scales, rates, strict=True
         ):
             summed = random.normal(size=w.shape)
-            parameter.grad = torch.from_numpy(summed * scale / 2000)
+            parameter.grad = torch.from_numpy(summed * scale / 1536)
             if w.ndim == 4:
-                buffer[:] = 0.6 * buffer + summed
-                x = (summed + 0.6 * buffer).reshape(len(w), -1)
+                buffer[:] = 0.655 * buffer + summed
+                x = (summed + 0.655 * buffer).reshape(len(w), -1)
                 left, singular, right = np.linalg.svd(x / np.linalg.norm(x), full_matrices=False)
                 for _ in range(3):
                     singular = 3.4445 * singular - 4.7750 * singular**3 + 2.0315 * singular**5
                 w *= len(w) ** 0.5 / np.linalg.norm(w)
                 w -= share * rate * (left * singular @ right).reshape(w.shape)
             else:
-                summed += 0.004 / rate * w
-                buffer[:] = 0.85 * buffer + summed
-                w -= share * rate * (summed + 0.85 * buffer)
+                summed += 1.0418e-6 * 1536 / rate * w
+                buffer[:] = 0.825 * buffer + summed
+                w -= share * rate * (summed + 0.825 * buffer)
         optimizer.step(learning_rate(settings, settings.epochs * (1 - share)))
     for parameter, weight, scale in zip(parameters, weights, scales, strict=True):
         np.testing.assert_allclose(parameter.detach() * scale, weight, atol=5e-4)

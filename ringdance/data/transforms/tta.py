@@ -1,5 +1,6 @@
 """Test-time augmentation: the views of a validation image, and their shares of the logits."""
 
+import math
 from collections.abc import Iterator
 
 import torch.nn.functional as F
@@ -18,3 +19,13 @@ def views(inputs: Tensor, tta: str) -> Iterator[tuple[Tensor, float]]:
         else:
             yield view, share / 2
             yield view.flip(-1), share / 2
+
+
+def least_sure(logits: Tensor, fraction: float, multi_label: bool = False) -> Tensor:
+    """Return the numbers of that `fraction` of the rows whose answer is nearest to another."""
+    if multi_label:
+        leads = logits.abs().amin(1)
+    else:
+        first, second = logits.topk(2).values.T
+        leads = first - second
+    return leads.argsort(stable=True)[: math.ceil(fraction * len(logits))]

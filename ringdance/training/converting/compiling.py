@@ -1,5 +1,6 @@
-"""torch.compile for the training passes. Validation and saving see the plain model."""
+"""torch.compile or CUDA graphs for the training passes. All else sees the plain model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ringdance.parallel import Group
 from ringdance.registry import find_strategy
 from ringdance.runtime.failures import fail_together
 from ringdance.training.converting.compile_check import compiled_difference
+from ringdance.training.converting.graphing import Forward, GraphedForward
 from ringdance.utils import UserError, first_line, warn
 
 BACKEND = "inductor"
@@ -24,6 +26,9 @@ def compile_training(
 
     All ranks call it.
     """
+    if call.cuda_graphs and not (call.evaluate or call.dry_run):
+        _use_graphs(model, group, device)
+        return True
     is_possible = not (call.data_parallel or settings.sync_bn)
     is_welcome = settings.compile_on_gpu and device.type == "cuda" and is_possible
     if call.evaluate or call.dry_run or not (settings.compile or is_welcome):
@@ -46,8 +51,17 @@ def compile_training(
     # Gossip sends no gradients, and DistributedDataParallel has the graph split by itself.
     if group.size > 1 and find_strategy(settings.strategy).sums_gradients and call.engine != "ddp":
         backend = _splitting_backend(int(settings.bucket_mb * 2**20))
-    model.forward = _CheckedForward(model, backend, group.rank)
+    compiled = torch.compile(model.forward, backend=backend, dynamic=False)
+    model.forward = _CheckedForward(model, lambda: compiled, group.rank)
     return True
+
+
+def _use_graphs(model: nn.Module, group: Group, device: torch.device) -> None:
+    with fail_together(group):
+        if device.type != "cuda":
+            raise UserError("--cuda-graphs needs a GPU, and the run is on a CPU.\nLeave it out.")
+    make = functools.partial(GraphedForward, model, model.forward)
+    model.forward = _CheckedForward(model, make, group.rank)
 
 
 def _splitting_backend(bucket_bytes: int) -> Callable[..., Any]:
@@ -71,32 +85,33 @@ def _splitting_backend(bucket_bytes: int) -> Callable[..., Any]:
 class _CheckedForward:
     """Runs training passes compiled, after comparing each new graph with the plain model.
 
-    After one disagreement this rank runs the plain model. The ranks need not agree on that, since
-    both forms give the same gradients to the same buckets.
+    `compiled` returns the compiled pass for a new case of input. After one disagreement this rank
+    runs the plain model. The ranks need not agree on that, since both forms give the same gradients
+    to the same buckets.
     """
 
-    def __init__(self, model: nn.Module, backend: str | Callable[..., Any], rank: int) -> None:
+    def __init__(self, model: nn.Module, compiled: Callable[[], Forward], rank: int) -> None:
         self._model, self._rank = model, rank
         self._plain = model.forward
-        self._compiled = torch.compile(self._plain, backend=backend, dynamic=False)
+        self._compiled = compiled
         self._whitening = [m for m in model.modules() if isinstance(m, PatchWhitening)]
-        self._checked_cases: set[tuple[object, ...]] = set()
+        self._by_case: dict[tuple[object, ...], Forward] = {}
         self._has_failed = False
 
     def __call__(self, inputs: Tensor) -> Any:
         if self._model.training and torch.is_grad_enabled() and not self._has_failed:
             # The compiler makes a new graph for each of these cases.
             case = (inputs.shape, *(layer.learns_bias for layer in self._whitening))
-            if case not in self._checked_cases:
-                self._checked_cases.add(case)
-                self._check(inputs)
+            if case not in self._by_case:
+                self._by_case[case] = self._compiled()
+                self._check(self._by_case[case], inputs)
             if not self._has_failed:
-                return self._compiled(inputs)
+                return self._by_case[case](inputs)
         return self._plain(inputs)
 
-    def _check(self, inputs: Tensor) -> None:
+    def _check(self, compiled: Forward, inputs: Tensor) -> None:
         try:
-            difference = compiled_difference(self._model, self._plain, self._compiled, inputs)
+            difference = compiled_difference(self._model, self._plain, compiled, inputs)
         except torch.OutOfMemoryError:
             warn(
                 f"on rank {self._rank}, the compiled model is not checked against the plain one, "

@@ -104,8 +104,11 @@ def _check_augmentation(settings: Settings, call: Invocation) -> None:
         raise UserError(
             "--loader dali has no TrivialAugment.\nGive --no-trivial-augment or --loader standard."
         )
-    if call.loader == "dali" and settings.warp:
-        raise UserError("--loader dali has no --warp.\nGive --warp 0 or --loader standard.")
+    for name in ("warp", "rand_augment"):
+        if call.loader == "dali" and getattr(settings, name):
+            raise UserError(
+                f"--loader dali has no {flag(name)}.\nGive {flag(name)} 0 or --loader standard."
+            )
     if call.loader == "dali" and settings.augment:
         raise UserError(
             "--loader dali cannot call your own augmentation.\n"
