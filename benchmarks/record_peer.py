@@ -4,7 +4,8 @@ python -m benchmarks.record_peer airbench94|e1 [--precision bf16] [--compile] [-
 
 It times some steps at each of the recipe's sizes and some batches of its test, and prints what the
 whole recipe takes at that speed. Start-up, compiling and augmentation are not counted, and the
-whitening layer is frozen throughout. All of that favours the peer.
+whitening layer is frozen throughout. All of that favours the peer. Its Muon is ringdance's, which
+is batched but not compiled.
 """
 
 import argparse
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--no-test", action="store_true", help="time the training alone")
     parser.add_argument("--batch-size", type=int, help="in place of the recipe's")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     options = parser.parse_args()
@@ -105,7 +107,9 @@ def main() -> None:
         steps * recipe.batch_size * peer.seconds_per_image(peer.step, size)
         for size, steps in recipe.steps.items()
     )
-    test = recipe.views * _TEST_IMAGES * peer.seconds_per_image(peer.test, 32)
+    test = 0.0
+    if not options.no_test:
+        test = recipe.views * _TEST_IMAGES * peer.seconds_per_image(peer.test, 32)
     print(f"training_seconds={training:.3f} seconds={training + test:.3f}")
 
 

@@ -79,6 +79,14 @@ def _tuned(tuning: str, options: argparse.Namespace) -> Result:
     return _stock(command, options, **KEEP_MEMORY)
 
 
+def _fastest_tuning(options: argparse.Namespace) -> str:
+    rates = {}
+    for tuning in tunings():
+        rates[tuning], peak_mib = _tuned(tuning, options)
+        print(f"DDP with {tuning}: {rates[tuning]:.1f} images/s, {peak_mib:.0f} MiB", flush=True)
+    return max(rates, key=rates.__getitem__)
+
+
 def _one_round(options: argparse.Namespace, tuning: str) -> Iterator[tuple[str, Result]]:
     horovod, torchrun = horovodrun(options.ranks), _torchrun(options)
     peers = {"stock": _stock_script(options)} if options.stock else {}
@@ -148,7 +156,7 @@ def main() -> None:
     options = parser.parse_args()
 
     print(describe_machine(), flush=True)
-    tuning = options.tuning or max(tunings(), key=lambda t: _tuned(t, options).images_per_second)
+    tuning = options.tuning or _fastest_tuning(options)
     print(f"Tuned DDP has {tuning}.")
     results: dict[str, list[Result]] = {}
     for number in range(1, options.rounds + 1):

@@ -102,8 +102,8 @@ PARTS: dict[str, list[Check]] = {
         for trainer in ("tuned DDP", "ringdance")
     ],
     "speed-record": [
-        _check("E1, compiled", "record_speed:of_peer", seconds=260),
-        _check("cifar-94, compiled", "record_speed:of_ringdance", "", seconds=180),
-        _check("cifar-94, CUDA graphs", "record_speed:of_ringdance", "--cuda-graphs", seconds=90),
+        _check("E1, compiled", "record_speed:of_peer", seconds=330),
+        _check("cifar-94, compiled", "record_speed:of_ringdance", "", seconds=150),
+        _check("cifar-94, CUDA graphs", "record_speed:of_ringdance", "--cuda-graphs", seconds=50),
     ],
 }

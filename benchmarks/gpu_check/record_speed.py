@@ -18,7 +18,7 @@ from benchmarks.gpu_check.trial import Finding, Trial, read_summary
 def of_peer(trial: Trial) -> Finding:
     flags = trial.choose("--precision fp16 --compile", in_rehearsal="--batch-size 4 --steps 1")
     command = [sys.executable, "-m", "benchmarks.record_peer", "e1", "--device", trial.device]
-    subprocess.run([*command, *flags.split()], check=True)
+    subprocess.run([*command, "--no-test", *flags.split()], check=True)
     seconds = float(re.findall(r"training_seconds=([\d.]+)", trial.output())[-1])
     (trial.shared / "peer-seconds").write_text(str(seconds))
     return Finding(True, f"It trains for {seconds:.2f} s.", {"seconds": seconds})

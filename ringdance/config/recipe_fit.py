@@ -93,10 +93,15 @@ def _scaled(typed: Overrides, hints: Hints) -> Overrides:
     return recipe
 
 
+def needs_each_epochs_scores(typed: Overrides) -> bool:
+    """Return whether the user has asked for something that a lone final validation cannot serve."""
+    return any(typed.get(name) for name in ("patience", "desired_acc", "callbacks"))
+
+
 def _without_unsuited(recipe: Overrides, typed: Overrides, hints: Hints) -> Overrides:
     """Leave out a recipe's savings of time where they would stand in the user's way."""
     unsuited = set()
-    if typed.get("patience") or typed.get("desired_acc") or typed.get("callbacks"):
+    if needs_each_epochs_scores(typed):
         unsuited.add("val_every")
     if "image_size" not in recipe:  # Its growth is then for its own network on CIFAR's images.
         run = {"image_size": _CIFAR_SIZE} | hints.of_data | recipe | hints.published | typed

@@ -254,6 +254,10 @@ def _refuse_idle_settings(settings: Settings, typed: Overrides) -> None:
     ):
         if getattr(settings, needed) != value:
             idle[name] = f"{flag(needed)} {value}"
+    if settings.tta == "none":
+        idle["tta_fraction"] = flag("tta")
+    if not settings.start_size:
+        idle["size_step"] = flag("start_size")
     idle |= _idle_settings(dict(settings))
     for name, lacking in idle.items():
         if name in typed and typed[name] != Settings.model_fields[name].default:

@@ -48,8 +48,9 @@ class LengthSettings(SettingsGroup):
         "cifar",
         "The preset that supplies the settings you leave out: cifar (the default for small "
         "images), cifar-quick, cifar-94, cifar-96, cifar-bag-of-tricks, imagenet (the default for "
-        "large images), imagenet-v2, imagenet-fast, imagenet-adam, imagenet-gossip, finetune, "
-        "probe, embedding, or auto, which chooses for your data.",
+        "large images), imagenet-v2, imagenet-fast, imagenet-lars, imagenet-a3, imagenet-mild, "
+        "imagenet-adam, imagenet-gossip, finetune, probe, embedding, or auto, which chooses for "
+        "your data.",
         fixed=True,
         metavar="NAME",
     )

@@ -35,6 +35,10 @@ class Loggers:
         """Store and show the record of an epoch and its validation."""
         if self.history:
             self.history.add(record)
+        self.show_epoch(progress, record)
+
+    def show_epoch(self, progress: Progress, record: Record) -> None:
+        """Show the record of an epoch without storing it."""
         if self.console:
             self.console.epoch(progress, record)
 

@@ -208,7 +208,7 @@ class Stop:
     def wanted(self, progress: Progress) -> bool:
         """Return whether to stop now, because the run is finished or has taken `after_steps`.
 
-        If that step ends an epoch, the epoch is validated before the run stops.
+        If that step ends an epoch, a validation that is due comes before the run stops.
         """
         at_limit = self.after_steps is not None and progress.step >= self.after_steps
         return self.finished(progress) or (at_limit and not progress.epoch_is_trained)

@@ -45,7 +45,7 @@ def wants_kernels(settings: Settings, call: Invocation, device: torch.device) ->
 def fastest_precision(settings: Settings, call: Invocation, device: torch.device) -> str:
     """Choose what --precision auto means for this network and device.
 
-    Without matrix units, bf16 at best halves the time. Winograd's method in fp32 does more.
+    Winograd's method computes in fp32 anyway, so a network that it suits gains nothing by bf16.
     """
     if not has_fast_bf16(device):
         return "fp32"

@@ -10,7 +10,7 @@ import torch
 from ringdance import models
 from ringdance.config.checking import check_layer
 from ringdance.config.finished_runs import without_unused_changes
-from ringdance.config.recipe_fit import before_data
+from ringdance.config.recipe_fit import before_data, needs_each_epochs_scores
 from ringdance.config.resolve import Ranks, Resolved, resolve_new, resolve_resumed
 from ringdance.config.settings import Invocation, Overrides, Settings
 from ringdance.data.crop_notes import crop_notes
@@ -222,6 +222,8 @@ def _resume(
     if stored.settings.best_metric is None and typed.get("best_metric") == "top1":
         # That is what the first release chose by, though it stored no name.
         typed = {name: value for name, value in typed.items() if name != "best_metric"}
+    if stored.settings.val_every >= stored.settings.epochs > 1 and needs_each_epochs_scores(typed):
+        typed = {"val_every": 1} | typed
     resolved = resolve_resumed(stored, typed, ranks)
     progress = placement.progress
     if not call.evaluate:
@@ -254,6 +256,12 @@ def _for_remaining_steps(stored: Resolved, resolved: Resolved, progress: Progres
     goal = Stop(settings.epochs, settings.desired_acc, None, settings.patience, settings.val_every)
     if not goal.finished(progress):
         return resolved
+    if progress.has_stale_scores:
+        raise UserError(
+            f"With --epochs {settings.epochs}, the run would end in epoch {progress.epoch}, which "
+            f"--val-every has not validated.\nGive --epochs {progress.epoch + 1} or more. To score "
+            "the model as it is, give --evaluate."
+        )
     resolved, unused = without_unused_changes(stored, resolved)
     if unused:
         warn(

@@ -186,22 +186,30 @@ class TrainMetrics:
         self.loggers.log_step(due.progress, record | due.logged)
 
     def end_epoch(self, progress: Progress, distance: float | None = None) -> Record:
-        """Return the record of the epoch that has just ended.
+        """Return the record of the epoch that has just been validated.
 
         `distance` is that of the ranks' weights from their mean, if they differ.
         """
         self._reduce()
-        # The learning rate is computed again, since the last step may have come before a resume.
-        steps = progress.steps_per_epoch
-        epochs_before_last_step = progress.epoch - 1 + (steps - 1) / steps
-        lr = learning_rate(self._settings, epochs_before_last_step)
-        record = self._record("epoch", progress, lr, self._take("epoch"))
-        if not progress.has_stale_scores:
-            record |= _validation_entries(progress)
+        record = self._record("epoch", progress, self._last_lr(progress), self._take("epoch"))
+        record |= _validation_entries(progress)
         if distance is not None:
             record["consensus_distance"] = distance
         self._sums_by_span["record"] = MetricSums()
         return record
+
+    def end_unvalidated_epoch(self, progress: Progress) -> Record:
+        """Log the epoch's last steps as any others, and return its record, which has no scores."""
+        self._reduce()
+        lr = self._last_lr(progress)
+        last_steps = self._record("step", progress, lr, self._take("record"))
+        self.loggers.log_step(progress, last_steps | self._take_logged())
+        return self._record("epoch", progress, lr, self._take("epoch"))
+
+    def _last_lr(self, progress: Progress) -> float:
+        """Computed again, since an epoch's last step may have come before a resume."""
+        steps = progress.steps_per_epoch
+        return learning_rate(self._settings, progress.epoch - 1 + (steps - 1) / steps)
 
     def log_start(self, progress: Progress) -> None:
         """Log the validation of a model that has taken no step yet, as epoch 0."""

@@ -139,10 +139,9 @@ class Trainer:
     def _end_unvalidated_epoch(self) -> None:
         self._broken_images.check()
         self.progress = self.progress.after_unvalidated_epoch()
-        # Readers of the records count on scores in those of the kind "epoch".
-        record = self.log.end_epoch(self.progress) | {"kind": "step"}
+        record = self.log.end_unvalidated_epoch(self.progress)
         self.callbacks.on_epoch(self.progress, record)
-        self.log.log_epoch(self.progress, record)
+        self.log.loggers.show_epoch(self.progress, record)
 
     def evaluate(self) -> Progress:
         """Score the model without training. Returns the position with those scores."""

@@ -94,6 +94,20 @@ def test_weights_that_were_not_scored_never_replace_a_lost_best_model(lenet, cal
     assert load("run", "best.pt")["progress"]["epoch"] == 2
 
 
+def test_resuming_a_run_that_validates_only_at_its_end(lenet, call):
+    lenet("--epochs 1 --out one")
+    lenet("--epochs 4 --val-every 9 --out run --stop-after-steps", summary("one")["steps"])
+    assert [record["kind"] for record in records("run")][-1] == "step"
+    call("--resume run --epochs 1").refused("has not validated", "--epochs 2")
+    call("--resume run --patience 9").succeeded()
+    assert [record["epoch"] for record in records("run", "epoch")] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("flag", ["--tta-fraction 0.5", "--size-step 4"])
+def test_a_setting_that_would_do_nothing_is_refused(call, cifar, flag):
+    call(cifar, "-a lenet", flag).refused("has no effect without")
+
+
 def test_patience_counts_validations(lenet):
     lenet("--epochs 20 --val-every 2 --patience 2 --lr 0 --out run")
     assert [record["epoch"] for record in records("run", "epoch")] == [2, 4, 6]
@@ -131,6 +145,7 @@ def test_muon_steps_filters_of_one_shape_as_it_steps_each_alone():
 def test_cuda_graphs_need_a_gpu(call, cifar):
     call(cifar, "-a lenet --device cpu --cuda-graphs --out run").refused("needs a GPU")
     call(cifar, "-a lenet --cuda-graphs --sync-bn --out run").refused("does not combine")
+    call(cifar, "-a lenet --cuda-graphs --batches-per-allreduce 2 --out run").refused("accumul")
     assert not Path("run").exists()
 
 

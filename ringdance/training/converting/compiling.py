@@ -27,7 +27,7 @@ def compile_training(
     All ranks call it.
     """
     if call.cuda_graphs and not (call.evaluate or call.dry_run):
-        _use_graphs(model, group, device)
+        _use_graphs(model, settings, group, device)
         return True
     is_possible = not (call.data_parallel or settings.sync_bn)
     is_welcome = settings.compile_on_gpu and device.type == "cuda" and is_possible
@@ -56,8 +56,14 @@ def compile_training(
     return True
 
 
-def _use_graphs(model: nn.Module, group: Group, device: torch.device) -> None:
+def _use_graphs(model: nn.Module, settings: Settings, group: Group, device: torch.device) -> None:
     with fail_together(group):
+        if settings.global_batch_size > settings.batch_size * group.size:
+            # A weight's gradient is the graph's own buffer, which the next pass would overwrite.
+            raise UserError(
+                "--cuda-graphs does not combine with gradient accumulation.\n"
+                "Leave it out, or raise -b until a step takes one pass on each rank."
+            )
         if device.type != "cuda":
             raise UserError("--cuda-graphs needs a GPU, and the run is on a CPU.\nLeave it out.")
     make = functools.partial(GraphedForward, model, model.forward)
@@ -95,23 +101,26 @@ class _CheckedForward:
         self._plain = model.forward
         self._compiled = compiled
         self._whitening = [m for m in model.modules() if isinstance(m, PatchWhitening)]
-        self._by_case: dict[tuple[object, ...], Forward] = {}
+        self._checked_cases: set[tuple[object, ...]] = set()
+        self._case: tuple[object, ...] = ()
+        self._current: Forward = self._plain
         self._has_failed = False
 
     def __call__(self, inputs: Tensor) -> Any:
         if self._model.training and torch.is_grad_enabled() and not self._has_failed:
             # The compiler makes a new graph for each of these cases.
             case = (inputs.shape, *(layer.learns_bias for layer in self._whitening))
-            if case not in self._by_case:
-                self._by_case[case] = self._compiled()
-                self._check(self._by_case[case], inputs)
-            if not self._has_failed:
-                return self._by_case[case](inputs)
+            if case != self._case:  # This also frees the last case's CUDA graph.
+                self._case, self._current = case, self._compiled()
+            if case not in self._checked_cases:
+                self._checked_cases.add(case)
+                self._check(inputs)
+            return self._current(inputs)
         return self._plain(inputs)
 
-    def _check(self, compiled: Forward, inputs: Tensor) -> None:
+    def _check(self, inputs: Tensor) -> None:
         try:
-            difference = compiled_difference(self._model, self._plain, compiled, inputs)
+            difference = compiled_difference(self._model, self._plain, self._current, inputs)
         except torch.OutOfMemoryError:
             warn(
                 f"on rank {self._rank}, the compiled model is not checked against the plain one, "
@@ -119,7 +128,7 @@ class _CheckedForward:
             )
             return
         if difference:
-            self._has_failed = True
+            self._has_failed, self._current = True, self._plain
             warn(
                 f"on rank {self._rank}, the compiled model does not agree with the plain one: "
                 f"{difference}. The rank goes on uncompiled, and so slower."

@@ -41,7 +41,10 @@ class GraphedForward:
             # A cached cast of a weight would stay in the graph as a constant.
             with torch.autocast(kind, *precision, cache_enabled=False):
                 return torch.cuda.make_graphed_callables(
-                    self._pass, (inputs.clone(),), allow_unused_input=True
+                    self._pass,
+                    (inputs.clone(),),
+                    allow_unused_input=True,
+                    capture_error_mode="thread_local",  # Horovod and the loader use the GPU too.
                 )
         finally:
             # The passes that warm the graph up have moved BatchNorm's statistics.
