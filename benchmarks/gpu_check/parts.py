@@ -104,6 +104,8 @@ PARTS: dict[str, list[Check]] = {
     "speed-record": [
         _check("E1, compiled", "record_speed:of_peer", seconds=330),
         _check("cifar-94, compiled", "record_speed:of_ringdance", "", seconds=150),
-        _check("cifar-94, CUDA graphs", "record_speed:of_ringdance", "--cuda-graphs", seconds=50),
+        _check(
+            "cifar-94, CUDA graphs", "record_speed:of_ringdance", "--capture-graphs", seconds=50
+        ),
     ],
 }

@@ -124,7 +124,7 @@ def with_cuda_graphs(trial: Trial) -> Finding:
     """The images grow, so several graphs are captured. A rehearsal has no graphs."""
     run = "--global-batch-size 64 --start-size 16 --size-step 8 --growth-epochs 0,0.1"
     flags = f"--dataset demo -a quicknet {run} --stop-after-steps 12 {_EXACT}"
-    return _finding(trial, _compare(trial, flags, [trial.choose("--cuda-graphs", "")]))
+    return _finding(trial, _compare(trial, flags, [trial.choose("--capture-graphs", "")]))
 
 
 def with_margin(trial: Trial) -> Finding:

@@ -81,7 +81,7 @@ class Invocation(SettingsGroup):
         "Use ringdance's faster convolution and BatchNorm kernels on CPUs. auto uses them when a "
         "rank has at most 8 threads, but not for bf16 on a CPU with AMX.",
     )
-    cuda_graphs: bool = setting(
+    capture_graphs: bool = setting(
         False,
         "Capture the forward and backward passes as CUDA graphs, for each shape of the input. It "
         "takes the place of a recipe's torch.compile.",

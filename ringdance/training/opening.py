@@ -127,7 +127,7 @@ def _training_rows(start: RunPlan, plan: BatchPlan, step: TrainStep) -> list[tup
             f"recipe {settings.recipe}: {settings.optimizer}, {settings.schedule}, "
             f"{counted(settings.epochs, 'epoch')} of "
             f"{counted(start.progress.steps_per_epoch, 'step')}, "
-            f"warm-up {settings.warmup_epochs:g}",
+            f"warm-up {settings.warmup_epochs:g}{_validation_text(settings)}",
         ),
     ]
     tuning = _tuning_line(settings)
@@ -141,6 +141,14 @@ def _training_rows(start: RunPlan, plan: BatchPlan, step: TrainStep) -> list[tup
     if settings.warmup_epochs >= settings.epochs:
         rows.append(("note", "the warm-up outlasts the run, so the rate stays below its peak"))
     return rows
+
+
+def _validation_text(settings: Settings) -> str:
+    if settings.val_every == 1:
+        return ""
+    if settings.val_every >= settings.epochs:
+        return ", validation only at the end"
+    return f", validation every {settings.val_every:,} epochs"
 
 
 def _tuning_line(settings: Settings) -> str:

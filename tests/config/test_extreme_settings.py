@@ -72,6 +72,11 @@ NEEDS = {
     "model_parallel_size": [SHARDS],
     "head_sample_rate": [SHARDS],
     "head_budget_mb": [SHARDS],
+    "size_step": ["-a quicknet --image-size 24 --start-size 20"],
+    "tta_fraction": ["--tta flip --epochs 1"],
+    "margin_size": ["--margin arcface", "--margin cosface"],
+    "margin_scale": ["--margin arcface"],
+    "false_accept_rates": ["--open-set --epochs 1 --num-classes 2"],
 }
 ON_FILES = {
     *("val_fraction", "max_broken", "max_pixels", "val_resize", "min_crop_area", "workers"),

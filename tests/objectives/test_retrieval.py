@@ -35,8 +35,9 @@ def reference_scores(embeddings, labels, rates=RATES):
     false, true, _ = roc_curve(is_match[pairs], cosines[pairs], drop_intermediate=False)
     others = np.sort(cosines[pairs][~is_match[pairs]])[::-1]
     for rate in rates:
-        scores[f"tar_at_far_{rate:g}"] = 100 * true[false <= rate].max()
-        scores[f"cosine_at_far_{rate:g}"] = others[math.floor(rate * len(others) + 1e-9)]
+        name = np.format_float_positional(rate)
+        scores[f"tar_at_far_{name}"] = 100 * true[false <= rate].max()
+        scores[f"cosine_at_far_{name}"] = others[math.floor(rate * len(others) + 1e-9)]
     return scores
 
 
@@ -84,5 +85,5 @@ def test_one_embedding_for_all_images_finds_nothing(value):
 
 def test_opposite_classes_are_perfect():
     found = scores_of(np.array([[2.0, 0], [1, 0], [-1, 0], [-3, 0]]), np.array([5, 5, 9, 9]))
-    assert found["recall_at_1"] == found["tar_at_far_1e-09"] == 100
+    assert found["recall_at_1"] == found["tar_at_far_0.000000001"] == 100
     assert found["cosine_at_far_0.01"] == -1

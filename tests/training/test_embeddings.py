@@ -45,18 +45,31 @@ def on_four_ranks(group, data):
     train(group, data, COS, SHARDED, "--out files --stop-after-steps 7")
 
 
+def resume_with_sampled_classes(group, data, *precisions):
+    for precision in precisions:
+        sampled = [data, TINY, SHARDED, "--head-sample-rate 0.8 --embedding-size 32 --precision"]
+        sampled += [precision, "--optimizer sgd --lr 0.01"]
+        train(group, sampled, f"--out unbroken-{precision}")
+        train(group, sampled, f"--out resumed-{precision} --stop-after-steps 3")
+        train(group, f"--resume resumed-{precision}")
+        if group.rank == 0:
+            assert_bit_equal(f"resumed-{precision}", f"unbroken-{precision}")
+            assert np.isfinite(list(summary(f"unbroken-{precision}")["val"].values())).all()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_sampled_classes_resume_exactly_in_the_other_precisions(identities):
+    on_ranks(mpirun(2), resume_with_sampled_classes, identities, "fp32", "fp16").succeeded()
+
+
 def on_three_ranks(group, data):
     train(group, data, ARC, SHARDED, "--head-budget-mb 0.0001 --out three")
     train(group, data, ARC, "--out three-dense")
     train(group, "--resume moved")
     train(group, "--train-dir", Path(data, "train"), CLOSED, SHARDED, "--out closed")
     train(group, "--resume arc -e --val-batch-size 100 --out idle-ranks")
-    for precision in ("fp32", "bf16", "fp16"):
-        sampled = [data, TINY, SHARDED, "--head-sample-rate 0.8 --embedding-size 32 --precision"]
-        sampled += [precision, "--optimizer sgd --lr 0.01"]
-        train(group, sampled, f"--out unbroken-{precision}")
-        train(group, sampled, f"--out resumed-{precision} --stop-after-steps 3")
-        train(group, f"--resume resumed-{precision}")
+    resume_with_sampled_classes(group, data, "bf16")
     treat_the_head_as_large(piece_values=70)
     train(group, "--resume files")
     train(group, data, COS, SHARDED, "--weights files/last.pt --stop-after-steps 0 --out taken")
@@ -77,9 +90,6 @@ def test_any_ranks_and_shards_give_the_dense_run(call, identities):
     sharded, dense = (summary(run)["val_tta"] for run in ("closed", "closed-dense"))
     assert sharded == pytest.approx({name: dense[name] for name in sharded}, abs=1e-9)
     assert summary("idle-ranks")["val"] == pytest.approx(summary("arc")["val"], abs=1e-7)
-    for precision in ("fp32", "bf16", "fp16"):
-        assert_bit_equal(f"resumed-{precision}", f"unbroken-{precision}")
-        assert np.isfinite(list(summary(f"unbroken-{precision}")["val"].values())).all()
     for run in ("files", "taken"):
         assert load(run)["head_files"]
         found = load_trained(Path(run, "last.pt")).model.state_dict()

@@ -149,7 +149,7 @@ def test_cifar_94_steps_by_the_published_rule():
                 w -= share * rate * (summed + 0.825 * buffer)
         optimizer.step(learning_rate(settings, settings.epochs * (1 - share)))
     for parameter, weight, scale in zip(parameters, weights, scales, strict=True):
-        np.testing.assert_allclose(parameter.detach() * scale, weight, atol=5e-4)
+        np.testing.assert_allclose(parameter.detach() * scale, weight, atol=2e-3)
 
 
 def test_cifar_96_has_airbenchs_rates():

@@ -99,6 +99,7 @@ def test_resuming_a_run_that_validates_only_at_its_end(lenet, call):
     lenet("--epochs 4 --val-every 9 --out run --stop-after-steps", summary("one")["steps"])
     assert [record["kind"] for record in records("run")][-1] == "step"
     call("--resume run --epochs 1").refused("has not validated", "--epochs 2")
+    assert "only at the end" in call("--resume run --dry-run").succeeded().out
     call("--resume run --patience 9").succeeded()
     assert [record["epoch"] for record in records("run", "epoch")] == [2, 3, 4]
 
@@ -143,9 +144,9 @@ def test_muon_steps_filters_of_one_shape_as_it_steps_each_alone():
 
 
 def test_cuda_graphs_need_a_gpu(call, cifar):
-    call(cifar, "-a lenet --device cpu --cuda-graphs --out run").refused("needs a GPU")
-    call(cifar, "-a lenet --cuda-graphs --sync-bn --out run").refused("does not combine")
-    call(cifar, "-a lenet --cuda-graphs --batches-per-allreduce 2 --out run").refused("accumul")
+    call(cifar, "-a lenet --device cpu --capture-graphs --out run").refused("needs a GPU")
+    call(cifar, "-a lenet --capture-graphs --sync-bn --out run").refused("does not combine")
+    call(cifar, "-a lenet --capture-graphs --batches-per-allreduce 2 --out run").refused("accumul")
     assert not Path("run").exists()
 
 

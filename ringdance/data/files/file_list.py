@@ -23,6 +23,9 @@ _MOST_OPEN_FILES = 700  # All shards of ImageNet, and well below the usual limit
 _LARGE_FILE_BYTES = 32 * limits.MIB
 _FILES_AT_ONCE = 65_536
 
+UNSEEN_LABELS = "no training image has the label"
+"""The beginning of a note on the data, which an open set leaves out."""
+
 
 class Location(NamedTuple):
     """A whole file, or `length` bytes at `offset` of a tar file, in which they are `member`.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ringdance.data.digests import split_digest
-from ringdance.data.files.file_list import FileData
+from ringdance.data.files.file_list import UNSEEN_LABELS, FileData
 from ringdance.data.files.folders import read_folders
 from ringdance.data.files.layouts import (
     Places,
@@ -24,7 +24,6 @@ from ringdance.data.readers.cifar_layouts import looks_like_cifar, names_cifar
 from ringdance.data.tables.data import read_table_data
 from ringdance.data.tables.finding import is_table_name
 from ringdance.data.tables.options import TableOptions
-from ringdance.data.tables.remarks import UNSEEN_LABELS
 from ringdance.disk.reading import cannot_read
 from ringdance.utils import UserError
 

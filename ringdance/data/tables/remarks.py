@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from ringdance.data.files.file_list import UNSEEN_LABELS
 from ringdance.data.files.remarks import similar_names
 from ringdance.data.tables.cells import quoted
 from ringdance.data.tables.images import Images, Parts
@@ -13,7 +14,6 @@ from ringdance.data.tables.rows import Rows
 from ringdance.utils import printable, some_of
 
 _EXAMPLES = 5
-UNSEEN_LABELS = "no training image has the label"
 _NO_LABEL = {"na", "none", "?", "-", "unlabeled", "unlabelled", "-1"}
 
 

@@ -26,7 +26,7 @@ def compile_training(
 
     All ranks call it.
     """
-    if call.cuda_graphs and not (call.evaluate or call.dry_run):
+    if call.capture_graphs and not (call.evaluate or call.dry_run):
         _use_graphs(model, settings, group, device)
         return True
     is_possible = not (call.data_parallel or settings.sync_bn)
@@ -61,11 +61,11 @@ def _use_graphs(model: nn.Module, settings: Settings, group: Group, device: torc
         if settings.global_batch_size > settings.batch_size * group.size:
             # A weight's gradient is the graph's own buffer, which the next pass would overwrite.
             raise UserError(
-                "--cuda-graphs does not combine with gradient accumulation.\n"
+                "--capture-graphs does not combine with gradient accumulation.\n"
                 "Leave it out, or raise -b until a step takes one pass on each rank."
             )
         if device.type != "cuda":
-            raise UserError("--cuda-graphs needs a GPU, and the run is on a CPU.\nLeave it out.")
+            raise UserError("--capture-graphs needs a GPU, and the run is on a CPU.\nLeave it out.")
     make = functools.partial(GraphedForward, model, model.forward)
     model.forward = _CheckedForward(model, make, group.rank)
 

@@ -53,11 +53,11 @@ _CONFLICTS = (
         "the compiler cannot follow the passes into it",
     ),
     *_each(
-        "--cuda-graphs",
+        "--capture-graphs",
         ("--sync-bn", _SHARDS, _DATA_PARALLEL, _DDP),
         "a graph cannot hold an exchange between devices",
     ),
-    Conflict("--cuda-graphs", "--compile", "each takes the place of the plain passes"),
+    Conflict("--capture-graphs", "--compile", "each takes the place of the plain passes"),
     Conflict("--freeze backbone", _SHARDS, "the strategy would have no parameter to train"),
     Conflict("--freeze backbone", "--tune-blocks", "one freezes all blocks, and the other some"),
     Conflict("--probe", _SHARDS, "one rank fits the whole classifier"),
