@@ -360,6 +360,11 @@ class AugmentationSettings(SettingsGroup):
         16, "The images of --start-size grow by this many pixels at a time.", metavar="PIXELS"
     )
 
+    @property
+    def has_augment_function(self) -> bool:
+        """Whether training calls a function on each PIL image: the user's, or RandAugment."""
+        return bool(self.augment or self.rand_augment)
+
     @field_validator("growth_epochs")
     @classmethod
     def _growth_ascends(cls, epochs: tuple[float, float] | None) -> tuple[float, float] | None:

@@ -43,7 +43,7 @@ def input_batches(
         warp=trained.settings.warp,
         trivial_augment=trained.settings.trivial_augment,
     )
-    is_plain = training.is_plain and not (trained.settings.augment or trained.settings.rand_augment)
+    is_plain = training.is_plain and not trained.settings.has_augment_function
     again = Renderer.for_batches(final) if small and not is_plain else None
     preprocess = Preprocessor(steps, weight_type(trained.settings.precision), device)
     files = pictures.located()

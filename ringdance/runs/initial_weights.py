@@ -255,8 +255,8 @@ def _match_classes(
     theirs = f"{initial.rows:,} classes" if initial.rows else "no classifier"
     if initial.has_other_head:
         theirs = "a classifier for another --margin or --embedding-size"
-    if evaluate and initial.has_other_head:
-        raise UserError(f"{source} has {theirs}.\nLeave out those flags, or train first.")
+        if evaluate:
+            raise UserError(f"{source} has {theirs}.\nLeave out those flags, or train first.")
     if not evaluate:
         note = (
             f"weights from {source}, which have {theirs}; the classifier is made anew for the "

@@ -193,7 +193,7 @@ class Stop:
     def ran_out_of_patience(self, progress: Progress) -> bool:
         """Return whether the epoch that has just been validated used up the `patience`."""
         is_over = 0 < self.patience * self.val_every <= progress.epochs_without_gain
-        return is_over and not (progress.samples_in_epoch or progress.has_stale_scores)
+        return is_over and progress.is_validated
 
     def finished(self, progress: Progress) -> bool:
         """Return whether the run is complete: all epochs are done, or its scores end it early."""

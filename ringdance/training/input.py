@@ -131,7 +131,7 @@ def make_batches(
         rendering = _rendering(start, call)
     uploader, loader = Uploader(device), None
     # --evaluate calls no augmentation, but must resize in the same way as the run's validation.
-    is_plain = rendering.is_plain and not (settings.augment or settings.rand_augment)
+    is_plain = rendering.is_plain and not settings.has_augment_function
     if isinstance(data, ImageData) and (data.name == "synthetic" or is_plain):
         data = data.to(device)
     else:

@@ -12,8 +12,8 @@ from ringdance.models import PatchWhitening
 from ringdance.parallel import Group
 from ringdance.registry import find_strategy
 from ringdance.runtime.failures import fail_together
-from ringdance.training.converting.compile_check import compiled_difference
-from ringdance.training.converting.graphing import Forward, GraphedForward
+from ringdance.training.converting.compile_check import Forward, compiled_difference
+from ringdance.training.converting.graphing import GraphedForward
 from ringdance.utils import UserError, first_line, warn
 
 BACKEND = "inductor"

@@ -1,12 +1,11 @@
 """CUDA graphs of the training passes, which spare a small network most of its kernel launches."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Forward = Callable[[Tensor], Any]
+from ringdance.training.converting.compile_check import Forward
 
 
 class _Pass(nn.Module):
