@@ -56,10 +56,13 @@ def measure(command: Sequence[object], variables: Mapping[str, str] | None = Non
     return Measured(output, seconds, usage.ru_maxrss / 1024)
 
 
+def has_bf16() -> bool:
+    return "_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def tunings() -> list[str]:
     """The flags among which a tuned peer's fastest are found."""
-    has_bf16 = "_bf16" in Path("/proc/cpuinfo").read_text()
-    precisions = ("fp32", "bf16") if has_bf16 else ("fp32",)
+    precisions = ("fp32", "bf16") if has_bf16() else ("fp32",)
     return [f"--precision {name}{more}" for name in precisions for more in ("", " --compile")]
 
 

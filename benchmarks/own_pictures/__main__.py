@@ -16,7 +16,7 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.measure import ROOT, describe_machine, measure
+from benchmarks.measure import KEEP_MEMORY, ROOT, describe_machine, measure
 from benchmarks.own_pictures.tables import clothing_table, read_table, scenes_table, write_table
 
 SIZE = 140
@@ -72,7 +72,8 @@ class Round:
         _row("int8", {}, exported.seconds, exported.output.partition("It has ")[2].strip())
 
     def _peer(self, name: str) -> float:
-        run = measure([sys.executable, "-m", f"{__package__}.peers", name, self.table, SIZE])
+        command = [sys.executable, "-m", f"{__package__}.peers", name, self.table, SIZE]
+        run = measure(command, KEEP_MEMORY)
         _row(name, json.loads(run.output.splitlines()[-1]), run.seconds)
         return run.seconds
 

@@ -1,6 +1,8 @@
 """What people do without ringdance. Each prints its scores on the test split as a line of JSON.
 
 python -m benchmarks.own_pictures.peers script|fastai TABLE SIZE
+
+Both compute in bf16 where the CPU has it.
 """
 
 import json
@@ -13,9 +15,15 @@ import torch
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
+from benchmarks.measure import has_bf16
 from benchmarks.own_pictures.tables import read_table
 
 Rows = list[dict[str, str]]
+
+
+def _best_precision() -> torch.autocast:
+    # The cache would hold the weights of fastai's first step to the end.
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bf16(), cache_enabled=False)
 
 
 def script(home: Path, train: Rows, test: Rows, size: int) -> Any:
@@ -41,7 +49,8 @@ def script(home: Path, train: Rows, test: Rows, size: int) -> Any:
         for start in range(0, len(rows), 32):
             images = (Image.open(home / row["image"]) for row in rows[start : start + 32])
             batch = torch.stack([prepare(image.convert("RGB")) for image in images])
-            tokens = model(batch).last_hidden_state
+            with _best_precision():
+                tokens = model(batch).last_hidden_state.float()
             parts.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
         return torch.cat(parts).numpy()
 
@@ -64,7 +73,8 @@ def fastai(home: Path, train: Rows, test: Rows, size: int) -> Any:
         item_tfms=Resize(size, method="squish"),
     )
     learner = vision_learner(loaders, "resnet18.a1_in1k")
-    with learner.no_bar():
+    learner.model.to(memory_format=torch.channels_last)
+    with learner.no_bar(), _best_precision():
         learner.fine_tune(5)
         shares, _ = learner.get_preds(dl=loaders.test_dl([home / row["image"] for row in test]))
     return np.array(list(loaders.vocab))[shares.argmax(1).numpy()]
