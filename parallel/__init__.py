@@ -15,10 +15,12 @@ from .horovod_group import (
     UnsuitableMpi,
     start_horovod,
 )
+from .local_steps import LocalSteps, OuterStep
 from .margins import MARGINS, ArcFace, CosFace, CosineLinear, Margin, cosine_logits, unit_rows
 from .mpi_buffers import passes_gpu_memory
 from .mpi_group import MpiGroup
 from .notices import Notices
+from .own_weights import OwnWeights, pooled_statistics
 from .powersgd import PowerSgd
 from .sharded_linear import ShardedLinear, ShardedLogits
 from .sharded_models import (
@@ -50,9 +52,12 @@ __all__ = [
     "HeadProducts",
     "HorovodGroup",
     "HorovodUnavailable",
+    "LocalSteps",
     "Margin",
     "MpiGroup",
     "Notices",
+    "OuterStep",
+    "OwnWeights",
     "PowerSgd",
     "ShardedLinear",
     "ShardedLogits",
@@ -75,6 +80,7 @@ __all__ = [
     "make_topology",
     "mean_over_ranks",
     "passes_gpu_memory",
+    "pooled_statistics",
     "replicated_parameters",
     "shard_classifier",
     "start_horovod",

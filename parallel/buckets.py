@@ -52,6 +52,12 @@ def step_parameters(
 
 
 def make_buckets(parameters: Sequence[Tensor], bucket_bytes: int, parts: int = 1) -> list[Bucket]:
+    """Return a bucket for each of the `runs_of` these parameters."""
+    runs = runs_of(parameters, bucket_bytes)
+    return [Bucket(f"bucket.{index}", run, parts) for index, run in enumerate(runs)]
+
+
+def runs_of(parameters: Sequence[Tensor], bucket_bytes: int) -> list[list[Tensor]]:
     """Cut `parameters` into runs of one type and device, each closed once it has `bucket_bytes`.
 
     The cuts depend on the shapes alone, so that sums round alike in every run. Buckets come
@@ -70,4 +76,4 @@ def make_buckets(parameters: Sequence[Tensor], bucket_bytes: int, parts: int = 1
             filled_bytes = 0
         runs[-1].append(parameter)
         filled_bytes += parameter.nbytes
-    return [Bucket(f"bucket.{index}", run, parts) for index, run in enumerate(runs)]
+    return runs

@@ -1,15 +1,16 @@
 """Decentralized training: each rank has its own weights, and mixes them with a few peers'."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .buckets import Bucket, make_buckets, step_parameters
-from .group import Group, Wait, mean_over_ranks
+from .group import Group, Wait
+from .own_weights import OwnWeights
 from .topology import Clique, Topology, make_topology
+from .wire import BLOCK, FULL_BITS, Packet, check_bits
 
 ORDERS = ("mix-then-step", "step-then-mix")
 
@@ -20,11 +21,14 @@ class _Exchange:
 
     sent: Bucket
     received: Bucket
+    packets: tuple[Packet, Packet] | None = None
+    """Outgoing and incoming, if pairs send rounded weights."""
+    is_rounded: bool = False
     clique: Clique | None = None
     wait: Wait | None = None
 
 
-class Gossip:
+class Gossip(OwnWeights):
     """Takes the place of `optimizer.step()`. All ranks must begin with the same weights.
 
         gossip = Gossip(model.parameters(), group)
@@ -37,6 +41,7 @@ class Gossip:
     mix-then-step sends the new weights at the end of a step, and mixes what has arrived in the
     next one, so the exchange runs beside forward and backward. step-then-mix waits for it.
     Every `average_every` steps, the exact mean takes the place of the topology's round.
+    With `wire_bits` 16 or 8, pairs send rounded weights. Larger cliques never do.
     """
 
     def __init__(
@@ -47,7 +52,10 @@ class Gossip:
         order: str = "mix-then-step",
         average_every: int = 0,
         bucket_bytes: int = 8 * 2**20,
+        wire_bits: int = FULL_BITS,
     ) -> None:
+        super().__init__(parameters, group)
+        check_bits(wire_bits)
         if order not in ORDERS:
             raise ValueError(f"the order {order} is neither {' nor '.join(ORDERS)}")
         if obstacle := group.swap_obstacle():
@@ -58,13 +66,14 @@ class Gossip:
             raise ValueError(f"the topology has {topology.size} ranks, not {group.size}")
         self.topology = topology
         self.steps_taken = 0
-        self._group, self._average_every = group, average_every
+        self._average_every = average_every
         self._mixes_first = order == "mix-then-step"
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._exchanges = [
-            _Exchange(bucket, Bucket(bucket.name, bucket.parameters))
-            for bucket in (make_buckets(self._parameters, bucket_bytes) if group.size > 1 else [])
-        ]
+        buckets = make_buckets(self._parameters, bucket_bytes, BLOCK) if group.size > 1 else []
+        self._exchanges = [_Exchange(b, Bucket(b.name, b.parameters, BLOCK)) for b in buckets]
+        if wire_bits != FULL_BITS:
+            for exchange in self._exchanges:
+                like = exchange.sent.flat
+                exchange.packets = Packet(like, wire_bits), Packet(like, wire_bits)
         self._is_sent = False
         self._everyone = Clique(tuple(range(group.size)), 1 / group.size)
         self._clique_groups = {self._everyone.ranks: group} | self._split_into_cliques()
@@ -131,7 +140,6 @@ class Gossip:
             self._is_sent = True
 
     def settle(self) -> None:
-        """Wait for what is in flight, as is due before the program ends. It changes no result."""
         for exchange in self._exchanges:
             self._wait(exchange)
 
@@ -152,8 +160,13 @@ class Gossip:
         if clique is None:
             return
         torch._foreach_copy_(sent.views, sent.parameters)
-        if len(clique.ranks) == 2:
-            peer = sum(clique.ranks) - rank
+        peer = sum(clique.ranks) - rank  # If they are a pair.
+        exchange.is_rounded = bool(exchange.packets) and len(clique.ranks) == 2 and not is_exact
+        if exchange.packets and exchange.is_rounded:
+            outgoing, incoming = exchange.packets
+            outgoing.encode(sent.flat)
+            exchange.wait = self._group.start_swap(outgoing.content, incoming.content, peer)
+        elif len(clique.ranks) == 2:
             exchange.wait = self._group.start_swap(sent.flat, received.flat, peer)
         else:
             among = self._clique_groups[clique.ranks]
@@ -169,50 +182,13 @@ class Gossip:
         if exchange.clique is None:
             return
         (ranks, weight), received = exchange.clique, exchange.received
+        if exchange.packets and exchange.is_rounded:
+            # Both move by the same difference, so rounding leaves their mean as it is.
+            outgoing, incoming = exchange.packets
+            incoming.decode(received.flat).sub_(outgoing.decode(exchange.sent.flat))
+            torch._foreach_add_(received.parameters, received.views, alpha=weight)
+            return
         if len(ranks) > 2:  # The sum has this rank's weights in it too.
             received.flat.div_(len(ranks))
             weight *= len(ranks)
         torch._foreach_lerp_(received.parameters, received.views, weight)
-
-    def _means(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for exchange in self._exchanges:
-            own = exchange.sent.parameters
-            yield from zip(own, mean_over_ranks(self._group, own), strict=True)
-
-    @torch.no_grad()
-    def distance(self) -> float:
-        """The root mean square of the ranks' distances to the mean weights. All ranks call it."""
-        square = torch.zeros(1, dtype=torch.float64)
-        for own, mean in self._means():
-            square += (own - mean).norm().item() ** 2
-        return (self._group.sum_(square).item() / self._group.size) ** 0.5
-
-    @contextlib.contextmanager
-    def averaged(self, model: nn.Module) -> Iterator[nn.Module]:
-        """`model` with the ranks' mean weights and pooled statistics, and afterwards as it was.
-
-        All ranks must enter.
-        """
-        self.settle()
-        buffers = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
-        pooled = _pooled_statistics(model, buffers, self._group)
-        replaced: list[tuple[Tensor, Tensor]] = []
-        try:
-            for tensor, mean in (*self._means(), *zip(buffers, pooled, strict=True)):
-                replaced.append((tensor, tensor.data))
-                tensor.data = torch.empty_like(tensor).copy_(mean)
-            yield model
-        finally:
-            for tensor, own in replaced:
-                tensor.data = own
-
-
-def _pooled_statistics(model: nn.Module, buffers: Sequence[Tensor], group: Group) -> list[Tensor]:
-    """The means of `buffers`. A running variance also gets the variance of the ranks' means."""
-    means = dict(zip(buffers, mean_over_ranks(group, buffers), strict=True))
-    norms = [m for m in model.modules() if getattr(m, "running_var", None) is not None]
-    statistics = [(m.get_buffer("running_mean"), m.get_buffer("running_var")) for m in norms]
-    spreads = mean_over_ranks(group, [(own - means[own]).square() for own, _ in statistics])
-    for (_, variance), spread in zip(statistics, spreads, strict=True):
-        means[variance] += spread
-    return list(means.values())

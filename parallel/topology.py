@@ -32,6 +32,11 @@ class Topology:
     def clique_of(self, rank: int, phase: int) -> Clique | None:
         return next((c for c in self.rounds[phase % len(self.rounds)] if rank in c.ranks), None)
 
+    @property
+    def largest_clique(self) -> int:
+        """The most ranks that average with one another in one round."""
+        return max((len(clique.ranks) for cliques in self.rounds for clique in cliques), default=1)
+
     @functools.cached_property
     def reach(self) -> int:
         """After so many rounds, from any phase, every rank has heard from all others."""

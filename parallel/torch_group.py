@@ -1,6 +1,8 @@
 """Groups on torch.distributed, as under torchrun: NCCL for GPU tensors, and Gloo for the rest."""
 
 import os
+import secrets
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -16,6 +18,7 @@ T = TypeVar("T")
 
 # A rank may wait as long as rank 0 downloads. To find a stuck rank is the caller's job.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
+_ASKING_SECONDS = 0.02
 
 
 def start_torch(
@@ -29,13 +32,33 @@ def start_torch(
     """Join the ranks that meet at `url`. The time limit is for that alone."""
     timeout = timedelta(seconds=timeout_seconds)
     store, rank, size = next(dist.rendezvous(url, rank, size, timeout=timeout))
-    # torchrun's store outlives the ranks that it restarts.
-    store = dist.PrefixStore(f"ringdance-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    is_reused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    store = dist.PrefixStore(_new_prefix(store, rank, size) if is_reused else "ringdance-0", store)
     backend = "cpu:gloo,cuda:nccl" if use_nccl else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
     )
     return TorchGroup(local_rank=local_rank, store=store)
+
+
+def _new_prefix(store: Any, rank: int, size: int) -> str:
+    """Agree on a prefix for keys, since torchrun's store outlives the ranks that it restarts.
+
+    Its count of restarts will not do, which differs between nodes. So each rank draws a number
+    that no earlier rank has had, and rank 0 answers to it.
+    """
+    if rank:
+        prefix = store.get(f"ringdance-prefix-{store.add('ringdance-askers', 1)}").decode()
+        store.add(f"{prefix}-members", 1)
+        return prefix
+    prefix = f"ringdance-{secrets.token_hex(8)}"
+    answered = store.add("ringdance-answered", 0)
+    while store.add(f"{prefix}-members", 0) < size - 1:
+        while answered < store.add("ringdance-askers", 0):
+            store.set(f"ringdance-prefix-{answered + 1}", prefix)
+            answered = store.add("ringdance-answered", 1)
+        time.sleep(_ASKING_SECONDS)
+    return prefix
 
 
 def _pending(works: Sequence[Any], result: Callable[[], T]) -> Pending[T]:

@@ -22,7 +22,7 @@ ROWS = [
     {"strategies"},
     {"features"},
     {"training"},
-    {"api", "inference", "reports", "bench"},
+    {"api", "inference", "reports", "bench", "elastic"},
     {"audit"},
     {"commands", "main", "main_horovod"},
 ]

@@ -102,7 +102,7 @@ def measure_training(trainer: Trainer, count: int) -> dict[str, Any]:
     take_step = functools.partial(train_step.step, rate=_LEARNING_RATE)
     step_seconds, data_seconds = _time_steps(trainer, batches, take_step, count)
     peaks = _peak_mib(train_step.device)
-    with train_step.pooled_model():  # It ends any exchange that gossip has in flight.
+    with train_step.pooled_model():  # It ends any exchange that is in flight.
         pass
     if group.size > 1:
         alone_seconds = _compute_seconds(trainer, next(batches), count)

@@ -13,6 +13,7 @@ from ringdance.commands import (
     embed,
     export,
     install_horovod,
+    launch,
     models,
     predict,
     recipes,
@@ -33,13 +34,15 @@ _SUBCOMMANDS = {
     "data": data,
     "models": models,
     "recipes": recipes,
+    "launch": launch,
     "bench": bench,
     "doctor": doctor,
     "install-horovod": install_horovod,
 }
 _DESCRIPTION = """\
 Inspect and use trained runs, prepare data, and check an installation. To train, use
-ringdance-train or ringdance-horovod. `ringdance SUBCOMMAND --help` explains each tool.
+ringdance-train, ringdance-horovod or `ringdance launch`. `ringdance SUBCOMMAND --help` explains
+each tool.
 
 Examples:
   ringdance report checkpoints/folder-resnet18

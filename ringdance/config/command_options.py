@@ -157,6 +157,12 @@ class Stopping(SettingsGroup):
         "Save a checkpoint once in this many minutes, in addition to the one after each epoch. 0 "
         "turns the timer off.",
     )
+    checkpoint_overhead: Annotated[float, Field(ge=0, le=1)] = setting(
+        0.0,
+        "Also save as often as takes this fraction of the time, by the measured cost of a "
+        "checkpoint. 0 turns that off. ringdance launch sets 0.03.",
+        metavar="FRACTION",
+    )
     time_limit: Text | None = setting(
         None,
         "Save a checkpoint and exit before this much time has passed. Give it as 90s, 30m, 4h or "

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ringdance.config.schema import (
     Amount,
@@ -22,9 +22,9 @@ class StrategySettings(SettingsGroup):
 
     strategy: Text = setting(
         "allreduce",
-        "How the ranks train together. allreduce averages their gradients in every step. gossip "
-        "and powersgd send less, for slow networks. zero shards the optimizer's state to save "
-        "memory.",
+        "How the ranks train together. allreduce averages their gradients in every step. gossip, "
+        "local and powersgd send less, for slow networks. zero shards the optimizer's state to "
+        "save memory.",
         metavar="NAME",
     )
     step_in_backward: bool = setting(
@@ -50,6 +50,30 @@ class StrategySettings(SettingsGroup):
         "does.",
         metavar="STEPS",
     )
+    local_steps: PositiveCount = setting(
+        16, "Under local, average the ranks' weights once in this many steps.", metavar="STEPS"
+    )
+    local_delay: Count | None = setting(
+        None,
+        "Under local, the number of steps that the ranks take while an average travels. It may be "
+        "from 0 to --local-steps, and the default is half of that.",
+        metavar="STEPS",
+    )
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0,
+        "Under local, the momentum with which the shared weights follow the ranks' mean change. "
+        "0 is plain averaging.",
+    )
+    outer_lr: Annotated[float, Field(gt=0, le=10)] = setting(
+        1.0, "Under local, the factor on the step of the shared weights."
+    )
+    outer_nesterov: bool = setting(False, "Under local, use Nesterov's form of --outer-momentum.")
+    wire_bits: Annotated[int, Field(ge=8, le=32)] = setting(
+        32,
+        "Under gossip and local, the bits in which each value is sent. 16 and 8 round the values, "
+        "and keep the ranks' mean. 32 sends them as they are.",
+        metavar="32|16|8",
+    )
     powersgd_rank: PositiveCount = setting(
         4,
         "Under powersgd, the matrix rank of the low-rank approximation that is sent in place of "
@@ -60,6 +84,13 @@ class StrategySettings(SettingsGroup):
         "Under powersgd, use plain allreduce for this many epochs before compression begins. The "
         "default is the warm-up, or a tenth of the run if that is longer.",
     )
+
+    @field_validator("wire_bits")
+    @classmethod
+    def _is_a_width(cls, bits: int) -> int:
+        if bits not in (32, 16, 8):
+            raise ValueError("it must be 32, 16 or 8")
+        return bits
 
 
 class ShardingSettings(SettingsGroup):

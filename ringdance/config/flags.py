@@ -38,6 +38,8 @@ _CONFIG_HELP = (
     "repeated, and later files override earlier ones."
 )
 
+_FLAGS_OF_LAUNCH = ("--min-np", "--max-np", "--host-discovery-script", "--max-restarts")
+
 
 class _Parser(argparse.ArgumentParser):
     """Raises a `UserError` in place of exiting, and prints the help on rank 0 only."""
@@ -131,6 +133,8 @@ def parse_flags(arguments: Sequence[str] | None = None) -> Overrides:
         option = word.partition("=")[0]
         if option.startswith("--") and option not in (*known, "--"):
             remedy = _suggestion(option, known) or "See --help for the flags."
+            if option in _FLAGS_OF_LAUNCH:
+                remedy = "It belongs to `ringdance launch`, and goes before that command's --."
             raise UserError(f"There is no flag {printable(option)}.\n{remedy}")
     parsed = parser.parse_intermixed_args(arguments)
     typed, launch = translate(vars(parsed))

@@ -226,6 +226,7 @@ def _idle_settings(wanted: Overrides) -> dict[str, str]:
     if wanted["strategy"] not in STRATEGIES:  # A run may be validated without its strategy's code.
         return idle
     in_use = find_strategy(wanted["strategy"]).own_settings
+    readers: dict[str, list[str]] = {}
     for strategy in STRATEGIES.names():
         for name in find_strategy(strategy).own_settings:
             if name not in Settings.model_fields:
@@ -234,8 +235,8 @@ def _idle_settings(wanted: Overrides) -> dict[str, str]:
                     "Name only ringdance's settings there, and keep others as class attributes."
                 )
             if name not in in_use:
-                idle.setdefault(name, f"--strategy {strategy}")
-    return idle
+                readers.setdefault(name, []).append(strategy)
+    return {name: f"--strategy {' or '.join(names)}" for name, names in readers.items()} | idle
 
 
 def _left_behind(wanted: Overrides, typed: Overrides) -> Overrides:
@@ -258,6 +259,8 @@ def _refuse_idle_settings(settings: Settings, typed: Overrides) -> None:
         idle["tta_fraction"] = flag("tta")
     if not settings.start_size:
         idle["size_step"] = flag("start_size")
+    if not settings.outer_momentum:
+        idle["outer_nesterov"] = flag("outer_momentum")
     idle |= _idle_settings(dict(settings))
     for name, lacking in idle.items():
         if name in typed and typed[name] != Settings.model_fields[name].default:

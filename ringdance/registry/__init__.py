@@ -51,6 +51,7 @@ OPTIMIZERS.register("muon", "ringdance.optim.muon:MUON")
 STRATEGIES: Registry[Any] = Registry("strategy", "--strategy", "strategy")
 STRATEGIES.register("allreduce", "ringdance.strategies.allreduce:Allreduce")
 STRATEGIES.register("gossip", "ringdance.strategies.gossip:GossipStrategy")
+STRATEGIES.register("local", "ringdance.strategies.local:LocalStrategy")
 STRATEGIES.register("powersgd", "ringdance.strategies.powersgd:PowerSgdStrategy")
 STRATEGIES.register("zero", "ringdance.strategies.zero:ZeroStrategy")
 

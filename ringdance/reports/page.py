@@ -20,6 +20,7 @@ from ringdance.reports.thumbnails import data_address, picture_address
 from ringdance.runs.best_scores import best_metrics
 from ringdance.runs.comparison import chosen_columns, differing_columns, short_texts
 from ringdance.runs.records import RunRecords
+from ringdance.runs.restarts import read_restarts
 
 if TYPE_CHECKING:
     from ringdance.reports.mistakes import Review
@@ -58,6 +59,7 @@ def _template() -> jinja2.Template:
         confusion_matrix=confusion_matrix,
         score_title=score_title,
         warnings=_warnings,
+        restarts=lambda run: read_restarts(run.path),
     )
     return environment.get_template("page.html")
 

@@ -1,6 +1,7 @@
 """Writes a checkpoint while training continues."""
 
 import threading
+import time
 from collections.abc import Callable
 
 
@@ -10,6 +11,8 @@ class BackgroundWrite:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
+        self.seconds = 0.0
+        """How long the last write took."""
 
     @property
     def is_running(self) -> bool:
@@ -25,10 +28,12 @@ class BackgroundWrite:
         """Finish the previous write, and then call `write` in a new thread."""
 
         def guarded() -> None:
+            began = time.monotonic()
             try:
                 write()
             except Exception as error:
                 self._failure = error
+            self.seconds = time.monotonic() - began
 
         self.finish()
         self._thread = threading.Thread(target=guarded, name="checkpoint")

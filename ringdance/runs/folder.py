@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from ringdance.data.splits import SPLITS_HEADER
 from ringdance.disk.paths import set_aside
+from ringdance.runs import restarts
 from ringdance.runs.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ringdance.runs.head_files import remove_unused_folders
 from ringdance.runs.open_checkpoint import OpenCheckpoint, open_checkpoint
@@ -183,7 +184,7 @@ class RunFolder:
 
     def own_files(self) -> list[Path]:
         """Return all files that a run has written here, apart from a large classifier's folders."""
-        files = {self.summary, *self.event_files(), *self.run_files}
+        files = {self.summary, self.path / restarts.FILE_NAME, *self.event_files(), *self.run_files}
         if self._has_own_splits():
             files.add(self.splits)
         return sorted(file for file in files if file.exists())

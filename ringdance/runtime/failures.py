@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ringdance.config.launcher import launcher_rank
 from ringdance.runtime.activities import PREPARING, during
 from ringdance.runtime.known_errors import explained
+from ringdance.runtime.launch_reports import report_error
 from ringdance.utils import RunError, say
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def report_unconnected(error: RunError) -> int:
         # Rank 0 most likely has the same failure, and its exit makes the launcher end this rank.
         time.sleep(_FIRST_RANK_LEAD_SECONDS)
     say(f"error: {error}", sys.stderr)
+    report_error(error)
     return error.exit_code
 
 
@@ -73,6 +75,7 @@ def _exit_code_of(group: "Group", work: Callable[[], object]) -> int:
     except AgreedFailure as agreed:
         if group.rank == 0:
             say(f"error: {agreed.error}", sys.stderr)
+        report_error(agreed.error)
         return agreed.error.exit_code
     return result if isinstance(result, int) else 0
 
@@ -98,9 +101,11 @@ def run_guarded(
             return report_unconnected(error)
         if error:
             say(f"error on rank {group.rank} ({socket.gethostname()}): {error}", sys.stderr)
+            report_error(error)
             group.abort(error.exit_code)
         where = f"rank {group.rank} of {group.size} ({socket.gethostname()})"
         say(f"error on {where}:\n{traceback.format_exc()}", sys.stderr)
+        report_error(raised)
         group.abort(1)
     group.close()
     return exit_code

@@ -26,6 +26,7 @@ class Heartbeat:
         can_stop: Training has begun, so the loop will notice `stop_cause` and save a checkpoint.
         began: The start of the job on the monotonic clock, from which --time-limit counts.
         last_save: Names the newest complete checkpoint, on the rank that writes them.
+        step: The run's step, once this job has taken one.
     """
 
     phase: str = STARTING
@@ -36,6 +37,7 @@ class Heartbeat:
     can_stop: bool = False
     began: float = field(default_factory=time.monotonic)
     last_save: str | None = None
+    step: int = 0
 
     def reset(self) -> None:
         """Return to the initial state, for a new job in the same process."""

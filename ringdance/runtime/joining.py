@@ -30,8 +30,8 @@ def join_horovod(flags: Overrides, watchdog: Watchdog, for_one_run: bool = True)
     if os.environ.get("HOROVOD_ELASTIC", "0") != "0":
         raise UserError(
             "Horovod's elastic mode repeats and skips samples when ranks come and go.\n"
-            "Leave out --min-np, --max-np and --host-discovery-script, and start the job again "
-            "with --auto-resume: a run goes on exactly on any number of ranks."
+            "Give the same flags to `ringdance launch`, which goes on exactly: "
+            "ringdance launch -np N --min-np M ... -- DATA [FLAGS]"
         )
     has_flags_of_main = launch != Launch(gpu=launch.gpu)  # Of these flags, only --gpu works here.
     if has_flags_of_main:

@@ -43,11 +43,13 @@ class StallReport(NamedTuple):
     """Says why the job must end, and which ranks are the `culprits`.
 
     `is_silence` means that they have stopped sending heartbeats, rather than making progress.
+    `ranks` are their numbers.
     """
 
     message: str
     culprits: list[RankStatus]
     is_silence: bool = False
+    ranks: tuple[int, ...] = ()
 
 
 def main_threads_place() -> tuple[bool, str]:
@@ -141,4 +143,4 @@ class StallDetector:
             f"{symptom} {some_of(names, 4)}. The job is ended.\n"
             f"{remedy}. --resume goes on from the last save."
         )
-        return StallReport(message, list(statuses.values()))
+        return StallReport(message, list(statuses.values()), ranks=tuple(statuses))

@@ -13,6 +13,7 @@ from ringdance.config.settings import Stopping
 from ringdance.parallel import Group
 from ringdance.runtime.deferred_sums import DeferredSums, without_waiting
 from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.save_timer import SaveTimer
 from ringdance.runtime.time_limit import slurm_seconds_left
 
 T = TypeVar("T")
@@ -56,12 +57,9 @@ class StopController:
         self._votes = DeferredSums(group, "alarms", self._lead_steps)
         self._save_is_due = self._was_cut_short = self._is_asked = False
         self._save_seconds = self._step_seconds = 0.0
-        self._save_interval = math.inf
-        if stopping.checkpoint_minutes:
-            self._save_interval = 60 * stopping.checkpoint_minutes
         now = time.monotonic()
         self._step_ended = now
-        self._next_save = now + self._save_interval
+        self._timer = SaveTimer(stopping, now)
         self._deadline = _agree_on_deadline(stopping, group, now)
 
     def _own_cause(self) -> str | None:
@@ -84,18 +82,23 @@ class StopController:
         """Find out at once whether any rank wants to stop, and set `cause` if so."""
         self.cause = self.cause or self._first_cause()
 
-    def after_step(self, step: int, is_writing: bool = False, write_failed: bool = False) -> None:
+    def after_step(
+        self,
+        step: int,
+        is_writing: bool = False,
+        write_failed: bool = False,
+        write_seconds: float = 0.0,
+    ) -> None:
         """Cast this rank's vote on stopping and saving, and count the votes that have arrived.
 
-        `is_writing` and `write_failed` describe the checkpoint that rank 0 writes in the
-        background. A failed write asks for another save, because that is what reports the error.
+        The other arguments describe the checkpoint that rank 0 writes in the background. A failed
+        write asks for another save, because that is what reports the error.
         """
         now = time.monotonic()
         self._step_seconds = now - self._step_ended
         self._step_ended = now
-        is_due = self._group.rank == 0 and now >= self._next_save and not is_writing
-        if is_due:
-            self._next_save = now + self._save_interval
+        may_save = self._group.rank == 0 and not is_writing
+        is_due = may_save and self._timer.take_due(now, write_seconds)
         wants_stop = self._own_cause() is not None
         wants_save = is_due or write_failed
         vote = torch.tensor([wants_stop, wants_save], dtype=torch.int64)
@@ -146,5 +149,12 @@ class StopController:
         yield
         self._step_ended = time.monotonic()
         self._save_seconds = max(self._save_seconds, self._step_ended - began)
-        self._next_save = self._step_ended + self._save_interval
+        self._timer.restart(self._step_ended)
         self._save_is_due = False
+
+    @contextlib.contextmanager
+    def pausing_to_save(self) -> Iterator[None]:
+        """Time the part of a timed checkpoint for which training pauses."""
+        began = time.monotonic()
+        yield
+        self._timer.note_pause(time.monotonic() - began)

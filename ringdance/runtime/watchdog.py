@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.heartbeat import CONNECTING, HEARTBEAT
+from ringdance.runtime.launch_reports import report
 from ringdance.runtime.stalls import RankStatus, StallDetector, StallReport, main_threads_place
 from ringdance.utils import printable, say
 
@@ -63,6 +64,7 @@ class Watchdog:
         self._got_sigterm = self._has_said_what_is_kept = False
 
     def __enter__(self) -> Self:
+        report()
         self._watcher.start()
         return self
 
@@ -151,6 +153,7 @@ class Watchdog:
                 continue
             self._clock += min(now - before, 4 * _TICK_SECONDS)
             before = now
+            report()
             self._note_launcher()
             stall = self._find_stall()
             if stall:
@@ -211,6 +214,7 @@ class Watchdog:
 
     def _end(self, stall: StallReport) -> NoReturn:
         say(f"error: {stall.message}", sys.stderr)
+        report("stall", stall.message, stall.ranks)
         here = socket.gethostname()
         self._lineage.kill_siblings(rank.process for rank in stall.culprits if rank.host == here)
         if stall.is_silence and any(rank.host != here for rank in stall.culprits):

@@ -63,6 +63,8 @@ class Strategy:
     """Whether after `finish_reduction` a step of `optimizer` is all that is left to do."""
     lead_steps = 0
     """How many steps a rank may be ahead of the slowest. With 0, each step waits for all ranks."""
+    needs_new_statistics = False
+    """Whether BatchNorm's statistics must be measured anew for the weights that `pooled` gives."""
     loss_factor = 1
     """A factor on the loss. A strategy that averages where others sum sets the number of ranks."""
 
@@ -131,6 +133,10 @@ class Strategy:
 
     def skip(self) -> None:
         """Do what is due in place of `update`, when the gradient is NaN or infinite."""
+
+    def between_steps(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which the run validates and saves, and changes no weight."""
+        return contextlib.nullcontext()
 
     def pooled(self) -> contextlib.AbstractContextManager[Any]:
         """Give all ranks one model within this context, to be validated or saved.

@@ -14,6 +14,7 @@ from ringdance.parallel import (
 )
 from ringdance.strategies.base import Strategy
 from ringdance.strategies.gossip import GossipStrategy
+from ringdance.strategies.local import LocalStrategy
 from ringdance.utils import warn
 
 _BY_NCCL = "by NCCL"
@@ -54,6 +55,9 @@ def transport_line(
             way = _BY_NCCL if strategy.gossip.sums_by_nccl(device) else _through_host(group)
             ways.append(f"in larger groups {way}")
         return f"weights travel {', and '.join(ways)}"
+    if isinstance(strategy, LocalStrategy):
+        way_of = _way_of_sums if settings.wire_bits == 32 else _way_of_swaps
+        return f"weights travel {way_of(group, device)}"
     line = f"gradients travel {_way_of_sums(group, device)}"
     waits_for_sums = (
         settings.sync_bn or settings.enable_model_parallel or strategy.waits_for_small_sums

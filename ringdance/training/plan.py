@@ -29,6 +29,7 @@ from ringdance.runs.head_files import StoredHead
 from ringdance.runs.initial_weights import InitialWeights, read_initial_weights
 from ringdance.runs.placement import Placement
 from ringdance.runs.progress import Progress, Stop
+from ringdance.runtime.launch_reports import briefing
 from ringdance.runtime.precision import fastest_precision
 from ringdance.training import own_data
 from ringdance.training.auto.choosing import choose_backbone, choose_training
@@ -112,7 +113,10 @@ def decide_plan(
     if placement.checkpoint:
         start, data = _resume(typed, placement, ranks, group, device)
     else:
+        launch = briefing()  # It may begin a run with fewer hosts than it was asked to use.
+        ranks = replace(ranks, count=launch.planned_ranks) if launch else ranks
         start, data = _begin(typed, placement, ranks, group, device)
+        start = replace(start, run_id=launch.run_id) if launch else start
     if typed.get("num_classes", len(data.classes)) != len(data.classes):
         raise UserError(
             f"--num-classes is {typed['num_classes']}, but the data has {len(data.classes)}.\n"

@@ -14,9 +14,11 @@ from ringdance.parallel import Group, SoloGroup
 from ringdance.registry import BY_SETTING
 from ringdance.registry.plugins import is_reference
 from ringdance.runs.folder import RunFolder, to_json
+from ringdance.runs.restarts import read_restarts
 from ringdance.runtime.failures import AgreedFailure, fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.stop import ASKED_BY_CALLBACK
+from ringdance.runtime.launch_reports import report
+from ringdance.runtime.stop import ASKED_BY_CALLBACK, TIME_LIMIT
 from ringdance.strategies import choose_strategy
 from ringdance.training.closing import closing_line, evaluation_lines, score_lines
 from ringdance.training.dry_run import estimate_needs
@@ -205,6 +207,9 @@ def _finish(trainer: Trainer, earlier_summary: dict[str, Any]) -> Result:
     skipped = max(group.allgather_object(trainer.step.skipped_steps))
     sums = trainer.log.whole_run
     summary = summarise(status, trainer.settings, progress, sums, skipped, group.size) | of_test
+    restarts = read_restarts(output.folder.path) if output.folder else []
+    if restarts:
+        summary["restarts"] = restarts
     with fail_together(group):
         output.write_summary(summary)
     result = _result(trainer, _path_of(output.folder), summary)
@@ -212,7 +217,15 @@ def _finish(trainer: Trainer, earlier_summary: dict[str, Any]) -> Result:
     output.say(_closing_lines(trainer, summary, result.folder))
     output.finish(summary)
     trainer.callbacks.on_end(progress, result.summary)
+    _report_end(status, trainer.stop.cause)
     return result
+
+
+def _report_end(status: str, cause: str | None) -> None:
+    if status != "interrupted":
+        report("done")
+    else:
+        report("out_of_time" if cause == TIME_LIMIT else "interrupted", f"a rank got {cause}")
 
 
 def _test(trainer: Trainer, earlier_summary: dict[str, Any]) -> dict[str, Any]:

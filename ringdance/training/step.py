@@ -23,6 +23,7 @@ from ringdance.runtime.precision import autocast
 from ringdance.training.guards.guard_check import GuardChoice
 from ringdance.training.guards.overflow import HostGuard, SkipCounter, clip_factor
 from ringdance.training.loss import TrainingLoss
+from ringdance.training.norm_statistics import NormStatistics
 from ringdance.training.unused_parameters import UnusedParameters
 
 
@@ -58,6 +59,8 @@ class TrainStep:
         self.loss = loss or TrainingLoss(label_smoothing=settings.label_smoothing)
         self.steps_taken = 0
         self.is_compiled = False
+        self.statistics: NormStatistics | None = None
+        """BatchNorm's, if they have been measured for the model that is scored."""
         self._settings, self._group = settings, group
         is_averaged = settings.ema_decay or settings.ema_span
         self.average = Average(model, settings.lookahead) if is_averaged else None
@@ -166,7 +169,10 @@ class TrainStep:
         with contextlib.ExitStack() as swaps:
             if self.average:
                 swaps.enter_context(self.average.in_place_of_the_model())
-            yield swaps.enter_context(self.pooled_model())
+            model = swaps.enter_context(self.pooled_model())
+            if self.statistics and self.statistics.step == self.steps_taken:
+                self.statistics.put_into(model)  # `pooled` gives each rank its own back.
+            yield model
 
     @contextlib.contextmanager
     def pooled_model(self) -> Iterator[nn.Module]:

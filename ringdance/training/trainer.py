@@ -32,6 +32,7 @@ from ringdance.training.evaluation import (
 )
 from ringdance.training.job import Job
 from ringdance.training.metrics import find_criterion, find_metrics, refuse_undefined
+from ringdance.training.norm_statistics import latest_batches, measure, training_norms
 from ringdance.training.output import NoOutput
 from ringdance.training.plan import RunPlan
 from ringdance.training.step import TrainStep
@@ -92,9 +93,11 @@ class Trainer:
         """Train until the goal is reached or a stop is agreed. Returns the position, once saved."""
         try:
             while not self._must_stop():
-                if self.train_epoch():
-                    self.validate()
-                self.save()
+                is_trained = self.train_epoch()
+                with self.step.strategy.between_steps():
+                    if is_trained:
+                        self.validate()
+                    self.save()
         except TooManyBroken:
             self.save()
             raise
@@ -117,7 +120,8 @@ class Trainer:
                 self._broken_images.check()
                 return False
             if self.stop.take_save():
-                self.checkpointer.save(self.progress, in_background=True)
+                with self.stop.pausing_to_save():
+                    self.checkpointer.save(self.progress, in_background=True)
         self.log.finish_steps()
         return True
 
@@ -126,6 +130,7 @@ class Trainer:
         if not self.goal.is_validation_due(self.progress):
             self._end_unvalidated_epoch()
             return
+        self._measure_statistics()
         val, val_tta = self._score(self.goal.may_finish(self.progress), may_stop=True)
         self._broken_images.check()
         if not self.stop.all_got_through():
@@ -194,6 +199,8 @@ class Trainer:
     def save(self) -> None:
         """Write a checkpoint, and wait until it is on the disk."""
         with self.stop.saving():
+            if not self.stop.cause:  # A job that is being stopped may have only seconds.
+                self._measure_statistics()
             self.checkpointer.save(self.progress)
 
     def publish(self) -> None:
@@ -206,6 +213,18 @@ class Trainer:
             with fail_together(self.group):
                 self.output.publish(self.plan, has_loader=self.batches.loader is not None)
 
+    def _measure_statistics(self) -> None:
+        """Give the scored model BatchNorm statistics of its own, if the strategy calls for that."""
+        step, progress = self.step, self.progress
+        is_known = step.statistics and step.statistics.step == progress.step
+        if is_known or not (step.strategy.needs_new_statistics and progress.step):
+            return
+        norms = training_norms(step.model)
+        if norms:
+            batches = HEARTBEAT.beating(latest_batches(self.batches, progress))
+            with step.evaluation_model() as model, step.autocast():
+                step.statistics = measure(model, norms, batches, self.group, progress.step)
+
     def _must_stop(self) -> bool:
         return self.goal.wanted(self.progress) or self.stop.cause is not None
 
@@ -216,8 +235,9 @@ class Trainer:
     def _poll(self) -> None:
         """Trade news of broken images, signals and timers with the other ranks."""
         step, writer = self.progress.step, self.output.writer
+        HEARTBEAT.step = step
         self._broken_images.after_step(step, is_due=step % self.settings.log_every == 0)
-        self.stop.after_step(step, writer.is_running, writer.has_failed)
+        self.stop.after_step(step, writer.is_running, writer.has_failed, writer.seconds)
 
     def _score(
         self, is_final: bool, may_stop: bool, thresholds: tuple[float, ...] | None = None

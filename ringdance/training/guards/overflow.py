@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ringdance.parallel import ShardedLinear
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.runtime.heartbeat import HEARTBEAT
+from ringdance.runtime.launch_reports import Diverged
 from ringdance.runtime.precision import LossScale
 from ringdance.strategies.base import Strategy, copy_all
 from ringdance.utils import RunError, printable
@@ -153,7 +154,7 @@ def diverged(step: int) -> RunError:
     """Return the error for a model that gives NaN or infinity when it is to be saved."""
     cause = f"At step {step} the model gives NaN or infinity, so it is not saved."
     if step == 0:
-        return RunError(
+        return Diverged(
             f"{cause}\nNo step was taken, so check what the model starts from: --weights, "
             "--classifier-std, --std and --precision."
         )
@@ -163,8 +164,8 @@ def diverged(step: int) -> RunError:
 def _divergence(cause: str) -> RunError:
     """Only the rank that writes checkpoints knows whether there is one."""
     if not HEARTBEAT.last_save:
-        return RunError(f"{cause}\n{DIVERGENCE_REMEDY}")
-    return RunError(
+        return Diverged(f"{cause}\n{DIVERGENCE_REMEDY}")
+    return Diverged(
         f"{cause}\n{DIVERGENCE_REMEDY} The last good checkpoint is untouched: --resume goes on "
         f"from {printable(HEARTBEAT.last_save)}."
     )

@@ -1,0 +1,84 @@
+"""What the user has asked `ringdance launch` to run, and the command line of one attempt."""
+
+import importlib.util
+import math
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ringdance.config.durations import parse_duration
+from ringdance.config.flags import parse_flags
+from ringdance.config.resolve import combine_typed
+from ringdance.config.settings import Overrides, flag
+from ringdance.utils import UserError
+
+# In place of the trainer's defaults, which suit a job that a person has to start again.
+_STALL_SECONDS, _CHECKPOINT_OVERHEAD = 60.0, 0.03
+_REFUSED = {
+    "overwrite": "Choose another --out, or delete that folder on all hosts.",
+    "evaluate": "Validate with horovodrun or main.py.",
+    "dry_run": "Try the flags with horovodrun or main.py.",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The trainer's `flags`, with the run's `folder` and the launch's timers among them.
+
+    `deadline` is the end of --time-limit on the monotonic clock.
+    """
+
+    flags: Sequence[str]
+    folder: Path
+    stall_seconds: float
+    deadline: float
+    horovodrun_flags: Sequence[str]
+
+    def command(self, ranks_by_host: Mapping[str, int], has_checkpoint: bool) -> list[str]:
+        """Return the horovodrun for one attempt."""
+        flags = list(self.flags)
+        if has_checkpoint:  # If it has gone since, the run must not begin again.
+            flags += ["--resume", str(self.folder)]
+        if math.isfinite(self.deadline):
+            flags += ["--time-limit", f"{max(1, self.deadline - time.monotonic()):.0f}s"]
+        script = importlib.util.find_spec("main_horovod")
+        assert script and script.origin
+        return [
+            *(sys.executable, "-P", "-m", "horovod.runner.launch", "--disable-cache"),
+            *("-np", str(sum(ranks_by_host.values()))),
+            *("-H", ",".join(f"{host}:{ranks}" for host, ranks in ranks_by_host.items())),
+            *self.horovodrun_flags,
+            *(sys.executable, script.origin, *flags),
+        ]
+
+
+def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str]) -> Job:
+    """Check the trainer's flags, and add those that let it be started again."""
+    if words and Path(words[0]).name.startswith(("python", "main_horovod.py", "ringdance-")):
+        raise UserError(
+            f"ringdance launch starts the trainer by itself, and needs no {words[0]}.\n"
+            "Give only DATA and the flags, as in: ringdance launch -np 4 -- photos --out run"
+        )
+    typed = combine_typed(parse_flags(words))
+    for name, remedy in _REFUSED.items():
+        if typed.get(name):
+            raise UserError(f"{flag(name)} does not suit a job that restarts itself.\n{remedy}")
+    folder, stall_seconds = _folder(typed), typed.get("stall_timeout", _STALL_SECONDS)
+    flags = [*words, "--auto-resume", "--out", str(folder), "--stall-timeout", str(stall_seconds)]
+    if not typed.keys() & {"checkpoint_minutes", "checkpoint_overhead"}:
+        flags += ["--checkpoint-overhead", str(_CHECKPOINT_OVERHEAD)]
+    seconds = parse_duration(typed["time_limit"]) if typed.get("time_limit") else math.inf
+    return Job(flags, folder, stall_seconds, time.monotonic() + seconds, horovodrun_flags)
+
+
+def _folder(typed: Overrides) -> Path:
+    """The same absolute path on all hosts. Links stay, since each host may have its own."""
+    named = typed.get("out") or typed.get("resume")
+    if "resume" in typed and not typed.get("out") and (not named or named.endswith(".pt")):
+        raise UserError(
+            "The hosts must agree on the run's folder.\nName it with --resume RUN or --out RUN."
+        )
+    return Path(os.path.abspath(named or time.strftime("checkpoints/launch-%Y%m%d-%H%M%S")))
