@@ -22,6 +22,7 @@ def commands(cifar: Path, photos: Path) -> dict[str, list[object]]:
         "resnet50": ["throughput", "--arch", "resnet50", "--batch-size", 8, "--steps", 4],
         "kernels": ["kernels"],
         "slow-link": ["slow_link"],
+        "recovery": ["recovery", cifar],
         "loading": ["loading", photos, "--rounds", 7, "--batches", 16],
         "gpu": ["photo_training", photos, "--steps", 40, "--epochs", 3],
         "index": ["large_index"],

@@ -19,7 +19,9 @@ _OURS = {
     "allreduce": "--strategy allreduce",
     "powersgd": "--strategy powersgd --powersgd-start-epoch 0",
 }
-_GOSSIP = {"gossip": "--strategy gossip"}
+_GOSSIP = {"gossip": "--strategy gossip", "gossip in 16 bits": "--strategy gossip --wire-bits 16"}
+_LOCAL = {"local": "--strategy local", "local in 8 bits": "--strategy local --wire-bits 8"}
+_LOCAL_STEPS = 32  # Whole periods of `local`, which are also enough to tell 5% apart.
 _DECENT = {"decent-dp": "8"}  # MiB in a bucket, as ours. Its default of 25 is no faster.
 _RING_ALLREDUCE = [
     *("--mca", "coll_tuned_use_dynamic_rules", "1"),
@@ -37,6 +39,8 @@ def _launch(
     job = vars(options) | {"trainer": trainer, "flags": list(contenders.values())}
     if trainer == "alone":  # Ranks that drift apart lend each other their cores: no fair limit.
         job["delays"] = [0.0]
+    if trainer == "alone" or contenders is _LOCAL:
+        job["steps"] = max(options.steps, _LOCAL_STEPS)
     script = ["-m", "benchmarks.slow_link_ranks", json.dumps(job)]
     variables = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": INTERFACE}
     commands = [[*hosts.mpirun(), *_RING_ALLREDUCE, sys.executable, *script]]
@@ -55,9 +59,11 @@ def _launch(
 def format_table(rounds: list[Seconds], delay: float) -> str:
     """Ratios are taken within each round, so that a drift of the machine cancels."""
     lines = [
-        "| Trainer | Seconds per step | Speed over allreduce | Spent waiting | Exchange hidden |",
-        "|---|---|---|---|---|",
+        "| Trainer | Seconds per step | Speed over allreduce | Spent waiting | Exchange hidden |"
+        " Speed over decent-dp |",
+        "|---|---|---|---|---|---|",
     ]
+    peer = f"decent-dp|{delay}"
     for key in (key for key in rounds[0] if key.endswith(f"|{delay}")):
         name = key.partition("|")[0]
         excess = [] if delay else [(r[key] - r[f"{_ALONE}|{delay}"], r) for r in rounds]
@@ -70,6 +76,7 @@ def format_table(rounds: list[Seconds], delay: float) -> str:
             if excess and name != _ALONE
             else "",
             spread(hidden, ".0%") if hidden else "",
+            spread([r[peer] / r[key] for r in rounds], ".2f") if peer in rounds[0] else "",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -77,7 +84,8 @@ def format_table(rounds: list[Seconds], delay: float) -> str:
 
 def _run_rounds(hosts: Hosts, options: argparse.Namespace) -> list[Seconds]:
     summing = _OURS | {flags: flags for flags in options.also}
-    launches = [("alone", {_ALONE: "alone"}), ("ringdance", summing), ("ringdance", _GOSSIP)]
+    launches = [("ringdance", _LOCAL), ("alone", {_ALONE: "alone"})]
+    launches += [("ringdance", summing), ("ringdance", _GOSSIP)]
     if importlib.util.find_spec("decent_dp"):
         launches.append(("decent-dp", _DECENT))
     else:
@@ -99,7 +107,7 @@ def main() -> None:
     parser.add_argument("--arch", default="resnet18")
     parser.add_argument("--batch-size", type=int, default=8, help="per rank")
     parser.add_argument("--steps", type=int, default=8, help="timed steps in each run")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--delays",
         type=float,
@@ -119,6 +127,7 @@ def main() -> None:
     for delay in options.delays:
         print(f"\nWith stragglers of {delay:g} s:" if delay else "\nWithout stragglers:")
         print(format_table(rounds, delay))
+    print(f"\nAn epoch's end under gossip: {spread([r['epoch end'] for r in rounds], '.1f')} s")
 
 
 if __name__ == "__main__":

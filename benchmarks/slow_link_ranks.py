@@ -22,10 +22,10 @@ from parallel.horovod_group import start_horovod
 from parallel.mpi_progress import Transfer
 from ringdance.config.flags import parse_flags
 from ringdance.runtime.cpu import keep_freed_memory
-from ringdance.strategies.gossip import GossipStrategy
-from ringdance.training.checkpoints import Checkpointer
+from ringdance.strategies.own_weights import OwnWeightsStrategy
 from ringdance.training.run import run
 from ringdance.training.step import StepOutcome, TrainStep
+from ringdance.training.trainer import Trainer
 from utils import chunks
 
 _WARMUP_STEPS = 2
@@ -76,13 +76,39 @@ def _train(
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(TrainStep, "step", timed_step),
-        patch.object(Checkpointer, "save"),  # It is not timed, and is long on a slow link.
+        patch.object(Trainer, "save"),  # It is not timed, and is long on a slow link.
     ):
         run(
             parse_flags([*common.split(), f"--stop-after-steps={clock.steps}", "--out", out]), group
         )
-    if isinstance(exchange := strategies[0].strategy, GossipStrategy):
-        exchange.gossip.settle()
+    if isinstance(exchange := strategies[0].strategy, OwnWeightsStrategy):
+        exchange.weights.settle()
+
+
+def _end_of_epoch(options: argparse.Namespace, group: Group) -> Seconds:
+    """Under gossip: from the last step, through validation, until the checkpoint is written."""
+    times: list[float] = []
+    train_epoch, save = Trainer.train_epoch, Trainer.save
+
+    def timed_epoch(trainer: Trainer) -> bool:
+        is_trained = train_epoch(trainer)
+        times.append(time.perf_counter())
+        return is_trained
+
+    def timed_save(trainer: Trainer) -> None:
+        if trainer.progress.step:
+            save(trainer)
+            times.append(time.perf_counter())
+
+    flags = f"--dataset synthetic --synthetic-samples {options.batch_size * group.size} --epochs 1"
+    flags += f" --image-size 32 --num-classes 10 -a {options.arch} -b {options.batch_size}"
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.object(Trainer, "train_epoch", timed_epoch),
+        patch.object(Trainer, "save", timed_save),
+    ):
+        run(parse_flags([*flags.split(), "--device=cpu", "--strategy=gossip", "--out", out]), group)
+    return {"epoch end": times[1] - times[0]}
 
 
 def _bare_exchange(options: argparse.Namespace, group: Group, is_swap: bool) -> Seconds:
@@ -97,9 +123,11 @@ def _bare_exchange(options: argparse.Namespace, group: Group, is_swap: bool) -> 
 
 
 def _ringdance(options: argparse.Namespace) -> Seconds | None:
-    is_gossip = "gossip" in options.flags[0]
-    group = start_horovod(sums_gradients=not is_gossip)  # As main_horovod.py does.
-    results = _bare_exchange(options, group, is_gossip)
+    is_gossip, is_local = ("gossip" in options.flags[0]), ("local" in options.flags[0])
+    group = start_horovod(sums_gradients=not (is_gossip or is_local))  # As main_horovod.py does.
+    results = {} if is_local else _bare_exchange(options, group, is_gossip)
+    if is_gossip:
+        results |= _end_of_epoch(options, group)
     for flags in options.flags:
         _train(options, flags, group, clock := Clock(group.rank, options), group.barrier)
         results |= clock.results(flags, group.allgather_object)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ringdance.bench.advice import advise
 from ringdance.bench.projection import RANKS, fit_link, project
 from ringdance.data.pixels.frames import Frame
 
@@ -22,12 +23,14 @@ def collect(training: list[Row], inputs: list[Row]) -> Row:
         row | {"efficiency": own / per_rank[0]} for row, own in zip(training, per_rank, strict=True)
     ]
     shared = {name: first[name] for name in ("device", "settings", "versions")}
+    advice = advise(training[-1]) if training else None
     return {
         "format_version": FORMAT_VERSION,
         **shared,
         "training": [_without(row, shared) for row in rated],
         "input": [_without(row, shared) for row in inputs],
         "projection": _projection(rated[-1]) if training else None,
+        "advice": advice._asdict() if advice else None,
     }
 
 
@@ -71,6 +74,8 @@ def describe(results: Row) -> str:
         lines += ["", *_input_table(results["input"])]
     if results["projection"]:
         lines += ["", *_projection_table(results["projection"])]
+    if results.get("advice"):
+        lines += ["", "For this link, use {flags}, {reason}.".format(**results["advice"])]
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ _CLOSING_SECONDS = 150  # After a run is saved, its loggers and callbacks may ta
 # The watchdog speaks first, since it knows more. It cannot if all ranks are frozen.
 _AFTER_WATCHDOG_SECONDS = 5
 _LEAST_SILENCE_AT_START_SECONDS = 30
-_ERRORS_OF_BYSTANDERS = ("HorovodInternalError", "Exception: MPI_ERR")
+_ERRORS_OF_BYSTANDERS = ("HorovodInternalError", "Exception: MPI_ERR", "Ended by SIG")
 
 
 class Ending(NamedTuple):

@@ -11,7 +11,7 @@ from ringdance.utils import UserError, first_line, warn
 Team = dict[Host, int]
 """The hosts of one attempt, each with its number of ranks. Rank 0 is on the first."""
 
-_DISCOVERY_SECONDS = 5
+_DISCOVERY_SECONDS = _RETURNING_SECONDS = 5
 
 
 class Cluster:
@@ -73,6 +73,13 @@ class Cluster:
             if session and now - session.since >= steady_seconds and not is_left_out:
                 team[host] = slots
         return team
+
+    def are_returning(self) -> bool:
+        """Whether a lost host has just come back, so that the silent ones may be about to."""
+        now = time.monotonic()
+        sessions = (host.session for host in self.listed if host.problem)
+        is_new = any(now - session.since < _RETURNING_SECONDS for session in sessions if session)
+        return is_new and bool(self.silent)
 
     def bench(self, host: Host) -> float:
         """Leave a host out while others suffice. Returns the seconds, which double each time."""

@@ -37,6 +37,8 @@ class Gathering:
     def gather(self) -> tuple[Team, Position | None]:
         """Return a team, and the checkpoint that its first host now has. Raises `NotYet`."""
         self._choose(self._cluster.everyone)  # Before the hosts read their whole checkpoints.
+        if self._cluster.are_returning():
+            raise NotYet("hosts are returning")
         surveys = self._mirror.survey()
         self._check_locks(surveys)
         copies = self._copies_of_this_run(surveys)

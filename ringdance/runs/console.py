@@ -58,7 +58,9 @@ class Console:
     def epoch(self, progress: Progress, record: Record) -> None:
         """Print the line of a finished epoch, with its validation scores."""
         self.close()
-        best = "  (best)" if progress.is_best and not progress.val_tta else ""
+        best = ""
+        if progress.is_best:  # The plain scores pick the model, and those with views come last.
+            best = "  (best, without TTA)" if progress.val_tta else "  (best)"
         if not progress.step:  # Only a probe is validated before the first step.
             say(f"epoch 0/{self._epochs}  the probe  |  {progress.scores_line}{best}")
             return

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ringdance.config.launcher import launcher_rank
 from ringdance.runtime.activities import PREPARING, during
 from ringdance.runtime.known_errors import explained
-from ringdance.runtime.launch_reports import report_error
+from ringdance.runtime.launch_reports import report_error, report_signal
 from ringdance.utils import RunError, say
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ def run_guarded(
         before_closing()
     except KeyboardInterrupt:
         say(INTERRUPTED_EARLY, sys.stderr)
+        report_signal()
         group.abort(1)
     except BaseException as raised:  # Even on SystemExit, the others would wait for ever.
         error = raised if isinstance(raised, RunError) else explained(raised)

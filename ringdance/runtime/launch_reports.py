@@ -99,6 +99,11 @@ def report(outcome: Outcome | None = None, cause: str = "", culprits: Sequence[i
         reporter.write(outcome, first_line(cause), culprits)
 
 
+def report_signal() -> None:
+    """Report that a signal ends this rank unsaved. mpirun sends one when another rank has died."""
+    report("error", f"Ended by {HEARTBEAT.stop_cause}")
+
+
 def report_error(error: BaseException) -> None:
     """Report the error that ends this rank, and whether a restart could get past it."""
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"

@@ -9,6 +9,7 @@ from ringdance.runtime.ancestry import Lineage
 from ringdance.runtime.failures import INTERRUPTED_EARLY, report_unconnected, run_guarded
 from ringdance.runtime.heartbeat import HEARTBEAT
 from ringdance.runtime.imports import lasting_imports
+from ringdance.runtime.launch_reports import report_signal
 from ringdance.runtime.signals import catching_signals, keeping_signals
 from ringdance.runtime.watchdog import Watchdog
 from ringdance.utils import RunError, say
@@ -37,6 +38,7 @@ def supervised(
             failure = error
         except KeyboardInterrupt:
             say(INTERRUPTED_EARLY, sys.stderr)
+            report_signal()
             os._exit(1)  # A library that is half started may hang at exit.
         else:
 

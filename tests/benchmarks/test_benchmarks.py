@@ -41,7 +41,7 @@ def test_the_slow_link_benchmark_runs():
     outcome = launch(PYTHON, "-m benchmarks.slow_link", small, timeout=600)
     if "hosts cannot be made" in outcome.err:
         pytest.skip(outcome.err)
-    for name in ("no communication", "allreduce", "gossip", "powersgd"):
+    for name in ("no communication", "allreduce", "gossip", "powersgd", "local in 8 bits"):
         assert f"| {name} |" in outcome.succeeded().out
 
 
@@ -49,7 +49,7 @@ def test_the_hidden_share_of_an_exchange():
     seconds = {"no communication|0": 2, "allreduce|0": 5, "gossip|0": 2.5}
     table = slow_link.format_table([seconds | {"bare swap": 2, "bare sum": 4}], 0)
     cells = [cell.partition(" (")[0] for cell in table.splitlines()[-1].split(" | ")[1:]]
-    assert cells == ["2.50", "2.00", "20%", "75%"]
+    assert cells[:4] == ["2.50", "2.00", "20%", "75%"]
 
 
 @pytest.mark.long

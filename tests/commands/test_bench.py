@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from ringdance.bench.advice import advise
 from ringdance.bench.launching import launch_words
 from ringdance.bench.projection import Link, fit_link, project
 from ringdance.bench.results import collect
@@ -42,6 +43,7 @@ def test_ranks_are_timed_and_plotted(tool, flags, ranks):
         assert row["efficiency"] == pytest.approx(rows[0]["step_seconds"] / row["step_seconds"])
         assert row["peak_host_mib"] > 100
     assert "synthetic" in shown and ("Projection" in shown) == bool(results["projection"])
+    assert f"For this link, use {results['advice']['flags']}" in shown
     assert Image.open("bench.png").width > 500
     assert sorted(path.name for path in Path().iterdir()) == ["bench.json", "bench.png"]
 
@@ -72,6 +74,27 @@ def test_the_fit_finds_the_link_and_the_projection_follows_its_formula():
         bucket = 18 * 2e-5 + 2 * 511 / 512 * 1e7 / bandwidth
         assert row["ranks"] == 512
         assert row["step_seconds"] == pytest.approx(0.031 + max(bucket, 10 * bucket - hidden))
+
+
+@pytest.mark.parametrize(
+    ("megabits", "flags"),
+    [
+        (100_000, "allreduce"),
+        (1000, "gossip"),
+        (200, "gossip --wire-bits 16"),
+        (100, "gossip --wire-bits 8"),
+        (20, "local --wire-bits 8 --local-steps 16"),
+    ],
+)
+def test_the_advice_follows_the_link(megabits, flags):
+    """40 MB of gradients beside a second of computing, on 4 ranks."""
+    timings = [(size, 1e-4 + 1.5 * size * 8e-6 / megabits) for size in (1e3, 1e5, 1e7)]
+    row = {"ranks": 4, "gradient_bytes": 4e7, "compute_seconds": 1.0, "data_seconds": 0}
+    row |= {"allreduce_seconds": timings, "wire_seconds": 1e-4, "settings": {"bucket_mb": 8}}
+    if megabits == 1000:
+        row["compute_seconds"] = 0.5
+    assert advise(row).flags == f"--strategy {flags}"
+    assert advise(row | {"ranks": 1}) is None
 
 
 def test_a_projection_starts_from_the_measured_efficiency():

@@ -66,6 +66,8 @@ NEEDS = {
     "global_batch_size": ["", "--weights ../trained -e -b 1"],
     "num_classes": ["", SHARDS],
     "gossip_average_every": ["--strategy gossip"],
+    **dict.fromkeys(("local_steps", "local_delay", "wire_bits"), ("--strategy local",)),
+    **dict.fromkeys(("outer_momentum", "outer_lr"), ("--strategy local --local-steps 1",)),
     "powersgd_rank": ["--strategy powersgd --powersgd-start-epoch 0"],
     "powersgd_start_epoch": ["--strategy powersgd"],
     "model_parallel_dim": [SHARDS],
@@ -86,6 +88,7 @@ BETWEEN_RANKS = (
     *("bucket_mb", "gradient_predivide_factor", "gossip_average_every", "powersgd_rank"),
     *("powersgd_start_epoch", "model_parallel_size", "head_sample_rate", "head_budget_mb"),
     *("log_every", "clip_grad_norm", "checkpoint_minutes"),
+    *("local_steps", "wire_bits", "outer_lr"),
 )
 LISTS = {"lr_knots": "{0}:{0}", "growth_epochs": "0,{0}", "mean": "{0},0,1", "std": "{0},1,1"}
 

@@ -221,7 +221,7 @@ def test_data_parallel_and_a_node_without_gpus_train_as_one_process(lenet):
 
 @pytest.mark.slow
 def test_horovods_elastic_mode_is_refused(cifar):
-    launch(PYTHON, MAIN_HOROVOD, cifar, env={"HOROVOD_ELASTIC": "1"}).refused("--auto-resume")
+    launch(PYTHON, MAIN_HOROVOD, cifar, env={"HOROVOD_ELASTIC": "1"}).refused("ringdance launch")
     launch(PYTHON, MAIN_HOROVOD, cifar, "--world-size 2").refused("for main.py")
 
 

@@ -24,6 +24,7 @@ COLUMN_FLAGS = {
     "--strategy powersgd": "--powersgd-start-epoch 0",
     # This form of gossip is allreduce, for an optimizer whose step is linear in the gradient.
     "--strategy gossip": "--topology complete --gossip-order step-then-mix",
+    "--strategy local": "--local-steps 1 --outer-momentum 0",
 }
 SAME_MATHEMATICS = (
     *("--batches-per-allreduce 2", "--enable-model-parallel", "--step-in-backward"),
@@ -47,9 +48,10 @@ class Cell(NamedTuple):
 
     @property
     def data(self):
-        """Adasum, and gossip with a step that is not linear, are exact for equal gradients."""
+        """Adasum, and own weights with a step that is not linear, are exact for equal gradients."""
         is_nonlinear = self.row.startswith(("--optimizer", "--clip-grad-norm"))
-        if self.row == "--use-adasum" or (self.column == "--strategy gossip" and is_nonlinear):
+        has_own_weights = self.column in ("--strategy gossip", "--strategy local")
+        if self.row == "--use-adasum" or (has_own_weights and is_nonlinear):
             return "equal"
         return "varied"
 

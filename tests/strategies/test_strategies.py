@@ -1,4 +1,4 @@
-"""Gossip, PowerSGD, zero and the step in backward, as runs on real ranks."""
+"""Gossip, local steps, PowerSGD, zero and the step in backward, as runs on real ranks."""
 
 import time
 from pathlib import Path
@@ -9,8 +9,9 @@ import torch
 from ringdance.config.resolve import Ranks, resolve_new
 from ringdance.optim.schedule import learning_rate
 from ringdance.runtime.failures import AgreedFailure
-from tests.parallel import gossip_checks
+from tests.parallel import gossip_checks, local_checks
 from tests.parallel.test_powersgd import check_powersgd
+from tests.strategies import local_runs
 from tests.support.cifar_files import write_cifar
 from tests.support.launch import horovodrun, launch, mpirun, on_ranks
 from tests.support.runs import (
@@ -28,6 +29,7 @@ from tests.support.runs import (
 EXACT = "-a lenet --precision fp64 --global-batch-size 50 --epochs 2 --log-every 3 --bucket-mb 0.05"
 QUICK = "--recipe cifar-quick --image-size 16 --global-batch-size 10 --epochs 2 --log-every 1"
 GOSSIP, ZERO = "--strategy gossip", "--strategy zero"
+LOCAL = "--strategy local"
 POWERSGD = "--strategy powersgd --powersgd-start-epoch 0.3"
 SHARDED = "--enable-model-parallel"
 
@@ -42,6 +44,7 @@ AS_ALONE = {
             f"--step-in-backward {SHARDED}",
             f"{GOSSIP} --topology complete --gossip-order step-then-mix -b 7",
             f"{GOSSIP} --gossip-average-every 1 --gossip-order step-then-mix",
+            f"{LOCAL} --local-steps 1 --outer-momentum 0 -b 7",
         ],
     ),
     "clipped": (f"{EXACT} --optimizer adamw --clip-grad-norm 0.1 --ema-decay 0.5", [ZERO]),
@@ -56,6 +59,10 @@ RESUMED = {
     "powersgd-fp16": f"{POWERSGD} --optimizer sgd --precision fp16",
     "early-step": "--step-in-backward --bucket-mb 0.1",
     "gossip-ema": f"{GOSSIP} --ema-decay 0.5 --optimizer accumadamw --adam-window 2",
+    # Step 3 has an average in flight.
+    "local": f"{LOCAL} --local-steps 2 --local-delay 2 --outer-momentum 0.5 --ema-decay 0.5",
+    "local-8": f"{LOCAL} --local-steps 3 --local-delay 2 --wire-bits 8",
+    "gossip-16": f"{GOSSIP} --wire-bits 16",
 }
 
 
@@ -83,6 +90,10 @@ def overflow_on_one_rank(group, data, flags):
 
 def on_three_ranks(group, cifar, small):
     check_powersgd(group)
+    local_checks.check_local_steps(group)
+    local_runs.check_the_mean_is_reduced_once_in_an_epoch(group, small)
+    local_runs.check_the_statistics_are_the_averaged_models(group, small)
+    train(group, small, QUICK, RESUMED["local"], "--stop-after-steps 5 --out moved-local")
     for name, (flags, variants) in AS_ALONE.items():
         for number, variant in enumerate(variants):
             train(group, cifar, flags, variant, "--out", f"{name}-{number}")
@@ -93,7 +104,10 @@ def on_three_ranks(group, cifar, small):
         stopped_and_unbroken(group, small, flags, f"resumed-{name}")
     for flags in (ZERO, POWERSGD, "--step-in-backward"):
         assert overflow_on_one_rank(group, small, flags)
-    assert overflow_on_one_rank(group, small, GOSSIP) == (group.rank == 1)
+    for flags in (GOSSIP, f"{LOCAL} --local-steps 2"):
+        assert overflow_on_one_rank(group, small, flags) == (group.rank == 1)
+    with pytest.raises(AgreedFailure, match="needs gossip in pairs"):
+        train(group, small, QUICK, GOSSIP, "--topology complete --wire-bits 8 --out refused")
     with pytest.raises(AgreedFailure, match=r"even number of ranks, not 3.\nUse --topology base2"):
         train(group, small, QUICK, GOSSIP, "--topology ring --out refused")
 
@@ -120,9 +134,14 @@ def test_three_ranks_equal_one_process_and_resume_bit_equal(call, cifar, tmp_pat
     for name in RESUMED:
         assert_bit_equal(f"resumed-{name}", f"resumed-{name}-unbroken")
     assert not Path("refused").exists()
+    assert "starts from the mean of the 3" in call("--resume moved-local").succeeded().out
+    for name in ("local", "local-8"):
+        assert_close(
+            load(f"resumed-{name}")["strategy"], load(f"resumed-{name}-unbroken")["strategy"], 0
+        )
 
 
-def check_no_step_waits_for_all(group, photos, slow_rank):
+def check_no_step_waits_for_all(group, photos, slow_rank, strategy):
     """The slow rank stays at its first step until rank 1 has ended two, each of which is logged."""
 
     def hold(run):
@@ -135,7 +154,10 @@ def check_no_step_waits_for_all(group, photos, slow_rank):
 
     with observing(on_step=hold):
         flags = "-a lenet --image-size 32 -b 1 -j 0 --epochs 1 --log-every 1 --out held"
-        train(group, photos, flags, GOSSIP)
+        train(group, photos, flags, strategy, "--overwrite")
+    if group.rank == 0:
+        Path("ahead").unlink()
+    group.barrier()
 
 
 def check_each_ranks_share_of_the_state(group, data):
@@ -155,7 +177,8 @@ def check_each_ranks_share_of_the_state(group, data):
 
 
 def on_four_ranks(group, small, photos):
-    check_no_step_waits_for_all(group, photos, slow_rank=2)
+    for strategy in (GOSSIP, f"{LOCAL} --local-steps 2 --local-delay 2"):
+        check_no_step_waits_for_all(group, photos, 2, strategy)
     check_each_ranks_share_of_the_state(group, small)
 
 
@@ -211,7 +234,9 @@ def test_gossip_in_a_users_script_over_tcp():
     launch(mpirun(6, over_tcp), "-m mpi4py -m", gossip_checks.__name__).succeeded()
 
 
-@pytest.mark.parametrize("flags", [GOSSIP, ZERO, "--step-in-backward"])
+@pytest.mark.parametrize(
+    "flags", [GOSSIP, ZERO, "--step-in-backward", f"{LOCAL} --local-steps 3 --outer-momentum 0"]
+)
 def test_one_rank_is_plain_training(lenet, flags):
     lenet("--precision fp64 --out plain")
     lenet("--precision fp64 --out run --stop-after-steps 7", flags)
@@ -231,6 +256,9 @@ def test_powersgd_starts_after_the_warm_up(lenet):
 def test_a_strategys_settings_go_with_it(call, lenet, cifar):
     call(cifar, "--topology ring").refused("no effect without --strategy gossip")
     call(cifar, GOSSIP, "--powersgd-rank 2").refused("no effect without --strategy powersgd")
+    call(cifar, "--wire-bits 8").refused("no effect without --strategy gossip or local")
+    call(cifar, LOCAL, "--wire-bits 12").refused("32, 16 or 8")
+    call(cifar, LOCAL, "--local-steps 4 --local-delay 5").refused("more than --local-steps 4")
     lenet(GOSSIP, "--topology ring --stop-after-steps 1 --out run")
     call("--resume run --stop-after-steps 2", ZERO).succeeded()
     call("--config run/config.toml --stop-after-steps 0 --out again").succeeded()

@@ -48,6 +48,11 @@ def check_settings(
         raise UserError(
             "--lookahead has no average to go on from.\nAdd --ema-decay, or give --no-lookahead."
         )
+    if settings.patience and settings.val_every >= settings.epochs > 1:
+        raise UserError(
+            f"--patience counts validations, and with --val-every {settings.val_every} only the "
+            f"last of {settings.epochs} epochs has one.\nLower --val-every, or give --patience 0."
+        )
     check_combination(settings, call, group)
     check_optimizer(settings, group.size, device)
     obstacle = group.adasum_obstacle(device) if settings.use_adasum else None

@@ -1,0 +1,102 @@
+"""What a launch decides without starting a rank: its flags, its hosts, its timer and its costs."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ringdance.config.settings import Stopping
+from ringdance.elastic.attempt import Ending
+from ringdance.elastic.checkpoint_outline import Position
+from ringdance.elastic.cluster import fill
+from ringdance.elastic.host_lists import read_hostfile
+from ringdance.elastic.restart_log import RestartLog
+from ringdance.elastic.retrying import Retrying
+from ringdance.runs.restarts import read_restarts
+from ringdance.runtime.save_timer import SaveTimer
+from utils import RunError
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ("-np 2 -- data --epoch 3", "Did you mean --epochs"),
+        ("-np 2 -- data --min-np 1", "goes before that command's --"),
+        ("-np 2 -- python main_horovod.py data", "needs no python"),
+        ("-np 2 -- data --overwrite", "delete that folder on all hosts"),
+        ("-np 2 -- data --resume", "--resume RUN or --out RUN"),
+        ("-np 2 -- data -e", "--evaluate does not suit"),
+        ("-np 2 --min-np 3 -- data", "not between --min-np 3 and --max-np 2"),
+        ("-np 4 -H localhost:2 -- data", "the hosts have 2 slots"),
+        ("-np 2 -H localhost -- data", "--slots-per-host"),
+        ("-np 2 -H localhost:2,localhost:1 -- data", "two numbers of slots"),
+        ("-np 2 --hostfile missing -- data", "Check the path of --hostfile"),
+        ("-np 2 --host-discovery-script ./missing.sh -- data", "has failed"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_starts(tool, words, phrase):
+    tool("launch", words).refused(phrase)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_as_editors_save_it(encoding):
+    text = "# our rack\r\nnode-1 slots=4\r\n\r\n  10.0.0.2:2  # old\r\nnode3\r\n"
+    Path("hosts").write_bytes(text.encode(encoding))
+    slots = read_hostfile(Path("hosts"), default_slots=8)
+    assert slots == {"node-1": 4, "10.0.0.2": 2, "node3": 8}
+    assert fill(slots, 5) == {"node-1": 4, "10.0.0.2": 1}
+
+
+def test_saves_come_as_often_as_their_cost_allows():
+    timer = SaveTimer(Stopping(checkpoint_overhead=0.05), now=0)
+    assert [timer.take_due(now, 0) for now in (1, 2, 50)] == [False, True, False]
+    timer.note_pause(0.2)
+    assert [timer.take_due(now, 0.8) for now in (21, 22.1)] == [False, True]
+    timer.note_pause(100)  # --checkpoint-minutes still holds.
+    assert [timer.take_due(now, 0) for now in (620, 623)] == [False, True]
+
+
+def test_the_time_lost_runs_from_the_saved_step_to_the_next_one_taken(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("time.monotonic", lambda: clock.now)
+    Path("last.pt").touch()
+    log = RestartLog(Path())
+    events = [(0, log.begin, 0, 3), *((10 + n, log.note_step, n) for n in range(1, 9))]
+    events += [(20, log.end, "killed"), (22, log.begin, 5, 2), (25, log.note_step, 0)]
+    events += [(27, log.end, "lost"), (28, log.begin, 5, 1), (36, log.note_step, 6)]
+    for clock.now, method, *arguments in events:
+        method(*arguments)
+    keys = ("cause", "step", "ranks", "steps_lost", "seconds_lost")
+    found = [tuple(restart[key] for key in keys) for restart in read_restarts(Path())]
+    assert found == [("killed", 5, 2, 3, 12), ("lost", 5, 1, 0, 9)]
+    for damaged in ("[", "[]", '{"restarts": 3}', '{"restarts": [3, {"cause": "x"}]}'):
+        Path("restarts.json").write_text(damaged)
+        assert read_restarts(Path()) == []
+
+
+class Named:
+    def __init__(self, name):
+        self.name = name
+
+
+def test_a_host_that_keeps_failing_is_left_out_and_an_error_in_one_place_ends_the_launch():
+    a, b = hosts = [Named("a"), Named("b")]
+    benched = []
+    cluster = SimpleNamespace(bench=lambda h: benched.append(h) or 60, usable=lambda **_: hosts)
+    stepping, silent = (
+        SimpleNamespace(team=hosts, first_rank=SimpleNamespace(step=step)) for step in (5, 0)
+    )
+    retrying = Retrying(cluster, most_restarts=9)
+    for host in (a, b, b):
+        retrying.allow(stepping, Ending("lost", "killed", host), None)
+    assert benched == [b]
+    for _ in range(3):  # As when the hosts answer the launch, but not one another.
+        retrying.allow(silent, Ending("stall", "no connection"), None)
+    assert benched == [b, b, a]
+    for step in (3, 7, 7):
+        retrying.allow(stepping, Ending("error", "boom"), Position(step, 0, "run"))
+    with pytest.raises(RunError, match="3 times from the same checkpoint"):
+        retrying.allow(stepping, Ending("error", "boom"), Position(7, 0, "run"))
+    with pytest.raises(RunError, match="--max-restarts 9 is used up"):
+        retrying.allow(stepping, Ending("lost", "killed"), None)
