@@ -75,7 +75,7 @@ class StrategySettings(SettingsGroup):
         metavar="32|16|8",
     )
     powersgd_rank: PositiveCount = setting(
-        4,
+        8,
         "Under powersgd, the matrix rank of the low-rank approximation that is sent in place of "
         "each gradient.",
     )
