@@ -52,8 +52,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
         words = f"launch -np {_RANKS} -- -a resnet18 -b {_BATCH} --precision auto --log-every 1"
-        command = [Path(sys.executable).with_name("ringdance"), *words.split(), options.data]
-        command += ["--val-every", "100", "--out", run]
+        command = [str(Path(sys.executable).with_name("ringdance")), *words.split()]
+        command += [str(options.data), "--val-every", "100", "--out", str(run)]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
             try:
                 while _latest_step(run) < 30 and job.poll() is None:

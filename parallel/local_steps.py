@@ -82,7 +82,7 @@ class _Exchange:
 class LocalSteps(OwnWeights):
     """Takes the place of `optimizer.step()`. All ranks must begin with the same weights.
 
-        local = LocalSteps(model.parameters(), group, every=16)
+        local = LocalSteps(model.parameters(), group, every=8)
         for inputs, labels in loader:
             optimizer.zero_grad()
             F.cross_entropy(model(inputs), labels).backward()
@@ -90,21 +90,21 @@ class LocalSteps(OwnWeights):
         local.settle()
 
     Once in `every` steps, the ranks begin to average how far they have moved from the shared
-    weights. The result is used `delay` steps later, by default half of `every`.
+    weights. The result is used `delay` steps later, by default a quarter of `every`.
     """
 
     def __init__(
         self,
         parameters: Iterable[Tensor],
         group: Group,
-        every: int = 16,
+        every: int = 8,
         delay: int | None = None,
         outer: OuterStep | None = None,
         wire_bits: int = FULL_BITS,
         bucket_bytes: int = 8 * 2**20,
     ) -> None:
         super().__init__(parameters, group)
-        self.every, self.delay = every, every // 2 if delay is None else delay
+        self.every, self.delay = every, every // 4 if delay is None else delay
         if every < 1 or not 0 <= self.delay <= every:
             raise ValueError(f"a delay of {self.delay} does not fit a period of {every} steps")
         check_bits(wire_bits)
@@ -113,7 +113,7 @@ class LocalSteps(OwnWeights):
         self.steps_taken = 0
         buckets = make_buckets(self._parameters, bucket_bytes, BLOCK * group.size)
         self._exchanges = [_Exchange(b, group, wire_bits, outer or OuterStep()) for b in buckets]
-        self._has_started = False
+        self._has_started = self._must_send_again = False
         self._sent_at: int | None = None
 
     @property
@@ -123,10 +123,18 @@ class LocalSteps(OwnWeights):
 
     @torch.no_grad()
     def start(self) -> None:
-        """Take the present weights as the shared ones, unless there are some. `step` does it."""
+        """Prepare the first step, also after `load_state_dict`. `step` calls it.
+
+        The present weights become the shared ones, unless there are some. An average that was in
+        flight leaves only now, so that a run with no step left has nothing to wait for.
+        """
         if not self._has_started:
             self._put([exchange.shared for exchange in self._exchanges], self._parameters)
             self._has_started = True
+        if self._must_send_again:
+            self._must_send_again = False
+            for exchange in self._exchanges:
+                exchange.send()
 
     @torch.no_grad()
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
@@ -191,8 +199,7 @@ class LocalSteps(OwnWeights):
             self._put([exchange.shared for exchange in self._exchanges], state["shared"])
         if self._sent_at is not None:
             self._put([exchange.change.flat for exchange in self._exchanges], state["change"])
-            for exchange in self._exchanges:
-                exchange.send()
+        self._must_send_again = self._sent_at is not None
 
     def _views(self, flats: Sequence[Tensor]) -> list[Tensor]:
         """Views of one flat tensor for each bucket, in the order of the parameters."""

@@ -84,7 +84,8 @@ def _add_patience(section: argparse._ArgumentGroup) -> None:
     add_time(
         "--elastic-timeout",
         default=600,
-        help="Wait this long for --min-np slots to answer. The default is 600.",
+        help="Wait this long for --min-np slots to answer, or for a copy of the run. The "
+        "default is 600.",
     )
     add_time(
         "--start-timeout",
@@ -167,7 +168,8 @@ def _host_finder(options: argparse.Namespace) -> Callable[[], "Slots"]:
 
 
 def _ssh_flags(options: argparse.Namespace) -> list[str]:
-    flags = ["-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"]
+    flags = ["-T", "-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"]
+    flags += ["-o", "ControlPath=none"]  # A shared connection stays dead long after a cut.
     flags += ["-o", f"ConnectTimeout={math.ceil(options.host_timeout / 2)}"]
     for name, value in (("-p", options.ssh_port), ("-i", options.ssh_identity_file)):
         flags += [name, str(value)] if value else []

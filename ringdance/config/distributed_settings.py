@@ -51,23 +51,23 @@ class StrategySettings(SettingsGroup):
         metavar="STEPS",
     )
     local_steps: PositiveCount = setting(
-        16, "Under local, average the ranks' weights once in this many steps.", metavar="STEPS"
+        8, "Under local, average the ranks' weights once in this many steps.", metavar="STEPS"
     )
     local_delay: Count | None = setting(
         None,
         "Under local, the number of steps that the ranks take while an average travels. It may be "
-        "from 0 to --local-steps, and the default is half of that.",
+        "from 0 to --local-steps, and the default is a quarter of that.",
         metavar="STEPS",
     )
     outer_momentum: Annotated[float, Field(ge=0, lt=1)] = setting(
-        0.0,
+        0.5,
         "Under local, the momentum with which the shared weights follow the ranks' mean change. "
         "0 is plain averaging.",
     )
     outer_lr: Annotated[float, Field(gt=0, le=10)] = setting(
         1.0, "Under local, the factor on the step of the shared weights."
     )
-    outer_nesterov: bool = setting(False, "Under local, use Nesterov's form of --outer-momentum.")
+    outer_nesterov: bool = setting(True, "Under local, use Nesterov's form of --outer-momentum.")
     wire_bits: Annotated[int, Field(ge=8, le=32)] = setting(
         32,
         "Under gossip and local, the bits in which each value is sent. 16 and 8 round the values, "

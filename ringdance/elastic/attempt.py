@@ -12,16 +12,22 @@ from typing import Literal, NamedTuple
 from ringdance.elastic.cluster import Team
 from ringdance.elastic.guard import MARK_VARIABLE, mark
 from ringdance.elastic.hosts import Host, Launch, RankState
+from ringdance.runtime.known_errors import ANOTHER_RANK_ENDED
 from ringdance.runtime.launch_reports import BRIEFING_VARIABLE, Briefing, Outcome, Report
 
 _SAVED = ("done", "out_of_time", "interrupted")
 # After a failure, mpirun gets this long to pass on the ranks' messages and to clean up.
 _ENDING_SECONDS = 3
-_CLOSING_SECONDS = 150  # After a run is saved, its loggers and callbacks may take their time.
+_CLOSING_SECONDS = 150  # For the ranks to exit after a run is saved.
 # The watchdog speaks first, since it knows more. It cannot if all ranks are frozen.
 _AFTER_WATCHDOG_SECONDS = 5
 _LEAST_SILENCE_AT_START_SECONDS = 30
-_ERRORS_OF_BYSTANDERS = ("HorovodInternalError", "Exception: MPI_ERR", "Ended by SIG")
+_ERRORS_OF_BYSTANDERS = (
+    ANOTHER_RANK_ENDED,
+    "HorovodInternalError",
+    "Exception: MPI_ERR",
+    "Ended by SIG",
+)
 
 
 class Ending(NamedTuple):
@@ -53,8 +59,8 @@ class Attempt:
         self.team, self.first_host = team, next(iter(team))
         self.rank_count = sum(team.values())
         self._launch, self._timeouts = launch, timeouts
-        self._sessions = {host: host.session for host in team}
-        folders = [session.report_folder for session in self._sessions.values() if session]
+        self.sessions = {host: host.session for host in team}
+        folders = [session.report_folder for session in self.sessions.values() if session]
         variables = {
             MARK_VARIABLE: mark(launch.id, briefing.attempt),
             BRIEFING_VARIABLE: json.dumps(briefing._replace(report_folders=folders)),
@@ -108,7 +114,7 @@ class Attempt:
         self._ranks |= {rank.report.rank: rank for host in self.team for rank in host.ranks}
 
     def _lost_host(self) -> Host | None:
-        sessions = self._sessions.items()
+        sessions = self.sessions.items()
         return next((host for host, then in sessions if not then or host.session is not then), None)
 
     def _find_trouble(self) -> Ending | None:

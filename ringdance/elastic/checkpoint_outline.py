@@ -11,11 +11,15 @@ from ringdance.disk.reading import open_file
 
 
 class Position(NamedTuple):
-    """Of two positions in one run, the greater is the later. Validation raises only `epoch`."""
+    """How far a checkpoint is in its run. Validation raises only `epoch`."""
 
     step: int
     epoch: int
     run_id: str
+
+    def is_after(self, other: "Position") -> bool:
+        """Whether this one is further in the run."""
+        return (self.step, self.epoch) > (other.step, other.epoch)
 
 
 class Outline(NamedTuple):

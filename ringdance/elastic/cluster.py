@@ -33,9 +33,9 @@ class Cluster:
     ) -> None:
         self._launch, self._find_hosts, self._cooldown = launch, find_hosts, cooldown
         self._hosts: dict[str, Host] = {}
-        self._benched_until: dict[Host, float] = {}
-        self._times_benched: dict[Host, int] = {}
-        self._barred: set[Host] = set()
+        self._aside_until: dict[Host, float] = {}
+        self._times_set_aside: dict[Host, int] = {}
+        self._excluded: set[Host] = set()
         self._closing = threading.Event()
         self.listed: Team = {}
         self._take(find_hosts())
@@ -63,13 +63,13 @@ class Cluster:
         """The listed hosts that do not answer."""
         return [host for host in self.listed if not host.session]
 
-    def usable(self, steady_seconds: float = 0, with_benched: bool = False) -> Team:
+    def usable(self, steady_seconds: float = 0, with_set_aside: bool = False) -> Team:
         """Return the slots of the listed hosts that have answered for `steady_seconds`."""
         now, team = time.monotonic(), {}
         for host, slots in self.listed.items():
             session = host.session
-            is_benched = now < self._benched_until.get(host, 0) and not with_benched
-            is_left_out = is_benched or host in self._barred
+            is_aside = now < self._aside_until.get(host, 0) and not with_set_aside
+            is_left_out = is_aside or host in self._excluded
             if session and now - session.since >= steady_seconds and not is_left_out:
                 team[host] = slots
         return team
@@ -81,18 +81,18 @@ class Cluster:
         is_new = any(now - session.since < _RETURNING_SECONDS for session in sessions if session)
         return is_new and bool(self.silent)
 
-    def bench(self, host: Host) -> float:
+    def set_aside(self, host: Host) -> float:
         """Leave a host out while others suffice. Returns the seconds, which double each time."""
         least, most = self._cooldown
-        times = self._times_benched[host] = self._times_benched.get(host, 0) + 1
+        times = self._times_set_aside[host] = self._times_set_aside.get(host, 0) + 1
         seconds = min(most, least * 2.0 ** min(times - 1, 64))
-        self._benched_until[host] = time.monotonic() + seconds
+        self._aside_until[host] = time.monotonic() + seconds
         return seconds
 
-    def bar(self, host: Host, reason: str) -> None:
+    def exclude(self, host: Host, reason: str) -> None:
         """Leave a host out for good, with one warning."""
-        if host not in self._barred:
-            self._barred.add(host)
+        if host not in self._excluded:
+            self._excluded.add(host)
             host.problem = reason
             warn(f"{host.name} is left out: {reason}.")
 
@@ -104,6 +104,8 @@ class Cluster:
         added = {name: Host(name, name not in remote, self._launch) for name in new}
         self._hosts = self._hosts | added  # Never in place: the main thread reads both.
         self.listed = {self._hosts[name]: count for name, count in slots.items()}
+        for host in self._hosts.values():
+            host.is_wanted = host in self.listed
 
     def _keep_discovering(self) -> None:
         has_warned = False

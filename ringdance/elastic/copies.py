@@ -1,6 +1,7 @@
 """A host's copy of the run: looking at it, sending it as a tar stream, and replacing it by one."""
 
 import contextlib
+import fcntl
 import os
 import secrets
 import shutil
@@ -43,9 +44,12 @@ def survey(run: Path) -> Position | None:
 
 
 def is_busy(run: Path) -> bool:
-    """Whether a job has locked the folder."""
-    with contextlib.suppress(FileNotFoundError), (run / ".lock").open("r+b") as lock:
-        return not try_lock(lock)
+    """Whether a job has locked the folder. Hosts that share a disk may all ask at once."""
+    try:
+        with (run / ".lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
     return False
 
 
@@ -158,7 +162,7 @@ def _refuse_loss(run: Path, old_files: list[Path], new: Position) -> None:
     old = survey(run)
     if old and old.run_id and old.run_id != new.run_id:
         raise ValueError(f"{run} holds another run")
-    if old and old[:2] > new[:2]:
+    if old and old.is_after(new):
         raise ValueError(f"{run} is already at step {old.step}")
     names = {file.name for file in old_files}
     if names and not names & {_LAST, _PREVIOUS, _METRICS}:

@@ -7,7 +7,7 @@ from ringdance.elastic.checkpoint_outline import Position
 from ringdance.elastic.cluster import Cluster, Team, fill
 from ringdance.elastic.hosts import Host
 from ringdance.elastic.mirror import Mirror, Survey
-from ringdance.utils import UserError, some_of
+from ringdance.utils import UserError, some_of, warn
 
 
 class RankCounts(NamedTuple):
@@ -43,11 +43,11 @@ class Gathering:
         self._check_locks(surveys)
         copies = self._copies_of_this_run(surveys)
         # Of equal copies, the first is the launching host's.
-        holder = max(copies, key=lambda host: copies[host][:2], default=None)
+        holder = max(copies, key=lambda host: (copies[host].step, copies[host].epoch), default=None)
         newest = copies[holder] if holder else None
         hosts = self._choose(list(surveys))
         secured = self._mirror.secured
-        if secured and (newest is None or newest[:2] < secured[:2]):
+        if secured and (newest is None or secured.is_after(newest)):
             raise NotYet(f"no host that answers has the checkpoint of step {secured.step}")
         if not self._has_started and self._cluster.home not in copies:
             self._check_silent_hosts(sum(hosts.values()))
@@ -60,14 +60,19 @@ class Gathering:
             if holder and copies.get(target) != newest:
                 problem = self._mirror.copy(holder, target)
                 if problem:
-                    self._cluster.bench(target)
+                    self._cluster.set_aside(target)
                     raise NotYet(f"the run cannot be copied to {target.name}: {problem}")
+        for host in self._mirror.unreadable:
+            self._cluster.set_aside(
+                host
+            )  # Otherwise the job would stop again at once, to take it in.
+            warn(f"{host.name} is left out for now: {host.problem}.")
         self._has_started = True
         return team, newest
 
     def _choose(self, readable: list[Host]) -> Team:
-        for with_benched in (False, True):
-            usable = self._cluster.usable(with_benched=with_benched)
+        for with_set_aside in (False, True):
+            usable = self._cluster.usable(with_set_aside=with_set_aside)
             hosts = {host: slots for host, slots in usable.items() if host in readable}
             if sum(hosts.values()) >= self._counts.least:
                 return hosts
@@ -98,7 +103,7 @@ class Gathering:
             self.run_id = self.run_id if self.run_id in holders else next(iter(holders))
         for host, copy in list(copies.items()):
             if copy.run_id not in ("", self.run_id):
-                self._cluster.bar(host, f"its {self._folder} holds another run")
+                self._cluster.exclude(host, f"its {self._folder} holds another run")
                 del copies[host]
         return copies
 

@@ -18,7 +18,7 @@ import psutil
 from ringdance.elastic.copies import remove_markers
 from ringdance.elastic.messages import Message, await_message, send_message
 from ringdance.runtime.ancestry import is_launcher
-from ringdance.runtime.launch_reports import Report
+from ringdance.runtime.launch_reports import Report, report_folder_prefix
 
 MARK_VARIABLE = "RINGDANCE_LAUNCH_MARK"
 """Every process of a launch has it, as `mark` gives it."""
@@ -39,12 +39,13 @@ def guard(run: Path, launch_id: str, lease_seconds: float) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     obeyed: Message | None = None
+    latest: Message | None = None
     signalled: set[int] = set()
     with contextlib.ExitStack() as cleanup:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ringdance-launch-"))
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=report_folder_prefix()))
         cleanup.callback(remove_markers, run)
-        cleanup.callback(_end_all, launch_id)
-        answered = time.monotonic()
+        cleanup.callback(_end_all, launch_id, lease_seconds)
+        answered = ordered = time.monotonic()
         deadline = answered + lease_seconds
         while order := await_message(sys.stdin.fileno(), deadline):
             # From before the supervisor can have sent this order, however long it has travelled.
@@ -52,8 +53,13 @@ def guard(run: Path, launch_id: str, lease_seconds: float) -> None:
             spared = {mark(launch_id, COPYING)}
             if order["may_run"]:
                 spared.add(mark(launch_id, order["attempt"]))
-            if order != obeyed and not _kill(launch_id, spared):
-                obeyed = order
+            if order != latest:
+                latest, ordered = order, time.monotonic()
+            if order != obeyed:
+                has_killed = _kill(launch_id, spared)
+                # A hung driver or disk can keep a killed process listed, but it runs no more.
+                if not has_killed or time.monotonic() > ordered + lease_seconds:
+                    obeyed = order
             ranks = [_read_report(file) for file in Path(folder).glob(f"{order['attempt']}-*.json")]
             if order["must_save"]:
                 _ask_to_save(ranks, signalled)
@@ -96,6 +102,7 @@ def _kill(launch_id: str, spared: set[str]) -> bool:
     return bool(doomed)
 
 
-def _end_all(launch_id: str) -> None:
-    while _kill(launch_id, set()):
+def _end_all(launch_id: str, most_seconds: float) -> None:
+    deadline = time.monotonic() + most_seconds
+    while _kill(launch_id, set()) and time.monotonic() < deadline:
         time.sleep(0.1)

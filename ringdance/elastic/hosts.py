@@ -64,12 +64,14 @@ class Host:
     Attributes:
         session: The present one, or None while the host does not answer.
         problem: Why the last session has ended or failed to begin, or None if none has.
+        is_wanted: False while it is not listed. It is then not connected to again.
     """
 
     def __init__(self, name: str, is_local: bool, launch: Launch) -> None:
         self.name, self.is_local, self._launch = name, is_local, launch
         self.session: Session | None = None
         self.problem: str | None = None
+        self.is_wanted = True
         self._answer: Message = {"obeyed": None, "ranks": [], "attempt": None}
         self._lease_ends = 0.0
         self._guard: Agent | None = None
@@ -126,7 +128,9 @@ class Host:
             except OSError as error:
                 problem = f"{error.filename} cannot be run: {error.strerror}"
             self.problem, self.session = problem, None
-            if self._closing.wait(_RECONNECTING_SECONDS):
+            while not (self._closing.wait(_RECONNECTING_SECONDS) or self.is_wanted):
+                pass
+            if self._closing.is_set():
                 return
 
     def _serve_session(self) -> str:

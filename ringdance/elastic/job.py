@@ -28,7 +28,8 @@ _REFUSED = {
 class Job:
     """The trainer's `flags`, with the run's `folder` and the launch's timers among them.
 
-    `deadline` is the end of --time-limit on the monotonic clock.
+    `deadline` is the end of --time-limit on the monotonic clock. `again` names, for messages,
+    the command that continues the run.
     """
 
     flags: Sequence[str]
@@ -36,6 +37,7 @@ class Job:
     stall_seconds: float
     deadline: float
     horovodrun_flags: Sequence[str]
+    again: str
 
     def command(self, ranks_by_host: Mapping[str, int], has_checkpoint: bool) -> list[str]:
         """Return the horovodrun for one attempt."""
@@ -71,7 +73,9 @@ def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str]) -> Job:
     if not typed.keys() & {"checkpoint_minutes", "checkpoint_overhead"}:
         flags += ["--checkpoint-overhead", str(_CHECKPOINT_OVERHEAD)]
     seconds = parse_duration(typed["time_limit"]) if typed.get("time_limit") else math.inf
-    return Job(flags, folder, stall_seconds, time.monotonic() + seconds, horovodrun_flags)
+    is_named = typed.get("out") or typed.get("resume")
+    again = "the command again" if is_named else f"the command again with --out {folder}"
+    return Job(flags, folder, stall_seconds, time.monotonic() + seconds, horovodrun_flags, again)
 
 
 def _folder(typed: Overrides) -> Path:
@@ -81,4 +85,11 @@ def _folder(typed: Overrides) -> Path:
         raise UserError(
             "The hosts must agree on the run's folder.\nName it with --resume RUN or --out RUN."
         )
-    return Path(os.path.abspath(named or time.strftime("checkpoints/launch-%Y%m%d-%H%M%S")))
+    folder = Path(os.path.abspath(named or time.strftime("checkpoints/launch-%Y%m%d-%H%M%S")))
+    source = Path(os.path.abspath(typed.get("resume") or folder))
+    if source.parent == folder and source.name != "last.pt":
+        raise UserError(
+            f"A launch always takes the newest checkpoint of {folder}, not {source.name}.\n"
+            "To go back to that one, choose a new --out."
+        )
+    return folder

@@ -36,7 +36,8 @@ class _Errand:
     Once it has ended, it has the last one's `message`, or else a `problem`.
     """
 
-    def __init__(self, *tasks: tuple[Host, list[str]]) -> None:
+    def __init__(self, *tasks: tuple[Host, list[str]], most_seconds: float) -> None:
+        self._most_seconds = most_seconds
         self.hosts = [host for host, _ in tasks]
         self.began = time.monotonic()
         self.message: Message | None = None
@@ -61,11 +62,17 @@ class _Errand:
             return True
         pairs = zip(self.hosts, self._sessions, strict=True)
         lost = [host for host, session in pairs if not session or host.session is not session]
-        if not lost and self._agents[-1].poll() is None:
+        is_running = self._agents[-1].poll() is None
+        if is_running and not lost and time.monotonic() - self.began < self._most_seconds:
             return False
         self._output.seek(0)
         self.message = first_message(self._output)
-        self.problem = f"{lost[0].name} does not answer" if lost else self._complaints()
+        if lost:
+            self.problem = f"{lost[0].name} does not answer"
+        elif is_running:
+            self.problem = f"it took over {self._most_seconds:g} s, which --elastic-timeout sets"
+        else:
+            self.problem = self._complaints()
         self.close()
         return True
 
@@ -80,43 +87,48 @@ class _Errand:
         while self._agents:
             agent = self._agents.pop()
             agent.kill()
-            agent.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A hung disk can hold it.
+                agent.wait(_RETRYING_SECONDS)
         self._files.close()
 
 
 class Mirror:
-    """Copies the run between hosts, one copy at a time.
+    """Copies the run between hosts, one copy at a time. Reading or copying may take `most_seconds`.
 
     Attributes:
         secured: The latest position that has reached the launching host's disk and another one.
+        unreadable: The hosts that answered in the last survey, but could not read their folder.
     """
 
-    def __init__(self, cluster: Cluster, wait_until: WaitUntil) -> None:
-        self._cluster, self._wait_until = cluster, wait_until
+    def __init__(self, cluster: Cluster, wait_until: WaitUntil, most_seconds: float) -> None:
+        self._cluster, self._wait_until, self._most_seconds = cluster, wait_until, most_seconds
+        self.unreadable: list[Host] = []
         self.secured: Position | None = None
         self._same_disk: set[frozenset[Host]] = set()
         self._errand: _Errand | None = None
         self._save_in_errand = self._copied_save = ""
         self._rests_until = 0.0
         self._refusing: list[Host] = []
-        self._has_failed = self._has_warned = False
+        self._has_failed = self._has_warned = self._has_said_alone = False
 
     def survey(self) -> dict[Host, Survey]:
         """Return what each host has that answers, and can read the run's folder."""
         self.finish()
-        errands = {h: _Errand((h, ["survey"])) for h in self._cluster.everyone if h.session}
+        hosts = [host for host in self._cluster.everyone if host.session]
+        errands = {h: _Errand((h, ["survey"]), most_seconds=self._most_seconds) for h in hosts}
         try:
             self._wait_until(lambda: all(errand.has_ended() for errand in errands.values()))
         finally:
             for errand in errands.values():
                 errand.close()
-        surveys = {}
+        surveys, self.unreadable = {}, []
         for host, errand in errands.items():
             if errand.message:
                 copy = errand.message["copy"]
                 surveys[host] = Survey(Position(*copy) if copy else None, errand.message["is_busy"])
             elif host.session:
                 host.problem = f"the run's folder cannot be read: {errand.problem}"
+                self.unreadable.append(host)
         return surveys
 
     def copy(self, source: Host, target: Host) -> str | None:
@@ -130,7 +142,7 @@ class Mirror:
 
     def second_host(self, first: Host) -> Host | None:
         """Return the host for the second copy, if any that answers has another disk."""
-        hosts: Iterable[Host] = [self._cluster.home, *self._cluster.usable(with_benched=True)]
+        hosts: Iterable[Host] = [self._cluster.home, *self._cluster.usable(with_set_aside=True)]
         others = [host for host in hosts if host.session and not self._shares_disk(first, host)]
         if self._cluster.home in others:
             return self._cluster.home
@@ -153,6 +165,9 @@ class Mirror:
         if target and time.monotonic() >= self._rests_until:
             self._save_in_errand = last_save
             self._start(first, target, is_at_rest=False)
+        elif not target and self._cluster.silent and not self._has_said_alone:
+            self._has_said_alone = True
+            warn(f"until another host answers, new checkpoints are only on {first.name}.")
         return False
 
     def finish(self) -> None:
@@ -173,7 +188,9 @@ class Mirror:
 
     def _start(self, source: Host, target: Host, is_at_rest: bool) -> _Errand:
         sending = ["send", "at-rest" if is_at_rest else "running"]
-        self._errand = _Errand((source, sending), (target, ["receive"]))
+        self._errand = _Errand(
+            (source, sending), (target, ["receive"]), most_seconds=self._most_seconds
+        )
         return self._errand
 
     def _conclude(self, errand: _Errand) -> bool:

@@ -22,7 +22,6 @@ from ringdance.utils import RunError, printable, say, some_of, warn
 INTERRUPTED_EXIT_CODE = 75
 _TICK_SECONDS, _GATHERING_SECONDS = 0.05, 1.0
 _ECHO_SECONDS = 2.0  # One request can arrive twice, as from `timeout`.
-_TO_GO_ON = "The same command goes on from the last checkpoint"
 
 
 class Patience(NamedTuple):
@@ -49,11 +48,12 @@ class Supervisor:
     ) -> None:
         self._job, self._launch, self._cluster = job, launch, cluster
         self._counts, self._patience = counts, patience
-        self._mirror = Mirror(cluster, self._wait_until)
+        self._mirror = Mirror(cluster, self._wait_until, patience.hosts_seconds)
         self._gathering = Gathering(cluster, self._mirror, counts, str(job.folder))
-        self._retrying = Retrying(cluster, patience.restarts)
+        self._retrying = Retrying(cluster, patience.restarts, job.again)
         self._log = RestartLog(job.folder)
         self._signal_times: list[float] = []
+        self._told_problems: set[tuple[str, str]] = set()
 
     def run(self) -> int:
         """Return the exit code, or raise the `RunError` that has ended the launch."""
@@ -61,7 +61,7 @@ class Supervisor:
         try:
             return self._run_attempts()
         except _Stopped:
-            _tell(f"stopped. {_TO_GO_ON}, with --out {self._job.folder}.")
+            _tell(f"stopped. To go on from the last checkpoint, run {self._job.again}.")
             return INTERRUPTED_EXIT_CODE
         finally:
             self._mirror.close()
@@ -75,11 +75,12 @@ class Supervisor:
             attempt = self._start(team, position)
             change = self._watch(attempt)
             ending = attempt.ending()
+            self._retrying.note(attempt)
             if ending.outcome == "interrupted" and change:
                 ending = ending._replace(cause=change)
             self._log.end(ending.cause)
             if ending.outcome in ("done", "out_of_time") or self._signal_times:
-                problem = self._secure(attempt)
+                problem = self._fetch_results(attempt)
                 if ending.outcome != "done":
                     raise _Stopped
                 if problem is None:
@@ -94,7 +95,7 @@ class Supervisor:
         try:
             _tell(self._retrying.allow(attempt, ending, began_at))
         except RunError:
-            self._secure(attempt)
+            self._fetch_results(attempt)
             raise
 
     def _gather(self) -> tuple[Team, Position | None]:
@@ -108,8 +109,8 @@ class Supervisor:
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"After {self._patience.hosts_seconds:g} s, {printable(str(obstacle))}.\n"
-                        "Mend that, or name other hosts and numbers of ranks, and run the command "
-                        "again. --elastic-timeout sets how long it waits."
+                        "Mend that, or name other hosts and numbers of ranks, and run "
+                        f"{self._job.again}. --elastic-timeout sets how long it waits."
                     ) from None
                 if str(obstacle).partition("(")[0] != told:
                     told = str(obstacle).partition("(")[0]
@@ -123,8 +124,6 @@ class Supervisor:
             raise _Stopped
         if number == 1:
             self._log.load()
-            for host in self._cluster.silent:
-                warn(f"{host.name} does not answer ({host.problem}). It may join later.")
         self._log.begin(position.step if position else 0, ranks)
         self._launch.order = {"attempt": number, "may_run": True, "must_save": False}
         hosts = self._cluster.everyone  # A guard that has not heard would kill the new processes.
@@ -144,6 +143,7 @@ class Supervisor:
             while not (attempt.is_over() or self._is_impatient()):
                 first = attempt.first_rank
                 self._log.note_step(first.step)
+                self._tell_of_silent_hosts(attempt.team)
                 if self._signal_times and not first.can_stop:
                     break  # It has not trained, so there is nothing to save.
                 if first.step and not first.outcome and not (change or self._signal_times):
@@ -164,6 +164,14 @@ class Supervisor:
         self._wait_until(lambda: all(h.is_cleared for h in (self._cluster.home, *attempt.team)))
         return change
 
+    def _tell_of_silent_hosts(self, team: Team) -> None:
+        """Each cause is told once, since some need the user, such as a changed host key."""
+        for host in self._cluster.silent:
+            problem = host.problem
+            if problem and host not in team and (host.name, problem) not in self._told_problems:
+                self._told_problems.add((host.name, problem))
+                warn(f"{host.name} does not answer ({problem}). It may join later.")
+
     def _change_of_hosts(self, attempt: Attempt) -> str | None:
         listed = self._cluster.listed
         leaving = [host.name for host, ranks in attempt.team.items() if listed.get(host, 0) < ranks]
@@ -175,7 +183,7 @@ class Supervisor:
             return f"{some_of(joining)} can take more ranks"
         return None
 
-    def _secure(self, attempt: Attempt) -> str | None:
+    def _fetch_results(self, attempt: Attempt) -> str | None:
         """Bring the run's last state to this host. Returns the problem, if there is one."""
         if not attempt.first_rank.last_save:
             return None

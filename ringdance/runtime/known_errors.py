@@ -8,6 +8,7 @@ import traceback
 from ringdance.runtime import activities
 from ringdance.utils import RunError, first_line, printable
 
+ANOTHER_RANK_ENDED = "Another rank has ended, or cannot be reached"
 _GPU_MEMORY = r"CUDA.* out of memory|_ALLOC_FAILED"
 _HOST_MEMORY = r"can't allocate memory|Cannot allocate memory|bad_alloc|^\w*MemoryError"
 _SMALLER_BATCH = (
@@ -73,7 +74,7 @@ _BY_TEXT = (
     ),
     (
         r"Connection (closed|reset) by peer|Horovod has been shut down|gloo.*(Broken pipe|error)",
-        "Another rank has ended, or cannot be reached",
+        ANOTHER_RANK_ENDED,
         "Its own message, or the launcher's, has the cause. --resume goes on from the last save.",
     ),
     (

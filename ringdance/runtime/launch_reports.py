@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import socket
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ class Briefing(NamedTuple):
         attempt: Counts the starts of the ranks.
         planned_ranks: The value of -np. A new run scales for it, however many hosts answer.
         run_id: The ID of a new run, which stays the same if it has to begin twice.
-        report_folders: Those of all guards. Each exists only on its guard's host.
+        report_folders: Those of all guards. A rank takes the one that names its host.
     """
 
     attempt: int
@@ -63,6 +64,11 @@ def briefing() -> Briefing | None:
     return Briefing(*json.loads(text)) if text else None
 
 
+def report_folder_prefix() -> str:
+    """Return how the name of this host's folder begins. Hosts may share their TMPDIR."""
+    return f"ringdance-launch@{socket.gethostname()}@"
+
+
 class _Reporter:
     """Both the watchdog and the main thread write the file."""
 
@@ -86,10 +92,12 @@ class _Reporter:
 @functools.cache
 def _reporter() -> _Reporter | None:
     told = briefing()
-    folder = next(filter(os.path.isdir, told.report_folders), None) if told else None
-    if not (told and folder):
+    if not told:
         return None
-    return _Reporter(Path(folder, f"{told.attempt}-{launcher_rank()}.json"))
+    for folder in map(Path, told.report_folders):
+        if folder.name.startswith(report_folder_prefix()) and folder.is_dir():
+            return _Reporter(folder / f"{told.attempt}-{launcher_rank()}.json")
+    return None
 
 
 def report(outcome: Outcome | None = None, cause: str = "", culprits: Sequence[int] = ()) -> None:

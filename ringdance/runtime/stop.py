@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -57,6 +59,7 @@ class StopController:
         self._votes = DeferredSums(group, "alarms", self._lead_steps)
         self._save_is_due = self._was_cut_short = self._is_asked = False
         self._save_seconds = self._step_seconds = 0.0
+        self._recent_seconds: deque[float] = deque(maxlen=self._lead_steps)
         now = time.monotonic()
         self._step_ended = now
         self._timer = SaveTimer(stopping, now)
@@ -69,10 +72,15 @@ class StopController:
         if self._is_asked:
             return ASKED_BY_CALLBACK
         # The vote takes `lead_steps` to arrive. Two more steps and two saves must fit after it.
-        needed_seconds = 2 * self._save_seconds + (self._lead_steps + 2) * self._step_seconds
+        needed_seconds = self._vote_seconds() + 2 * (self._step_seconds + self._save_seconds)
         if time.monotonic() + needed_seconds >= self._deadline:
             return TIME_LIMIT
         return None
+
+    def _vote_seconds(self) -> float:
+        """Estimate `lead_steps` steps. One slow step must not count for each of hundreds."""
+        recent = self._recent_seconds
+        return max(sum(recent), self._lead_steps * statistics.median_low(recent)) if recent else 0
 
     def ask(self) -> None:
         """Vote to stop, on behalf of a callback. One rank may call it alone."""
@@ -95,6 +103,8 @@ class StopController:
         write asks for another save, because that is what reports the error.
         """
         now = time.monotonic()
+        if self._step_seconds:  # The first step also loads and compiles.
+            self._recent_seconds.append(now - self._step_ended)
         self._step_seconds = now - self._step_ended
         self._step_ended = now
         may_save = self._group.rank == 0 and not is_writing

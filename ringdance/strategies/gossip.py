@@ -5,13 +5,10 @@ from typing import ClassVar
 
 from ringdance.config.settings import Settings
 from ringdance.parallel import Gossip, Group, TopologyError, make_topology
-from ringdance.registry import find_optimizer
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.strategies.base import ALLREDUCE_FLAGS, Setup, scale_gradients
-from ringdance.strategies.own_weights import WAITING_LAYERS, OwnWeightsStrategy
+from ringdance.strategies.own_weights import WAITING_LAYERS, OwnWeightsStrategy, muon_boost
 from ringdance.utils import UserError
-
-_LARGEST_MUON_BOOST = 1.5
 
 
 class GossipStrategy(OwnWeightsStrategy):
@@ -62,10 +59,8 @@ class GossipStrategy(OwnWeightsStrategy):
 
     @classmethod
     def lr_boost(cls, settings: Settings, rank_count: int) -> tuple[float, str] | None:
-        if rank_count == 1 or not find_optimizer(settings.optimizer).uses_muon:
-            return None
-        # Each rank's step has a fixed length, and the mean of noisy ones is shorter.
-        return min(_LARGEST_MUON_BOOST, rank_count**0.5), "Muon under gossip"
+        boost = muon_boost(settings, rank_count)
+        return None if boost == 1 else (boost, "Muon under gossip")
 
     def describe(self) -> str:
         line = f"gossip on {self.settings.topology}, {self.settings.gossip_order}"

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from ringdance.config.settings import Settings
 from ringdance.parallel import LocalSteps, OuterStep
 from ringdance.runtime.failures import AgreedFailure
 from ringdance.strategies.base import ALLREDUCE_FLAGS, Setup, State, scale_gradients
-from ringdance.strategies.own_weights import WAITING_LAYERS, OwnWeightsStrategy
+from ringdance.strategies.own_weights import WAITING_LAYERS, OwnWeightsStrategy, muon_boost
 from ringdance.utils import UserError
 
 _OF_ALL_RANKS = ("shared", "velocity")
@@ -43,6 +44,12 @@ class LocalStrategy(OwnWeightsStrategy):
         self.lead_steps = self.local.lead_steps
         self.needs_new_statistics = self.group.size > 1
         self._stored: State = {}
+
+    @classmethod
+    def lr_boost(cls, settings: Settings, rank_count: int) -> tuple[float, str] | None:
+        # The outer momentum adds each change up to 1 / (1 - momentum) times.
+        factor = (1 - settings.outer_momentum) * muon_boost(settings, rank_count)
+        return None if factor == 1 else (factor, "local steps")
 
     def _mistake(self) -> str | None:
         settings, obstacle = self.settings, self.group.swap_obstacle()

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from ringdance.config.settings import Settings
 from ringdance.parallel import OwnWeights, mean_over_ranks
+from ringdance.registry import find_optimizer
 from ringdance.strategies.base import Setup, State, Strategy
 from ringdance.strategies.outline import Array, state_outline
 
@@ -13,6 +15,13 @@ WAITING_LAYERS = dict.fromkeys(
     ("--enable-model-parallel", "--sync-bn"), "every forward pass would wait for the other ranks"
 )
 """The conflicts of a strategy whose steps do not wait for all ranks."""
+_LARGEST_MUON_BOOST = 1.5
+
+
+def muon_boost(settings: Settings, rank_count: int) -> float:
+    """Return the factor on Muon's rate, whose steps have a fixed length but a shorter mean."""
+    uses_muon = find_optimizer(settings.optimizer).uses_muon
+    return min(_LARGEST_MUON_BOOST, rank_count**0.5) if uses_muon else 1.0
 
 
 class OwnWeightsStrategy(Strategy):

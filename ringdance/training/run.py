@@ -17,7 +17,7 @@ from ringdance.runs.folder import RunFolder, to_json
 from ringdance.runs.restarts import read_restarts
 from ringdance.runtime.failures import AgreedFailure, fail_together
 from ringdance.runtime.heartbeat import HEARTBEAT
-from ringdance.runtime.launch_reports import report
+from ringdance.runtime.launch_reports import Outcome, report
 from ringdance.runtime.stop import ASKED_BY_CALLBACK, TIME_LIMIT
 from ringdance.strategies import choose_strategy
 from ringdance.training.closing import closing_line, evaluation_lines, score_lines
@@ -225,7 +225,8 @@ def _report_end(status: str, cause: str | None) -> None:
     if status != "interrupted":
         report("done")
     else:
-        report("out_of_time" if cause == TIME_LIMIT else "interrupted", f"a rank got {cause}")
+        outcome: Outcome = "out_of_time" if cause == TIME_LIMIT else "interrupted"
+        report(outcome, f"a rank was stopped by {cause}")
 
 
 def _test(trainer: Trainer, earlier_summary: dict[str, Any]) -> dict[str, Any]:

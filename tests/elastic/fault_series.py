@@ -45,7 +45,8 @@ class Paced:
 
     def on_step(self, run):
         time.sleep(0.15)
-        if Path("enough").exists() and run.step % 17 < 8:  # An epoch's last step is logged later.
+        # Not near an epoch's last step, which is logged only after its validation.
+        if Path("enough").exists() and 0 < run.step % 17 < 8:
             run.stop()
 
 

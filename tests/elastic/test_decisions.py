@@ -1,19 +1,26 @@
 """What a launch decides without starting a rank: its flags, its hosts, its timer and its costs."""
 
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from parallel import SoloGroup
 from ringdance.config.settings import Stopping
 from ringdance.elastic.attempt import Ending
 from ringdance.elastic.checkpoint_outline import Position
-from ringdance.elastic.cluster import fill
+from ringdance.elastic.cluster import Cluster, fill
+from ringdance.elastic.gathering import Gathering, RankCounts
 from ringdance.elastic.host_lists import read_hostfile
+from ringdance.elastic.hosts import Launch
+from ringdance.elastic.mirror import Mirror
 from ringdance.elastic.restart_log import RestartLog
-from ringdance.elastic.retrying import Retrying
+from ringdance.elastic.retrying import NotRetried, Retrying
 from ringdance.runs.restarts import read_restarts
 from ringdance.runtime.save_timer import SaveTimer
+from ringdance.runtime.stop import StopController
+from tests.support.launch import wait_until
 from utils import RunError
 
 
@@ -25,6 +32,7 @@ from utils import RunError
         ("-np 2 -- python main_horovod.py data", "needs no python"),
         ("-np 2 -- data --overwrite", "delete that folder on all hosts"),
         ("-np 2 -- data --resume", "--resume RUN or --out RUN"),
+        ("-np 2 -- data --resume run/previous.pt --out run", "choose a new --out"),
         ("-np 2 -- data -e", "--evaluate does not suit"),
         ("-np 2 --min-np 3 -- data", "not between --min-np 3 and --max-np 2"),
         ("-np 4 -H localhost:2 -- data", "the hosts have 2 slots"),
@@ -82,21 +90,75 @@ class Named:
 
 def test_a_host_that_keeps_failing_is_left_out_and_an_error_in_one_place_ends_the_launch():
     a, b = hosts = [Named("a"), Named("b")]
-    benched = []
-    cluster = SimpleNamespace(bench=lambda h: benched.append(h) or 60, usable=lambda **_: hosts)
+    left_out = []
+    cluster = SimpleNamespace(
+        set_aside=lambda h: left_out.append(h) or 60, usable=lambda **_: hosts
+    )
     stepping, silent = (
         SimpleNamespace(team=hosts, first_rank=SimpleNamespace(step=step)) for step in (5, 0)
     )
-    retrying = Retrying(cluster, most_restarts=9)
+    retrying = Retrying(cluster, most_restarts=9, again="it")
     for host in (a, b, b):
         retrying.allow(stepping, Ending("lost", "killed", host), None)
-    assert benched == [b]
+    assert left_out == [b]
     for _ in range(3):  # As when the hosts answer the launch, but not one another.
         retrying.allow(silent, Ending("stall", "no connection"), None)
-    assert benched == [b, b, a]
+    assert left_out == [b, b, a]
     for step in (3, 7, 7):
         retrying.allow(stepping, Ending("error", "boom"), Position(step, 0, "run"))
     with pytest.raises(RunError, match="3 times from the same checkpoint"):
         retrying.allow(stepping, Ending("error", "boom"), Position(7, 0, "run"))
     with pytest.raises(RunError, match="--max-restarts 9 is used up"):
         retrying.allow(stepping, Ending("lost", "killed"), None)
+
+
+def test_a_mistake_is_retried_only_without_a_host_that_has_just_joined():
+    a, b, left_out = Named("a"), Named("b"), []
+    cluster = SimpleNamespace(set_aside=lambda host: left_out.append(host) or 60)
+    retrying, mistake = Retrying(cluster, 9, "it"), Ending("mistake", "no GPU")
+
+    def attempt(step, sessions):
+        rank = SimpleNamespace(step=step)
+        return SimpleNamespace(team=sessions, sessions=sessions, first_rank=rank)
+
+    with pytest.raises(NotRetried):
+        retrying.allow(attempt(0, {a: "first", b: "first"}), mistake, None)
+    retrying.note(attempt(5, {a: "first", b: "first"}))
+    retrying.allow(attempt(0, {a: "first", b: "after a reboot"}), mistake, None)
+    assert left_out == [b]
+    with pytest.raises(NotRetried):
+        retrying.allow(attempt(0, {a: "first"}), mistake, None)
+
+
+class HostWithAHungDisk(Named):
+    session, is_local = "up", False
+
+    def start_agent(self, *_, **streams):
+        return subprocess.Popen(["sleep", "600"], **streams)
+
+
+def test_a_hung_disk_neither_holds_the_launch_nor_makes_it_grow(tmp_path):
+    order = Launch("test", tmp_path / "run", [], host_timeout=30)
+    with Cluster(order, lambda: {"localhost": 1}, False, (60, 60)) as cluster:
+        wait_until(lambda: all(host.session for host in cluster.everyone))
+        (sound,), hung = cluster.listed, HostWithAHungDisk("hung")
+        hung.session, hung.problem = sound.session, None
+        cluster.listed[hung], cluster._hosts["hung"] = 1, hung
+        mirror = Mirror(cluster, wait_until, most_seconds=5)
+        team, _ = Gathering(cluster, mirror, RankCounts(2, 1, 2), "run").gather()
+        assert team == cluster.usable() == {sound: 1}
+        assert "took over 5 s" in hung.problem
+        del cluster._hosts["hung"]
+
+
+def test_one_slow_step_does_not_end_a_run_whose_votes_take_long(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("time.monotonic", lambda: clock.now)
+    monkeypatch.setattr("ringdance.runtime.stop.HEARTBEAT.began", 0)
+    stop = StopController(Stopping(time_limit="1000s"), SoloGroup(), lead_steps=100)
+    for step in range(1, 1000):
+        clock.now += 60 if step in (1, 3) else 1
+        stop.after_step(step)
+        if stop.cause:
+            break
+    assert 940 < clock.now <= 950  # The margin is 50 s.

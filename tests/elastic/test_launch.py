@@ -146,8 +146,9 @@ def test_the_run_outlives_the_launching_host_if_that_had_rank_0(call, cifar):
         assert_unbroken(call, cifar, runs[2])
 
 
-def test_torchrun_restarts_grows_and_shrinks(call, cifar):
-    """Its nodes count their restarts apart, and all rounds share one store."""
+def test_torchrun_restarts_grows_and_shrinks(call, cifar, monkeypatch):
+    """With the store that its rounds share by default, torchrun hangs when a node joins."""
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     node = [PYTHON, "-m torch.distributed.run --nnodes 1:2 --max-restarts 3 --rdzv-backend c10d"]
     node += [f"--rdzv-id run --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1"]
     trainer = [MAIN, cifar, RUN, PACED, "--out run --auto-resume --checkpoint-overhead 0.03"]
@@ -161,4 +162,16 @@ def test_torchrun_restarts_grows_and_shrinks(call, cifar):
         wait_until(lambda: len(load("run")["ranks"]) == 1, pause=0.5)
         Path("enough").touch()
         first.finish().succeeded()
+    assert_unbroken(call, cifar, "run")
+
+
+@pytest.mark.long
+def test_torchrun_restarts_two_ranks_in_its_shared_store(call, cifar):
+    node = [PYTHON, "-m torch.distributed.run --standalone --nproc-per-node 2 --max-restarts 1"]
+    with Job(node, MAIN, cifar, RUN, PACED, "--out run --auto-resume") as job:
+        after_more_steps(job, marker="images/s", stream=0)
+        job.ranks()[1].kill()
+        after_more_steps(job, marker="resumed", stream=0)
+        Path("enough").touch()
+        job.finish().succeeded()
     assert_unbroken(call, cifar, "run")

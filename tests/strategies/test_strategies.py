@@ -294,3 +294,11 @@ def test_only_a_recipes_rate_for_muon_rises_under_gossip():
 
     rates = [peak(1), peak(2), peak(64), peak(4, peak_lr=0.1)]
     assert rates == pytest.approx([0.1, 0.1 * 2**0.5, 0.15, 0.1])
+
+
+def test_a_recipes_rate_makes_up_for_the_outer_momentum(call, tmp_path):
+    small = write_cifar(tmp_path / "small", train_count=50, val_count=11)
+    for out, flags in (("plain", ""), ("local", LOCAL), ("typed", f"{LOCAL} --lr 0.3")):
+        call(small, QUICK, flags, "--stop-after-steps 1 --out", out).succeeded()
+    assert summary("local")["peak_lr"] == pytest.approx(summary("plain")["peak_lr"] / 2)
+    assert summary("typed")["peak_lr"] == 0.3
