@@ -22,7 +22,7 @@ _OURS = {
 _GOSSIP = {"gossip": "--strategy gossip", "gossip in 16 bits": "--strategy gossip --wire-bits 16"}
 _LOCAL = {
     "local in 8 bits": "--strategy local --wire-bits 8",
-    "local in 8 bits, 32 steps": "--strategy local --wire-bits 8 --local-steps 32",
+    "local, every 32 steps": "--strategy local --local-steps 32",
 }
 _LOCAL_STEPS = 32  # Whole periods of `local`, which are also enough to tell 5% apart.
 _DECENT = {"decent-dp": "8"}  # MiB in a bucket, as ours. Its default of 25 is no faster.

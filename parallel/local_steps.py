@@ -90,7 +90,7 @@ class LocalSteps(OwnWeights):
         local.settle()
 
     Once in `every` steps, the ranks begin to average how far they have moved from the shared
-    weights. The result is used `delay` steps later, by default a quarter of `every`.
+    weights. The result is used `delay` steps later, by default half of `every`.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class LocalSteps(OwnWeights):
         bucket_bytes: int = 8 * 2**20,
     ) -> None:
         super().__init__(parameters, group)
-        self.every, self.delay = every, every // 4 if delay is None else delay
+        self.every, self.delay = every, every // 2 if delay is None else delay
         if every < 1 or not 0 <= self.delay <= every:
             raise ValueError(f"a delay of {self.delay} does not fit a period of {every} steps")
         check_bits(wire_bits)

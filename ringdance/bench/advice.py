@@ -38,9 +38,7 @@ def advise(row: dict[str, Any]) -> Advice | None:
     for bits, flags in ((32, ""), (16, " --wire-bits 16"), (8, " --wire-bits 8")):
         if size * bits / 32 / link.bytes_per_second <= compute:
             return Advice(f"--strategy gossip{flags}", reason)
-    # The advised delay gives an average half of the period in which to arrive.
+    # An average has half of the period in which to arrive.
     needed_steps = 2 * link.allreduce_seconds(size / 4, ranks) / compute
     steps = next((steps for steps in _LOCAL_STEPS if steps >= needed_steps), _LOCAL_STEPS[-1])
-    return Advice(
-        f"--strategy local --wire-bits 8 --local-steps {steps} --local-delay {steps // 2}", reason
-    )
+    return Advice(f"--strategy local --wire-bits 8 --local-steps {steps}", reason)

@@ -56,7 +56,7 @@ class StrategySettings(SettingsGroup):
     local_delay: Count | None = setting(
         None,
         "Under local, the number of steps that the ranks take while an average travels. It may be "
-        "from 0 to --local-steps, and the default is a quarter of that.",
+        "from 0 to --local-steps, and the default is half of that.",
         metavar="STEPS",
     )
     outer_momentum: Annotated[float, Field(ge=0, lt=1)] = setting(

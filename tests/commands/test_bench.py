@@ -83,7 +83,7 @@ def test_the_fit_finds_the_link_and_the_projection_follows_its_formula():
         (1000, "gossip"),
         (200, "gossip --wire-bits 16"),
         (100, "gossip --wire-bits 8"),
-        (20, "local --wire-bits 8 --local-steps 16 --local-delay 8"),
+        (20, "local --wire-bits 8 --local-steps 16"),
     ],
 )
 def test_the_advice_follows_the_link(megabits, flags):
