@@ -24,6 +24,7 @@ EXAMPLES = """\
   ringdance launch -np 4 -- photos --out run
   ringdance launch -np 12 --min-np 8 -H a:4,b:4,c:4 -- /data/imagenet --out /scratch/run
   ringdance launch -np 8 --max-np 32 --host-discovery-script ./hosts.sh -- photos --out run"""
+TAKES_TRAINER_FLAGS = True  # Only to say where they belong.
 _MOST_SECONDS = 10**6
 
 
@@ -126,6 +127,13 @@ def run(options: argparse.Namespace) -> int:
             "ringdance launch needs Horovod, on Linux.\n"
             "Build it with `ringdance install-horovod`, or use torchrun --max-restarts."
         )
+    if options.trainer_flags:
+        raise UserError(
+            f"ringdance launch has no flag {options.trainer_flags[0]}.\nPut DATA and the trainer's "
+            "flags after --, as in: ringdance launch -np 4 -- photos --out run"
+        )
+    if options.ssh_identity_file and not options.ssh_identity_file.is_file():
+        raise UserError(f"There is no key {options.ssh_identity_file}.\nCheck the path of -i.")
     from ringdance.elastic.cluster import Cluster
     from ringdance.elastic.gathering import RankCounts
     from ringdance.elastic.hosts import Launch
@@ -161,7 +169,7 @@ def _host_finder(options: argparse.Namespace) -> Callable[[], "Slots"]:
         slots = parse_hosts(options.hosts, "-H", options.slots_per_host)
     if sum(slots.values()) < options.num_proc:
         raise UserError(
-            f"-np is {options.num_proc}, but the hosts have {sum(slots.values())} slots.\n"
+            f"-np is {options.num_proc}, but the hosts' slots add up to {sum(slots.values())}.\n"
             "Lower it, or list more hosts or slots."
         )
     return lambda: slots

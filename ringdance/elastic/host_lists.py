@@ -11,7 +11,10 @@ from ringdance.utils import UserError, decode_text, first_line, printable
 Slots = dict[str, int]
 """The number of ranks that each host can take, by its name."""
 
-_HOST = re.compile(r"(\w[\w.-]*)(?:(?::|\s+slots=)([1-9]\d{0,5}))?", re.ASCII)
+# mpirun's max_slots only limits oversubscribing, which a launch never does.
+_HOST = re.compile(
+    r"(\w[\w.-]*)(?:(?::|\s+slots\s*=\s*)([1-9]\d{0,5}))?(?:\s+max[_-]slots\s*=\s*\d+)?", re.ASCII
+)
 _SCRIPT_SECONDS = 30
 
 
@@ -22,13 +25,19 @@ def parse_hosts(text: str, source: str, default_slots: int | None) -> Slots:
     for entry in filter(None, (entry.strip() for line in lines for entry in line.split(","))):
         found = _HOST.fullmatch(entry)
         count = found and int(found[2] or default_slots or 0)
+        if "@" in entry:
+            raise UserError(
+                f"{source} has `{printable(entry)}`, but horovodrun takes no user's name.\n"
+                "Write only the host, and give it a `User` line in ~/.ssh/config."
+            )
         if not (found and count):
             raise UserError(
-                f"{source} has `{printable(entry)}`, which is no host with its slots.\n"
+                f"{source} has `{printable(entry)}`, which is not just a host and its slots.\n"
                 "Write HOST:SLOTS, as in node1:4, or only the name and give --slots-per-host."
             )
-        if slots.setdefault(found[1], count) != count:
-            raise UserError(f"{source} gives {found[1]} two numbers of slots.\nKeep one.")
+        if found[1].lower() in map(str.lower, slots):
+            raise UserError(f"{source} has {found[1]} twice.\nList it once, with all its slots.")
+        slots[found[1]] = count
     return slots
 
 
@@ -65,4 +74,5 @@ def discover(script: str, default_slots: int | None) -> Slots:
             f"{source} has failed: {cause}.\n"
             "Name a program that prints one HOST:SLOTS on each line, as in ./discover.sh."
         )
-    return parse_hosts(done.stdout, f"The output of {source}", default_slots)
+    lines = "\n".join(dict.fromkeys(done.stdout.splitlines()))  # horovodrun allows repeats too.
+    return parse_hosts(lines, f"The output of {source}", default_slots)

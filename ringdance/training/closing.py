@@ -8,6 +8,7 @@ from typing import Any
 
 from ringdance.runs.progress import Progress
 from ringdance.runs.scores import Best, Criterion, Scores
+from ringdance.runtime.launch_reports import briefing
 from ringdance.runtime.stop import ASKED_BY_CALLBACK
 from ringdance.utils import printable
 
@@ -119,7 +120,7 @@ def closing_line(
     if summary["skipped_steps"]:
         parts.append(f"{counted(summary['skipped_steps'], 'step')} skipped for overflow or NaN")
     where = f"Results: {folder}"
-    if summary["status"] != "finished":
+    if summary["status"] != "finished" and not briefing():  # A launch says itself how to go on.
         where = f"Go on with --resume {shlex.quote(str(folder))}"
         where += "".join(f" --plugin {module}" for module in plugins)
     return printable(f"{', '.join(parts)}. {where}")

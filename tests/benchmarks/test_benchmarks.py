@@ -45,6 +45,12 @@ def test_the_slow_link_benchmark_runs():
         assert f"| {name} |" in outcome.succeeded().out
 
 
+@pytest.mark.long
+def test_the_recovery_benchmark_runs(cifar):
+    outcome = launch(PYTHON, "-m benchmarks.recovery", cifar, "--kills 1 --every 50", timeout=600)
+    assert "It keeps " in outcome.succeeded().out
+
+
 def test_the_hidden_share_of_an_exchange():
     seconds = {"no communication|0": 2, "allreduce|0": 5, "gossip|0": 2.5}
     table = slow_link.format_table([seconds | {"bare swap": 2, "bare sum": 4}], 0)

@@ -35,9 +35,12 @@ from utils import RunError
         ("-np 2 -- data --resume run/previous.pt --out run", "choose a new --out"),
         ("-np 2 -- data -e", "--evaluate does not suit"),
         ("-np 2 --min-np 3 -- data", "not between --min-np 3 and --max-np 2"),
-        ("-np 4 -H localhost:2 -- data", "the hosts have 2 slots"),
+        ("-np 4 -H localhost:2 -- data", "slots add up to 2"),
         ("-np 2 -H localhost -- data", "--slots-per-host"),
-        ("-np 2 -H localhost:2,localhost:1 -- data", "two numbers of slots"),
+        ("-np 2 -H localhost:2,localhost:1 -- data", "localhost twice"),
+        ("-np 2 -H me@localhost:2 -- data", "~/.ssh/config"),
+        ("-np 2 -i missing -- data", "Check the path of -i"),
+        ("-np 2 --dataset demo -a lenet", "flags after --"),
         ("-np 2 --hostfile missing -- data", "Check the path of --hostfile"),
         ("-np 2 --host-discovery-script ./missing.sh -- data", "has failed"),
     ],
@@ -49,7 +52,7 @@ def test_mistakes_are_refused_before_anything_starts(tool, words, phrase):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_hostfile_as_editors_save_it(encoding):
-    text = "# our rack\r\nnode-1 slots=4\r\n\r\n  10.0.0.2:2  # old\r\nnode3\r\n"
+    text = "# our rack\r\nnode-1 slots=4 max_slots=8\r\n\r\n  10.0.0.2:2  # old\r\nnode3\r\n"
     Path("hosts").write_bytes(text.encode(encoding))
     slots = read_hostfile(Path("hosts"), default_slots=8)
     assert slots == {"node-1": 4, "10.0.0.2": 2, "node3": 8}
