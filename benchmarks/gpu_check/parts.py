@@ -59,6 +59,7 @@ _ON_TWO_RANKS = [
     _like_cpu("ZeRO", "--strategy zero"),
     _like_cpu("PowerSGD", _POWERSGD),
     _like_cpu("gossip", "--strategy gossip"),
+    _like_cpu("local steps", "--strategy local --local-steps 2"),
     _SHARDED,
     _MARGIN,
 ]
