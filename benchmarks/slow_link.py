@@ -22,9 +22,9 @@ _OURS = {
 _GOSSIP = {"gossip": "--strategy gossip", "gossip in 16 bits": "--strategy gossip --wire-bits 16"}
 _LOCAL = {
     "local in 8 bits": "--strategy local --wire-bits 8",
-    "local, every 32 steps": "--strategy local --local-steps 32",
+    "local, every 6 steps": "--strategy local --wire-bits 8 --local-steps 6 --local-delay 4",
 }
-_LOCAL_STEPS = 32  # Whole periods of `local`, which are also enough to tell 5% apart.
+_LOCAL_STEPS = 24  # Whole periods of `local`, which are also enough to tell 5% apart.
 _DECENT = {"decent-dp": "8"}  # MiB in a bucket, as ours. Its default of 25 is no faster.
 _RING_ALLREDUCE = [
     *("--mca", "coll_tuned_use_dynamic_rules", "1"),
