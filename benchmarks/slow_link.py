@@ -22,9 +22,9 @@ _OURS = {
 _GOSSIP = {"gossip": "--strategy gossip", "gossip in 16 bits": "--strategy gossip --wire-bits 16"}
 _LOCAL = {
     "local in 8 bits": "--strategy local --wire-bits 8",
-    "local, every 6 steps": "--strategy local --wire-bits 8 --local-steps 6 --local-delay 4",
+    "local in 8 bits, every 24 steps": "--strategy local --wire-bits 8 --local-steps 24",
 }
-_LOCAL_STEPS = 24  # Whole periods of `local`, which are also enough to tell 5% apart.
+_LOCAL_STEPS = 48  # Whole periods of `local`, which are also enough to tell 5% apart.
 _DECENT = {"decent-dp": "8"}  # MiB in a bucket, as ours. Its default of 25 is no faster.
 _RING_ALLREDUCE = [
     *("--mca", "coll_tuned_use_dynamic_rules", "1"),
@@ -66,7 +66,7 @@ def format_table(rounds: list[Seconds], delay: float) -> str:
         " Speed over decent-dp |",
         "|---|---|---|---|---|---|",
     ]
-    peer = f"decent-dp|{delay}"
+    summing, peer = f"allreduce|{delay}", f"decent-dp|{delay}"
     for key in (key for key in rounds[0] if key.endswith(f"|{delay}")):
         name = key.partition("|")[0]
         excess = [] if delay else [(r[key] - r[f"{_ALONE}|{delay}"], r) for r in rounds]
@@ -74,7 +74,7 @@ def format_table(rounds: list[Seconds], delay: float) -> str:
         cells = [
             name,
             spread([r[key] for r in rounds], ".2f"),
-            spread([r[f"allreduce|{delay}"] / r[key] for r in rounds], ".2f"),
+            spread([r[summing] / r[key] for r in rounds], ".2f") if summing in rounds[0] else "",
             spread([seconds / r[key] for seconds, r in excess], ".0%")
             if excess and name != _ALONE
             else "",
@@ -93,6 +93,8 @@ def _run_rounds(hosts: Hosts, options: argparse.Namespace) -> list[Seconds]:
         launches.append(("decent-dp", _DECENT))
     else:
         print("decent-dp is left out. To add it: pip install -e '.[benchmarks]'")
+    if options.local_only:
+        launches = launches[:2]
     hosts.limit_rate(options.megabits)
     rounds: list[Seconds] = []
     for number in range(1, options.rounds + 1):
@@ -118,6 +120,7 @@ def main() -> None:
         default=[0.0, 2.0],
         help="seconds that each rank stalls, in a random quarter of its steps",
     )
+    parser.add_argument("--local-only", action="store_true", help="and no communication")
     parser.add_argument("--also", action="append", default=[], help="flags for a further run")
     options = parser.parse_args()
 
@@ -130,7 +133,8 @@ def main() -> None:
     for delay in options.delays:
         print(f"\nWith stragglers of {delay:g} s:" if delay else "\nWithout stragglers:")
         print(format_table(rounds, delay))
-    print(f"\nAn epoch's end under gossip: {spread([r['epoch end'] for r in rounds], '.1f')} s")
+    if not options.local_only:
+        print(f"\nAn epoch's end under gossip: {spread([r['epoch end'] for r in rounds], '.1f')} s")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from ringdance.runtime.launch_reports import BRIEFING_VARIABLE, Briefing, Outcom
 _SAVED = ("done", "out_of_time", "interrupted")
 # After a failure, mpirun gets this long to pass on the ranks' messages and to clean up.
 _ENDING_SECONDS = 3
+_ENDING_SECONDS_AFTER_LOSS = 0.5  # A rank that is gone has no more to say.
 _CLOSING_SECONDS = 150  # For the ranks to exit after a run is saved.
 # The watchdog speaks first, since it knows more. It cannot if all ranks are frozen.
 _AFTER_WATCHDOG_SECONDS = 5
@@ -85,7 +86,8 @@ class Attempt:
         if self._trouble is None:
             self._trouble = self._find_trouble()
             if self._trouble:
-                self._deadline = now + _ENDING_SECONDS
+                is_loss = self._trouble.outcome == "lost"
+                self._deadline = now + (_ENDING_SECONDS_AFTER_LOSS if is_loss else _ENDING_SECONDS)
         if self.first_rank.outcome in _SAVED:
             self._deadline = min(self._deadline, now + _CLOSING_SECONDS)
         return has_exited or now > self._deadline or self._lost_host() is not None

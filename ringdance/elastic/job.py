@@ -16,7 +16,13 @@ from ringdance.config.settings import Overrides, flag
 from ringdance.utils import UserError
 
 # In place of the trainer's defaults, which suit a job that a person has to start again.
-_STALL_SECONDS, _CHECKPOINT_OVERHEAD = 60.0, 0.03
+_STALL_SECONDS, _CHECKPOINT_OVERHEAD = 60.0, 0.05
+# horovodrun imports torch only to ask whether Horovod has MPI, which would add seconds to each
+# restart. The ranks find that out themselves.
+_HOROVODRUN = (
+    "import horovod.runner.launch as launcher; launcher.mpi_built = lambda verbose: True; "
+    "launcher.run_commandline()"
+)
 _REFUSED = {
     "overwrite": "Choose another --out, or delete that folder on all hosts.",
     "evaluate": "Validate with horovodrun or main.py.",
@@ -49,7 +55,7 @@ class Job:
         script = importlib.util.find_spec("main_horovod")
         assert script and script.origin
         return [
-            *(sys.executable, "-P", "-m", "horovod.runner.launch", "--disable-cache"),
+            *(sys.executable, "-P", "-c", _HOROVODRUN, "--disable-cache"),
             *("-np", str(sum(ranks_by_host.values()))),
             *("-H", ",".join(f"{host}:{ranks}" for host, ranks in ranks_by_host.items())),
             *self.horovodrun_flags,
