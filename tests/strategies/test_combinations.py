@@ -21,7 +21,9 @@ from tests.support.runs import load, train
 FLAGS = "--precision fp64 --global-batch-size 8 --epochs 2 --stop-after-steps 2 --bucket-mb 0.05"
 FLAGS += " --lr 0.02 --warmup-epochs 0 --crop-padding 0 --flip none --quiet"
 COLUMN_FLAGS = {
-    "--strategy powersgd": "--powersgd-start-epoch 0",
+    # A rank below the batch size, which bounds a linear layer's gradient's rank. Otherwise the
+    # last columns of the factors are mostly rounding errors, which Adam magnifies.
+    "--strategy powersgd": "--powersgd-start-epoch 0 --powersgd-rank 4",
     # This form of gossip is allreduce, for an optimizer whose step is linear in the gradient.
     "--strategy gossip": "--topology complete --gossip-order step-then-mix",
     "--strategy local": "--local-steps 1 --outer-momentum 0",

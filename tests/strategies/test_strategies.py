@@ -297,7 +297,7 @@ def test_only_a_recipes_rate_for_muon_rises_under_gossip():
 
 
 def test_a_recipes_rate_makes_up_for_the_outer_momentum(call, tmp_path):
-    small = write_cifar(tmp_path / "small", train_count=50, val_count=11)
+    small = write_cifar(tmp_path / "small", 43, 9)
     for out, flags in (("plain", ""), ("local", LOCAL), ("typed", f"{LOCAL} --lr 0.3")):
         call(small, QUICK, flags, "--stop-after-steps 1 --out", out).succeeded()
     assert summary("local")["peak_lr"] == pytest.approx(summary("plain")["peak_lr"] / 2)
