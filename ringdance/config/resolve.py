@@ -22,6 +22,9 @@ _STARTS = {"weights", "pretrained"}
 _OF_SHARDS = ("model_parallel_dim", "model_parallel_size", "head_sample_rate", "head_budget_mb")
 _PASSES = {"batch_size", "batches_per_allreduce"}
 
+# The config.toml of each run from an earlier release has these, whatever its strategy.
+_EARLIER_DEFAULTS = {"powersgd_rank": 4}
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -263,7 +266,8 @@ def _refuse_idle_settings(settings: Settings, typed: Overrides) -> None:
         idle["outer_nesterov"] = flag("outer_momentum")
     idle |= _idle_settings(dict(settings))
     for name, lacking in idle.items():
-        if name in typed and typed[name] != Settings.model_fields[name].default:
+        default = Settings.model_fields[name].default
+        if name in typed and typed[name] not in (default, _EARLIER_DEFAULTS.get(name, default)):
             raise UserError(
                 f"{flag(name)} has no effect without {lacking}.\nAdd that, or leave it out."
             )

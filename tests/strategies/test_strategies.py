@@ -256,6 +256,7 @@ def test_powersgd_starts_after_the_warm_up(lenet):
 def test_a_strategys_settings_go_with_it(call, lenet, cifar):
     call(cifar, "--topology ring").refused("no effect without --strategy gossip")
     call(cifar, GOSSIP, "--powersgd-rank 2").refused("no effect without --strategy powersgd")
+    lenet("--powersgd-rank 4 --stop-after-steps 0 --out with-the-earlier-default")
     call(cifar, "--wire-bits 8").refused("no effect without --strategy gossip or local")
     call(cifar, LOCAL, "--wire-bits 12").refused("32, 16 or 8")
     call(cifar, LOCAL, "--local-steps 4 --local-delay 5").refused("more than --local-steps 4")
