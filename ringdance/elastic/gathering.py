@@ -63,9 +63,8 @@ class Gathering:
                     self._cluster.set_aside(target)
                     raise NotYet(f"the run cannot be copied to {target.name}: {problem}")
         for host in self._mirror.unreadable:
-            self._cluster.set_aside(
-                host
-            )  # Otherwise the job would stop again at once, to take it in.
+            # Otherwise the job would stop again at once, to take it in.
+            self._cluster.set_aside(host)
             warn(f"{host.name} is left out for now: {host.problem}.")
         self._has_started = True
         return team, newest

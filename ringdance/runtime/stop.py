@@ -71,6 +71,8 @@ class StopController:
             return HEARTBEAT.stop_cause
         if self._is_asked:
             return ASKED_BY_CALLBACK
+        if math.isinf(self._deadline):
+            return None
         # The vote takes `lead_steps` to arrive. Two more steps and two saves must fit after it.
         needed_seconds = self._vote_seconds() + 2 * (self._step_seconds + self._save_seconds)
         if time.monotonic() + needed_seconds >= self._deadline:
