@@ -148,7 +148,7 @@ def run(options: argparse.Namespace) -> int:
             "Correct one of them."
         )
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
-    job = plan_job(words, _horovodrun_flags(options))
+    job = plan_job(words, _horovodrun_flags(options), counts)
     launch = Launch(secrets.token_hex(8), job.folder, _ssh_flags(options), options.host_timeout)
     patience = Patience(options.max_restarts, options.elastic_timeout, options.start_timeout)
     least, most = sorted(options.blacklist_cooldown_range)

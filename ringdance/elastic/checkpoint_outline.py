@@ -17,9 +17,14 @@ class Position(NamedTuple):
     epoch: int
     run_id: str
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        """What positions are sorted by."""
+        return self.step, self.epoch
+
     def is_after(self, other: "Position") -> bool:
         """Whether this one is further in the run."""
-        return (self.step, self.epoch) > (other.step, other.epoch)
+        return self.progress > other.progress
 
 
 class Outline(NamedTuple):

@@ -39,11 +39,11 @@ class Gathering:
         self._choose(self._cluster.everyone)  # Before the hosts read their whole checkpoints.
         if self._cluster.are_returning():
             raise NotYet("hosts are returning")
-        surveys = self._mirror.survey()
+        surveys, unreadable = self._mirror.survey()
         self._check_locks(surveys)
         copies = self._copies_of_this_run(surveys)
         # Of equal copies, the first is the launching host's.
-        holder = max(copies, key=lambda host: (copies[host].step, copies[host].epoch), default=None)
+        holder = max(copies, key=lambda host: copies[host].progress, default=None)
         newest = copies[holder] if holder else None
         hosts = self._choose(list(surveys))
         secured = self._mirror.secured
@@ -62,7 +62,7 @@ class Gathering:
                 if problem:
                     self._cluster.set_aside(target)
                     raise NotYet(f"the run cannot be copied to {target.name}: {problem}")
-        for host in self._mirror.unreadable:
+        for host in unreadable:
             # Otherwise the job would stop again at once, to take it in.
             self._cluster.set_aside(host)
             warn(f"{host.name} is left out for now: {host.problem}.")
@@ -109,5 +109,9 @@ class Gathering:
     def _check_silent_hosts(self, slots: int) -> None:
         """Of two silent hosts, one may have had an earlier launch's rank 0, and one its copy."""
         silent = [host.name for host in self._cluster.silent]
-        if len(silent) > 1 and slots < self._counts.planned:
-            raise NotYet(f"{some_of(silent)} do not answer, and may have the newest checkpoint")
+        if len(silent) < 2:
+            return
+        doubt = f"{some_of(silent)} do not answer, and may have the newest checkpoint"
+        if slots < self._counts.planned:
+            raise NotYet(doubt)
+        warn(f"{doubt}. If an earlier launch has used them, stop this one until they are back.")

@@ -13,7 +13,8 @@ from ringdance.config.durations import parse_duration
 from ringdance.config.flags import parse_flags
 from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Overrides, flag
-from ringdance.utils import UserError
+from ringdance.elastic.gathering import RankCounts
+from ringdance.utils import UserError, warn
 
 # In place of the trainer's defaults, which suit a job that a person has to start again.
 _STALL_SECONDS, _CHECKPOINT_OVERHEAD = 60.0, 0.05
@@ -28,6 +29,7 @@ _REFUSED = {
     "evaluate": "Validate with horovodrun or main.py.",
     "dry_run": "Try the flags with horovodrun or main.py.",
 }
+_TOPOLOGIES_FOR_ANY_RANKS = (None, "base2", "complete")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Job:
         ]
 
 
-def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str]) -> Job:
+def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str], counts: RankCounts) -> Job:
     """Check the trainer's flags, and add those that let it be started again."""
     if words and Path(words[0]).name.startswith(("python", "main_horovod.py", "ringdance-")):
         raise UserError(
@@ -74,6 +76,7 @@ def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str]) -> Job:
     for name, remedy in _REFUSED.items():
         if typed.get(name):
             raise UserError(f"{flag(name)} does not suit a job that restarts itself.\n{remedy}")
+    _warn_of_unsuitable_counts(typed, counts)
     folder, stall_seconds = _folder(typed), typed.get("stall_timeout", _STALL_SECONDS)
     flags = [*words, "--auto-resume", "--out", str(folder), "--stall-timeout", str(stall_seconds)]
     if not typed.keys() & {"checkpoint_minutes", "checkpoint_overhead"}:
@@ -82,6 +85,19 @@ def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str]) -> Job:
     is_named = typed.get("out") or typed.get("resume")
     again = "the command again" if is_named else f"the command again with --out {folder}"
     return Job(flags, folder, stall_seconds, time.monotonic() + seconds, horovodrun_flags, again)
+
+
+def _warn_of_unsuitable_counts(typed: Overrides, counts: RankCounts) -> None:
+    """It is no error, since the hosts' slots may only ever add up to numbers that suit."""
+    names = [n for n in ("use_adasum", "capture_graphs", "model_parallel_size") if typed.get(n)]
+    if typed.get("topology") not in _TOPOLOGIES_FOR_ANY_RANKS:
+        names.append("topology")
+    if names and counts.least < counts.most:
+        warn(
+            f"{flag(names[0])} may not run on every number of ranks from {counts.least} to "
+            f"{counts.most}. The launch ends if it comes to such a number. To rule that out, leave "
+            "out that flag, or --min-np and --max-np."
+        )
 
 
 def _folder(typed: Overrides) -> Path:

@@ -97,12 +97,10 @@ class Mirror:
 
     Attributes:
         secured: The latest position that has reached the launching host's disk and another one.
-        unreadable: The hosts that answered in the last survey, but could not read their folder.
     """
 
     def __init__(self, cluster: Cluster, wait_until: WaitUntil, most_seconds: float) -> None:
         self._cluster, self._wait_until, self._most_seconds = cluster, wait_until, most_seconds
-        self.unreadable: list[Host] = []
         self.secured: Position | None = None
         self._same_disk: set[frozenset[Host]] = set()
         self._errand: _Errand | None = None
@@ -111,8 +109,8 @@ class Mirror:
         self._refusing: list[Host] = []
         self._has_failed = self._has_warned = self._has_said_alone = False
 
-    def survey(self) -> dict[Host, Survey]:
-        """Return what each host has that answers, and can read the run's folder."""
+    def survey(self) -> tuple[dict[Host, Survey], list[Host]]:
+        """Return what each host has, and the hosts that answer but cannot read the run's folder."""
         self.finish()
         hosts = [host for host in self._cluster.everyone if host.session]
         errands = {h: _Errand((h, ["survey"]), most_seconds=self._most_seconds) for h in hosts}
@@ -121,15 +119,15 @@ class Mirror:
         finally:
             for errand in errands.values():
                 errand.close()
-        surveys, self.unreadable = {}, []
+        surveys, unreadable = {}, []
         for host, errand in errands.items():
             if errand.message:
                 copy = errand.message["copy"]
                 surveys[host] = Survey(Position(*copy) if copy else None, errand.message["is_busy"])
             elif host.session:
                 host.problem = f"the run's folder cannot be read: {errand.problem}"
-                self.unreadable.append(host)
-        return surveys
+                unreadable.append(host)
+        return surveys, unreadable
 
     def copy(self, source: Host, target: Host) -> str | None:
         """Copy a run that no job is writing. Returns the problem, if there is one."""

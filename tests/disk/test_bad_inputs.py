@@ -25,6 +25,7 @@ import main
 import models
 from ringdance import commands
 from ringdance.data.files import list_cache
+from ringdance.runs.restarts import Restart, write_restarts
 from tests.support.bad_files import oversize, write_bomb, write_parquet
 from tests.support.caps import run_capped
 from tests.support.cifar_files import pack, write_cifar
@@ -108,6 +109,7 @@ READERS = {
     "checkpoint to predict": Reader("run/last.pt", f"{PREDICT} one.jpg"),
     "checkpoint to resume": Reader("run/last.pt", RESUME),
     "metrics to resume": Reader("run/metrics.jsonl", RESUME),
+    "restarts": Reader("run/restarts.json", RESUME),
 }
 
 
@@ -139,6 +141,8 @@ def sound_files(tmp_path_factory):
         write_weights()
         assert command("data pack -j 0 photos pack") == 0
         assert command(f"train photos {TINY} -j 0 --epochs 2 --out run") == 0
+        costs = {"steps_lost": 1, "seconds_lost": 9.5}
+        write_restarts(Path("run"), [Restart(time=1e9, cause="killed", step=1, ranks=2, **costs)])
     return root
 
 

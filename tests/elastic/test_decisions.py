@@ -11,9 +11,10 @@ from ringdance.config.settings import Stopping
 from ringdance.elastic.attempt import Ending
 from ringdance.elastic.checkpoint_outline import Position
 from ringdance.elastic.cluster import Cluster, fill
-from ringdance.elastic.gathering import Gathering, RankCounts
+from ringdance.elastic.gathering import Gathering, NotYet, RankCounts
 from ringdance.elastic.host_lists import read_hostfile
 from ringdance.elastic.hosts import Launch
+from ringdance.elastic.job import plan_job
 from ringdance.elastic.mirror import Mirror
 from ringdance.elastic.restart_log import RestartLog
 from ringdance.elastic.retrying import NotRetried, Retrying
@@ -48,6 +49,25 @@ from utils import RunError
 def test_mistakes_are_refused_before_anything_starts(tool, words, phrase):
     tool("launch", words).refused(phrase)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "least", "named"),
+    [
+        ("--use-adasum", 2, "--use-adasum"),
+        ("--capture-graphs", 2, "--capture-graphs"),
+        ("--enable-model-parallel --model-parallel-size 2", 2, "--model-parallel-size"),
+        ("--strategy gossip --topology ring", 2, "--topology"),
+        ("--strategy gossip --topology base2", 2, None),
+        ("--use-adasum", 4, None),
+    ],
+)
+def test_flags_that_need_certain_ranks_are_named_at_the_start(capsys, flags, least, named):
+    plan_job(["data", *flags.split()], [], RankCounts(4, least, 4))
+    said = capsys.readouterr().err
+    assert (
+        f"{named} may not run on every number of ranks from 2 to 4" in said if named else not said
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -152,6 +172,20 @@ def test_a_hung_disk_neither_holds_the_launch_nor_makes_it_grow(tmp_path):
         assert team == cluster.usable() == {sound: 1}
         assert "took over 5 s" in hung.problem
         del cluster._hosts["hung"]
+
+
+def test_two_silent_hosts_may_have_the_run(tmp_path, capsys):
+    order = Launch("test", tmp_path / "run", [], host_timeout=30)
+    with Cluster(order, lambda: {"localhost": 2}, False, (60, 60)) as cluster:
+        wait_until(lambda: all(host.session for host in cluster.everyone))
+        for host in map(Named, "ab"):
+            host.session, host.problem, cluster.listed[host] = None, "no route", 1
+        mirror = Mirror(cluster, wait_until, most_seconds=60)
+        with pytest.raises(NotYet, match="may have the newest checkpoint"):
+            Gathering(cluster, mirror, RankCounts(4, 1, 4), "run").gather()
+        team, _ = Gathering(cluster, mirror, RankCounts(2, 1, 4), "run").gather()
+        assert sum(team.values()) == 2
+        assert "stop this one until they are back" in capsys.readouterr().err
 
 
 def test_one_slow_step_does_not_end_a_run_whose_votes_take_long(monkeypatch):
