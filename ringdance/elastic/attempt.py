@@ -102,11 +102,15 @@ class Attempt:
 
     def ending(self) -> Ending:
         """Say why it has ended. Call it once the guards have obeyed `kill`."""
+        trouble_before_end = None if self.first_rank.outcome else self._trouble
         self._read_reports()
         for rank in self._ranks.values():
             if rank.report.outcome in ("mistake", "diverged"):
                 return Ending(rank.report.outcome, rank.report.cause)
         first = self.first_rank
+        if first.outcome == "interrupted" and trouble_before_end:
+            # When mpirun is killed, Linux wakes a stopped rank with SIGHUP, upon which it saves.
+            return trouble_before_end
         if first.outcome and first.outcome in _SAVED:
             return Ending(first.outcome, first.cause)
         trouble = self._trouble or self._find_trouble()

@@ -54,6 +54,7 @@ class Series:
     def __init__(self, machines, job, chance):
         self.machines, self.job, self.chance = machines, job, chance
         self.network, self.mending = machines.network, None
+        self.frozen = set()
 
     def until(self, condition):
         wait_until(lambda: self.job.launcher.poll() is not None or condition(), pause=0.1)
@@ -63,9 +64,9 @@ class Series:
         return self.job.texts()[1].count("launch: starting")
 
     def ranks(self):
-        """The host and the process of each, by its number."""
+        """The host and the process of each, by its number. A frozen host keeps its old one."""
         found = {}
-        for host in WORKERS:
+        for host in set(WORKERS) - self.frozen:
             for process in self.machines.processes(host):
                 with contextlib.suppress(psutil.Error):
                     if str(MAIN_HOROVOD) in process.cmdline()[1:2]:
@@ -102,8 +103,8 @@ class Series:
                     if process.name() in ("mpirun", "orterun", "prterun"):
                         process.kill()
         if fault == "freeze a host":
-            machines.set_frozen(host, True)
-            return lambda: machines.set_frozen(host, False)
+            self.set_frozen(host, True)
+            return lambda: self.set_frozen(host, False)
         if fault == "cut a link":
             network.set_link(host, is_up=False)
             return lambda: network.set_link(host, is_up=True)
@@ -115,6 +116,10 @@ class Series:
             wait_until(lambda: not self.ranks(), 3 * HOST_SECONDS, pause=0.1)
             network.set_link(HOME, is_up=True)
         return None
+
+    def set_frozen(self, host, is_frozen):
+        self.machines.set_frozen(host, is_frozen)
+        (self.frozen.add if is_frozen else self.frozen.remove)(host)
 
     def hit(self, fault, is_early, at_first_rank):
         ranks = self.await_the_moment(is_early)
