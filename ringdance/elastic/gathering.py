@@ -50,7 +50,7 @@ class Gathering:
         if secured and (newest is None or secured.is_after(newest)):
             raise NotYet(f"no host that answers has the checkpoint of step {secured.step}")
         if not self._has_started and self._cluster.home not in copies:
-            self._check_silent_hosts(sum(hosts.values()))
+            self._wait_for_silent_hosts(sum(hosts.values()))
         # Open MPI gives rank 0 to its own host, if that takes part.
         order = sorted(hosts, key=lambda host: (not host.is_local, copies.get(host) != newest))
         team = fill({host: hosts[host] for host in order}, self._counts.most)
@@ -66,6 +66,8 @@ class Gathering:
             # Otherwise the job would stop again at once, to take it in.
             self._cluster.set_aside(host)
             warn(f"{host.name} is left out for now: {host.problem}.")
+        if not self._has_started:
+            self._warn_of_silent_hosts()
         self._has_started = True
         return team, newest
 
@@ -106,12 +108,17 @@ class Gathering:
                 del copies[host]
         return copies
 
-    def _check_silent_hosts(self, slots: int) -> None:
+    def _wait_for_silent_hosts(self, slots: int) -> None:
         """Of two silent hosts, one may have had an earlier launch's rank 0, and one its copy."""
         silent = [host.name for host in self._cluster.silent]
-        if len(silent) < 2:
-            return
-        doubt = f"{some_of(silent)} do not answer, and may have the newest checkpoint"
-        if slots < self._counts.planned:
-            raise NotYet(doubt)
-        warn(f"{doubt}. If an earlier launch has used them, stop this one until they are back.")
+        if len(silent) > 1 and slots < self._counts.planned:
+            raise NotYet(f"{some_of(silent)} do not answer, and may have the newest checkpoint")
+
+    def _warn_of_silent_hosts(self) -> None:
+        """Even one may have the only newest copy, if the earlier launching host is lost too."""
+        silent = [host.name for host in self._cluster.silent]
+        if silent:
+            warn(
+                f"no checkpoint could be looked for on {some_of(silent)}. If this launch replaces "
+                "one whose host was lost, the newest may be there, so stop until all hosts answer."
+            )

@@ -94,9 +94,9 @@ def _warn_of_unsuitable_counts(typed: Overrides, counts: RankCounts) -> None:
         names.append("topology")
     if names and counts.least < counts.most:
         warn(
-            f"{flag(names[0])} may not run on every number of ranks from {counts.least} to "
-            f"{counts.most}. The launch ends if it comes to such a number. To rule that out, leave "
-            "out that flag, or --min-np and --max-np."
+            f"{' and '.join(map(flag, names))} may not run on every number of ranks from "
+            f"{counts.least} to {counts.most}. The launch ends if it shrinks to such a number. "
+            "Without --min-np and --max-np, it keeps its number and waits for lost hosts."
         )
 
 

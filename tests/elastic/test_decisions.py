@@ -55,7 +55,7 @@ def test_mistakes_are_refused_before_anything_starts(tool, words, phrase):
     ("flags", "least", "named"),
     [
         ("--use-adasum", 2, "--use-adasum"),
-        ("--capture-graphs", 2, "--capture-graphs"),
+        ("--capture-graphs --use-adasum", 2, "--use-adasum and --capture-graphs"),
         ("--enable-model-parallel --model-parallel-size 2", 2, "--model-parallel-size"),
         ("--strategy gossip --topology ring", 2, "--topology"),
         ("--strategy gossip --topology base2", 2, None),
@@ -185,7 +185,7 @@ def test_two_silent_hosts_may_have_the_run(tmp_path, capsys):
             Gathering(cluster, mirror, RankCounts(4, 1, 4), "run").gather()
         team, _ = Gathering(cluster, mirror, RankCounts(2, 1, 4), "run").gather()
         assert sum(team.values()) == 2
-        assert "stop this one until they are back" in capsys.readouterr().err
+        assert "no checkpoint could be looked for on a" in capsys.readouterr().err
 
 
 def test_one_slow_step_does_not_end_a_run_whose_votes_take_long(monkeypatch):

@@ -146,6 +146,22 @@ def test_the_run_outlives_the_launching_host_if_that_had_rank_0(call, cifar):
         assert_unbroken(call, cifar, runs[2])
 
 
+@pytest.mark.long
+def test_the_last_save_of_a_dropped_host_is_fetched_before_the_launch_waits(cifar):
+    disk = Path("disk").resolve()
+    disk.mkdir()
+    with needing_namespaces(), make_machines(2, disk) as machines:
+        Path("hosts").write_text(f"{machines.network.address(1)}:1\n")
+        command = [LAUNCH, "-np 1 --network-interface", INTERFACE]
+        command += ["--host-discovery-script", ("cat hosts",), "--", cifar, RUN, PACED]
+        home, dropped = (machines.disk_of(host) / "run" for host in range(2))
+        with Job(tuple(machines.on(0)), command, "--out", disk / "run") as job:
+            after_more_steps(job)
+            Path("hosts").write_text("")
+            until(job, lambda: "waiting, because" in job.texts()[1])
+            assert load(home)["progress"]["step"] == summary(dropped)["steps"]
+
+
 def test_torchrun_restarts_grows_and_shrinks(call, cifar, monkeypatch):
     """With the store that its rounds share by default, torchrun hangs when a node joins."""
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
