@@ -95,6 +95,7 @@ def gcc13_nccl_offline(row: Row) -> None:
     """A GPU host without a network, MPI or ssh. It rehearses the GPU check, from a small bundle."""
     row.variables["PYTHON"] = _gpu_hosts_python(row)
     bundle, left_out = row.folder / "bundle.tar.gz", ",".join(_ON_A_GPU_HOST)
+    left_out += ",imagecodecs,pyarrow"  # The host lacks these, and the check needs neither.
     row.run(SCRIPTS / "bundle.sh", bundle, "--tools=mpi,make", f"--leave-out={left_out}")
     if bundle.stat().st_size > LARGEST_BUNDLE_BYTES:
         raise InstallError(f"The bundle has {bundle.stat().st_size:,} bytes.")

@@ -194,7 +194,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         type=_words,
         default="none",
         metavar="PACKAGES",
-        help="packages that the host has already, such as scipy,tensorboard",
+        help="packages that the host has already, such as scipy,tensorboard. Most data also "
+        "needs neither pyarrow nor imagecodecs",
     )
     typed = parser.parse_args(arguments)
 

@@ -39,6 +39,8 @@ ALL_EXTRAS = (
 BRING_TORCH = ("torch", "torchvision", "timm")
 """Beside an existing torch, these are taken alone. ringdance itself brings timm's other needs."""
 
+# They would be two thirds of a small bundle, so an offline host may do without them.
+_FOR_SOME_DATA = {"pyarrow": "tables and Parquet files", "imagecodecs": "TIFFs and deep images"}
 _BORROWED = Path(sysconfig.get_path("purelib"), "ringdance-borrowed.pth")
 _TYPED_TORCH = Path(sys.prefix, "ringdance-torch")
 _CHOSEN_CUDA = Path(sys.prefix, "ringdance-cuda")
@@ -175,7 +177,8 @@ def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = No
     wanted["torch"] = torch
     before = json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else {}
     if wanted.items() <= before.items():
-        if set(extras) <= set(before["extras"]):
+        may_add_to_bundle = wheels and _lacking_for_data()
+        if set(extras) <= set(before["extras"]) and not may_add_to_bundle:
             return False
     else:  # If only extras fail to come, as without a network, what is there still works.
         _INSTALLED.unlink(missing_ok=True)
@@ -192,9 +195,17 @@ def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = No
     return True
 
 
+def _lacking_for_data() -> list[str]:
+    return [name for name in _FOR_SOME_DATA if not importlib.util.find_spec(name)]
+
+
 def _install_beside_torch(torch: str, extras: Sequence[str], wheels: Path | None) -> None:
     """Keeps pip from torch's own pins, which a host's image may not meet to the letter."""
     requirements = requirements_for([_for_this_torch(extra) for extra in extras])
+    for name in _lacking_for_data():
+        if wheels and not any(wheels.glob(f"{name}-*.whl")):
+            print(f"Neither the host nor the bundle has {name}, which {_FOR_SOME_DATA[name]} need.")
+            requirements = [line for line in requirements if name_of(line) != name]
     with_torch = [line for line in requirements if name_of(line) in BRING_TORCH]
     _pip_install([line for line in requirements if line not in with_torch], wheels)
     _pip_install(["--no-deps", *torch.split(), *with_torch, "--editable", str(CHECKOUT)], wheels)

@@ -83,6 +83,11 @@ _BY_TEXT = (
         "Lower --lr or --wd, or bring the --...-factor settings and --lr-knots nearer to 1.",
     ),
     (
+        r"No module named '(pyarrow|imagecodecs)'",
+        "A package for this kind of data is missing",
+        "Install pyarrow and imagecodecs with pip, or from a bundle that has them.",
+    ),
+    (
         r"Symlink loop from",
         "A link leads back to itself",
         "Name the file or folder that it should lead to.",
@@ -110,7 +115,7 @@ def explained(error: BaseException) -> RunError | None:
         return _too_deep(error)
     if isinstance(error, OSError) and error.errno not in _SHORTAGES:
         return _unusable_file(error)
-    if not isinstance(error, RuntimeError | MemoryError | OSError):
+    if not isinstance(error, RuntimeError | MemoryError | OSError | ModuleNotFoundError):
         return None
     text = f"{type(error).__name__}: {error}"
     shortened = first_line(text)[:_LONGEST_QUOTE]

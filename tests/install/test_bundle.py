@@ -10,6 +10,8 @@ import pytest
 
 from ringdance.install import bundle, packages
 from ringdance.install.commands import InstallError
+from tests.support.launch import MAIN, PYTHON, launch, shadowing
+from tests.support.pictures import TINY, picture
 
 
 @pytest.fixture(autouse=True)
@@ -105,3 +107,29 @@ def test_only_missing_extras_are_installed_and_a_failure_loses_nothing(monkeypat
     with pytest.raises(InstallError):
         install("wandb")
     assert not install("onnx")
+
+
+def test_an_offline_host_may_lack_the_packages_for_some_data(monkeypatch, tmp_path, capsys):
+    calls = []
+    monkeypatch.setattr(packages, "_INSTALLED", tmp_path / "installed.json")
+    monkeypatch.setattr(packages, "is_borrowing", lambda: True)
+    monkeypatch.setattr(packages, "_lacking_for_data", lambda: ["pyarrow"])
+    monkeypatch.setattr(packages, "_pip_install", lambda words, _: calls.append(" ".join(words)))
+    assert packages.install_packages("torch==2.11.0", [], tmp_path)
+    assert "pyarrow" not in calls[0] and "imagecodecs" in calls[0]
+    assert "nor the bundle has pyarrow" in capsys.readouterr().out
+    assert not packages.install_packages("torch==2.11.0", [])  # So it needs no network later.
+    (tmp_path / "pyarrow-27.0.0-cp312-none-any.whl").touch()
+    assert packages.install_packages("torch==2.11.0", [], tmp_path) and "pyarrow" in calls[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("package", "flags"), [("pyarrow", "--labels a.csv"), ("imagecodecs", "")])
+def test_data_that_needs_such_a_package_names_it(own_photos, tmp_path, package, flags):
+    Path("a.csv").write_text("file,label\n")
+    picture(0).save(own_photos / "train/ant/extra.tiff")
+    absent = {package: f"raise ModuleNotFoundError(\"No module named '{package}'\")"}
+    command = [PYTHON, MAIN, own_photos, TINY, flags, "--epochs 1 -j 1"]
+    outcome = launch(command, env=shadowing(tmp_path, **absent))
+    assert outcome.code and "from a bundle that has them" in outcome.err, outcome.err
+    assert "Traceback" not in outcome.err

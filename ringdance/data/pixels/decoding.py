@@ -68,6 +68,8 @@ def _guarded() -> Iterator[None]:
         raise BrokenImage(_NO_IMAGE) from error
     except MemoryError as error:
         raise BrokenImage("its pixels do not fit in memory") from error
+    except ModuleNotFoundError:  # The file may be sound, and must not be passed over.
+        raise
     except Exception as error:  # Damaged files raise nearly any exception.
         raise BrokenImage(str(error) or type(error).__name__) from error
     finally:

@@ -37,7 +37,7 @@ def _naming_damage() -> Iterator[None]:
     """The libraries' own errors, such as "unpack requires 4 bytes", tell a user little."""
     try:
         yield
-    except (_NotRead, MemoryError):
+    except (_NotRead, MemoryError, ModuleNotFoundError):
         raise
     except NotImplementedError as error:
         raise _NotRead(f"it is a kind of TIFF that is not read: {error}") from error
