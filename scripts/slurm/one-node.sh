@@ -28,7 +28,7 @@ Install $packages."
   exec "${isolated[@]}" "$0" --inside "$@"
 fi
 
-mkdir -p "$2/state" "$2/spool"
+mkdir -p "$2/state" "$2/spool" "$2/tmp"
 folder=$(realpath "$2")
 shift 2
 hostname localhost
@@ -52,6 +52,7 @@ SlurmdParameters=config_overrides
 MailProg=/bin/true
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool
+TmpFS=$folder/tmp # In /tmp, what PMIx leaves of a job would fail the next cluster.
 SlurmctldPidFile=$folder/slurmctld.pid
 SlurmdPidFile=$folder/slurmd.pid
 SlurmctldLogFile=$folder/slurmctld.log
