@@ -50,7 +50,7 @@ class Gathering:
         if secured and (newest is None or secured.is_after(newest)):
             raise NotYet(f"no host that answers has the checkpoint of step {secured.step}")
         if not self._has_started and self._cluster.home not in copies:
-            self._wait_for_silent_hosts(sum(hosts.values()))
+            self._check_silent_hosts(sum(hosts.values()))
         # Open MPI gives rank 0 to its own host, if that takes part.
         order = sorted(hosts, key=lambda host: (not host.is_local, copies.get(host) != newest))
         team = fill({host: hosts[host] for host in order}, self._counts.most)
@@ -108,7 +108,7 @@ class Gathering:
                 del copies[host]
         return copies
 
-    def _wait_for_silent_hosts(self, slots: int) -> None:
+    def _check_silent_hosts(self, slots: int) -> None:
         """Of two silent hosts, one may have had an earlier launch's rank 0, and one its copy."""
         silent = [host.name for host in self._cluster.silent]
         if len(silent) > 1 and slots < self._counts.planned:

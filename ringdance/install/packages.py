@@ -177,8 +177,8 @@ def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = No
     wanted["torch"] = torch
     before = json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else {}
     if wanted.items() <= before.items():
-        may_add_to_bundle = wheels and _lacking_for_data()
-        if set(extras) <= set(before["extras"]) and not may_add_to_bundle:
+        bundle_may_add = wheels and _lacking_for_data()
+        if set(extras) <= set(before["extras"]) and not bundle_may_add:
             return False
     else:  # If only extras fail to come, as without a network, what is there still works.
         _INSTALLED.unlink(missing_ok=True)
