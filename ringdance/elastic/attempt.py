@@ -78,6 +78,11 @@ class Attempt:
         """Rank 0's latest report, which is blank until it has sent one."""
         return self._ranks[0].report if 0 in self._ranks else Report(0, 0)
 
+    def has_first_host(self) -> bool:
+        """Whether rank 0's host has answered without a break, and so still has what it saved."""
+        session = self.first_host.session
+        return session is not None and session is self.sessions[self.first_host]
+
     def is_over(self) -> bool:
         """Read the ranks' reports, and return whether there is nothing more to wait for."""
         has_exited = self._process.poll() is not None

@@ -70,9 +70,9 @@ class Supervisor:
                 signal.signal(number, handler)
 
     def _run_attempts(self) -> int:
-        saved: Attempt | None = None
+        attempt: Attempt | None = None
         while True:
-            team, position = self._gather(saved)
+            team, position = self._gather(attempt)
             attempt = self._start(team, position)
             change = self._watch(attempt)
             ending = attempt.ending()
@@ -80,7 +80,6 @@ class Supervisor:
             if ending.outcome == "interrupted" and change:
                 ending = ending._replace(cause=change)
             self._log.end(ending.cause)
-            saved = attempt if ending.outcome == "interrupted" else None
             if ending.outcome in ("done", "out_of_time") or self._signal_times:
                 problem = self._fetch_results(attempt)
                 if ending.outcome != "done":
@@ -100,8 +99,8 @@ class Supervisor:
             self._fetch_results(attempt)
             raise
 
-    def _gather(self, saved: Attempt | None) -> tuple[Team, Position | None]:
-        """Wait for a team. `saved` is the attempt before, if that has saved as it ended."""
+    def _gather(self, previous: Attempt | None) -> tuple[Team, Position | None]:
+        """Wait for a team, and meanwhile fetch the last save of the `previous` attempt."""
         hosts = self._cluster.everyone
         self._wait_until(lambda: self._must_stop() or all(h.session or h.problem for h in hosts))
         deadline, told = time.monotonic() + self._patience.hosts_seconds, None
@@ -109,9 +108,9 @@ class Supervisor:
             try:
                 return self._gathering.gather()
             except NotYet as obstacle:
-                if saved:  # Its host may be taken away during the wait.
-                    self._fetch_results(saved)
-                    saved = None
+                if previous and previous.has_first_host():
+                    self._fetch_results(previous)  # That host may be taken away during the wait.
+                    previous, deadline = None, time.monotonic() + self._patience.hosts_seconds
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"After {self._patience.hosts_seconds:g} s, {printable(str(obstacle))}.\n"

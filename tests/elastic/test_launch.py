@@ -162,6 +162,24 @@ def test_the_last_save_of_a_dropped_host_is_fetched_before_the_launch_waits(cifa
             assert load(home)["progress"]["step"] == summary(dropped)["steps"]
 
 
+@pytest.mark.long
+def test_after_a_loss_the_last_save_is_fetched_before_the_launch_waits(cifar):
+    disk = Path("disk").resolve()
+    disk.mkdir()
+    with needing_namespaces(), make_machines(3, disk) as machines:
+        hosts = ",".join(f"{machines.network.address(host)}:1" for host in (1, 2))
+        command = [LAUNCH, "-np 2 -H", hosts, "--network-interface", INTERFACE]
+        command += ["--host-timeout 4 --", cifar, RUN, PACED]
+        home, first = (machines.disk_of(host) / "run" for host in range(2))
+        with Job(tuple(machines.on(0)), command, "--out", disk / "run") as job:
+            after_more_steps(job)
+            until(job, (home / "last.pt").exists)
+            machines.power_off(2)
+            until(job, lambda: "waiting, because" in job.texts()[1])
+            assert load(home)["progress"]["step"] == load(first)["progress"]["step"]
+            assert (home / "metrics.jsonl").read_text() == (first / "metrics.jsonl").read_text()
+
+
 def test_torchrun_restarts_grows_and_shrinks(call, cifar, monkeypatch):
     """With the store that its rounds share by default, torchrun hangs when a node joins."""
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
