@@ -120,5 +120,6 @@ class Gathering:
         if silent:
             warn(
                 f"no checkpoint could be looked for on {some_of(silent)}. If this launch replaces "
-                "one whose host was lost, the newest may be there, so stop until all hosts answer."
+                "one whose host was lost, the newest may be there. In that case press Ctrl-C, and "
+                "start again once all hosts answer."
             )

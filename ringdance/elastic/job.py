@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.config.durations import parse_duration
+from ringdance.config.files import read_recipe
 from ringdance.config.flags import parse_flags
 from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Overrides, flag
@@ -89,13 +90,20 @@ def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str], counts: Rank
 
 def _warn_of_unsuitable_counts(typed: Overrides, counts: RankCounts) -> None:
     """It is no error, since the hosts' slots may only ever add up to numbers that suit."""
-    names = [n for n in ("use_adasum", "capture_graphs", "model_parallel_size") if typed.get(n)]
-    if typed.get("topology") not in _TOPOLOGIES_FOR_ANY_RANKS:
-        names.append("topology")
+    given = (read_recipe(typed["recipe"]) if "recipe" in typed else {}) | typed
+    may_gossip = given.get("strategy", "gossip") == "gossip"  # A resumed run may have it stored.
+    needs_certain_counts = {
+        "use_adasum": given.get("use_adasum"),
+        # Only fewer ranks than planned accumulate gradients.
+        "capture_graphs": given.get("capture_graphs") and counts.least < counts.planned,
+        "model_parallel_size": (given.get("model_parallel_size") or 1) > 1,
+        "topology": may_gossip and given.get("topology") not in _TOPOLOGIES_FOR_ANY_RANKS,
+    }
+    names = [name for name, needs in needs_certain_counts.items() if needs]
     if names and counts.least < counts.most:
         warn(
             f"{' and '.join(map(flag, names))} may not run on every number of ranks from "
-            f"{counts.least} to {counts.most}. The launch ends if it shrinks to such a number. "
+            f"{counts.least} to {counts.most}. The launch ends if it comes to such a number. "
             "Without --min-np and --max-np, it keeps its number and waits for lost hosts."
         )
 

@@ -45,14 +45,10 @@ class Retrying:
             )
         if ending.outcome in ("error", "mistake"):
             self._count_error(cause, began_at)
-        if self._restarts >= self._most_restarts:
-            raise RunError(
-                f"--max-restarts {self._most_restarts} is used up. The last cause was: {cause}.\n"
-                f"To go on from the last checkpoint, run {self._again}."
-            )
-        self._restarts += 1
-        line = f"{cause}. Restart {self._restarts} of at most {self._most_restarts}."
-        if not suspects:
+        line = f"{cause}."
+        if not suspects:  # A host that never suits must not use up a healthy run's restarts.
+            self._count_restart(cause)
+            line += f" Restart {self._restarts} of at most {self._most_restarts}."
             repeated = self._repeated_suspect(attempt, ending)
             suspects = [repeated] if repeated and len(attempt.team) > 1 else []
         for host in suspects:
@@ -65,6 +61,14 @@ class Retrying:
         if not self._proven:
             return []
         return [host for host, now in attempt.sessions.items() if self._proven.get(host) is not now]
+
+    def _count_restart(self, cause: str) -> None:
+        if self._restarts >= self._most_restarts:
+            raise RunError(
+                f"--max-restarts {self._most_restarts} is used up. The last cause was: {cause}.\n"
+                f"To go on from the last checkpoint, run {self._again}."
+            )
+        self._restarts += 1
 
     def _count_error(self, cause: str, began_at: Position | None) -> None:
         is_in_place = began_at == self._place_of_error

@@ -60,6 +60,9 @@ def test_mistakes_are_refused_before_anything_starts(tool, words, phrase):
         ("--strategy gossip --topology ring", 2, "--topology"),
         ("--strategy gossip --topology base2", 2, None),
         ("--use-adasum", 4, None),
+        ("--recipe imagenet-gossip", 2, "--topology"),
+        ("--recipe imagenet-gossip --strategy allreduce", 2, None),
+        ("--enable-model-parallel --model-parallel-size 1", 2, None),
     ],
 )
 def test_flags_that_need_certain_ranks_are_named_at_the_start(capsys, flags, least, named):
@@ -68,6 +71,11 @@ def test_flags_that_need_certain_ranks_are_named_at_the_start(capsys, flags, lea
     assert (
         f"{named} may not run on every number of ranks from 2 to 4" in said if named else not said
     )
+
+
+def test_graphs_suit_more_ranks_than_planned(capsys):
+    plan_job(["data", "--capture-graphs"], [], RankCounts(4, 4, 8))
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -138,7 +146,8 @@ def test_a_host_that_keeps_failing_is_left_out_and_an_error_in_one_place_ends_th
 def test_a_mistake_is_retried_only_without_a_host_that_has_just_joined():
     a, b, left_out = Named("a"), Named("b"), []
     cluster = SimpleNamespace(set_aside=lambda host: left_out.append(host) or 60)
-    retrying, mistake = Retrying(cluster, 9, "it"), Ending("mistake", "no GPU")
+    retrying = Retrying(cluster, most_restarts=0, again="it")  # It costs none of them.
+    mistake = Ending("mistake", "no GPU")
 
     def attempt(step, sessions):
         rank = SimpleNamespace(step=step)
