@@ -191,7 +191,7 @@ def serve() -> None:
         try:
             job = job or make_job()
             reply = job(task), None
-        except (RunError, OSError, MemoryError) as error:
+        except (RunError, OSError, MemoryError, ModuleNotFoundError) as error:
             reply = None, error
         except Exception:
             reply = None, RuntimeError(f"In a worker:\n{traceback.format_exc()}")

@@ -177,7 +177,7 @@ def install_packages(torch: str, extras: Sequence[str], wheels: Path | None = No
     wanted["torch"] = torch
     before = json.loads(_INSTALLED.read_text()) if _INSTALLED.exists() else {}
     if wanted.items() <= before.items():
-        bundle_may_add = wheels and _lacking_for_data()
+        bundle_may_add = wheels and any(_has_wheel(wheels, name) for name in _lacking_for_data())
         if set(extras) <= set(before["extras"]) and not bundle_may_add:
             return False
     else:  # If only extras fail to come, as without a network, what is there still works.
@@ -199,11 +199,15 @@ def _lacking_for_data() -> list[str]:
     return [name for name in _FOR_SOME_DATA if not importlib.util.find_spec(name)]
 
 
+def _has_wheel(wheels: Path, name: str) -> bool:
+    return any(wheels.glob(f"{name}-*.whl"))
+
+
 def _install_beside_torch(torch: str, extras: Sequence[str], wheels: Path | None) -> None:
     """Keeps pip from torch's own pins, which a host's image may not meet to the letter."""
     requirements = requirements_for([_for_this_torch(extra) for extra in extras])
     for name in _lacking_for_data():
-        if wheels and not any(wheels.glob(f"{name}-*.whl")):
+        if wheels and not _has_wheel(wheels, name):
             print(f"Neither the host nor the bundle has {name}, which {_FOR_SOME_DATA[name]} need.")
             requirements = [line for line in requirements if name_of(line) != name]
     with_torch = [line for line in requirements if name_of(line) in BRING_TORCH]

@@ -119,6 +119,7 @@ def test_an_offline_host_may_lack_the_packages_for_some_data(monkeypatch, tmp_pa
     assert "pyarrow" not in calls[0] and "imagecodecs" in calls[0]
     assert "nor the bundle has pyarrow" in capsys.readouterr().out
     assert not packages.install_packages("torch==2.11.0", [])  # So it needs no network later.
+    assert not packages.install_packages("torch==2.11.0", [], tmp_path)
     (tmp_path / "pyarrow-27.0.0-cp312-none-any.whl").touch()
     assert packages.install_packages("torch==2.11.0", [], tmp_path) and "pyarrow" in calls[2]
 
@@ -132,4 +133,4 @@ def test_data_that_needs_such_a_package_names_it(own_photos, tmp_path, package, 
     command = [PYTHON, MAIN, own_photos, TINY, flags, "--epochs 1 -j 1"]
     outcome = launch(command, env=shadowing(tmp_path, **absent))
     assert outcome.code and "from a bundle that has them" in outcome.err, outcome.err
-    assert "Traceback" not in outcome.err
+    assert f"No module named '{package}'" in outcome.err and "Traceback" not in outcome.err
