@@ -177,7 +177,7 @@ def run_series(hits, chance, last_launcher="mpirun"):
     launch(LAUNCHERS[last_launcher](2), ending, "--out run").succeeded()
     keeps_ranks = {hit.ranks for hit in hits} == {2}
     calm = "--checkpoint-minutes 0 --out unbroken"
-    launch(LAUNCHERS["mpirun"](2 if keeps_ranks else 1), ending, calm, timeout=900).succeeded()
+    launch(LAUNCHERS["mpirun"](2 if keeps_ranks else 1), ending, calm).succeeded()
     assert [record["step"] for record in records("run")] == list(range(1, steps + 1))
     (assert_bit_equal if keeps_ranks else assert_same_weights)("run", "unbroken")
     print(f"After {steps} steps: {'bit-equal' if keeps_ranks else 'equal to 1e-9'}.", flush=True)

@@ -38,7 +38,7 @@ def test_the_record_benchmark_and_the_command_for_all_run(cifar):
 @pytest.mark.long
 def test_the_slow_link_benchmark_runs():
     small = "--arch lenet --rounds 1 --steps 1 --delays 0"
-    outcome = launch(PYTHON, "-m benchmarks.slow_link", small, timeout=600)
+    outcome = launch(PYTHON, "-m benchmarks.slow_link", small)
     if "hosts cannot be made" in outcome.err:
         pytest.skip(outcome.err)
     for name in ("no communication", "allreduce", "gossip", "powersgd", "local in 8 bits"):
@@ -47,7 +47,7 @@ def test_the_slow_link_benchmark_runs():
 
 @pytest.mark.long
 def test_the_recovery_benchmark_runs(cifar):
-    outcome = launch(PYTHON, "-m benchmarks.recovery", cifar, "--kills 1 --every 50", timeout=600)
+    outcome = launch(PYTHON, "-m benchmarks.recovery", cifar, "--kills 1 --every 50")
     assert "It keeps " in outcome.succeeded().out
 
 

@@ -156,5 +156,5 @@ def test_without_a_gpu_nothing_passes_and_an_unknown_part_is_refused():
 @pytest.mark.long
 @pytest.mark.parametrize("part", PARTS)
 def test_the_rehearsal_passes(part):
-    launch(PYTHON, "-m benchmarks.gpu_check --device cpu --out out", part, timeout=540).succeeded()
+    launch(PYTHON, "-m benchmarks.gpu_check --device cpu --out out", part).succeeded()
     assert [row["name"] for row in report()["rows"]] == [check.name for check in PARTS[part]]

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.installs]
 
 
 def test_newer_compilers_take_the_source_and_other_launchers_start():
-    assert launch(PYTHON, MATRIX, "--quick", timeout=900).succeeded().out.count(" ok\n") == 4
+    assert launch(PYTHON, MATRIX, "--quick").succeeded().out.count(" ok\n") == 4
 
 
 @pytest.mark.long

@@ -83,7 +83,7 @@ def test_a_slurm_job_requeues_itself_and_ends_with_the_unbroken_weights(call, ci
     Path("submit.sh").write_text(UNDER_SLURM)
     scripts, path = ROOT / "scripts/slurm", {"PATH": f"{BIN}:{os.environ['PATH']}"}
     submit = ["bash submit.sh", scripts / "train.sbatch", "run", flags]
-    outcome = launch(scripts / "one-node.sh", "cluster", submit, env=path, timeout=600)
+    outcome = launch(scripts / "one-node.sh", "cluster", submit, env=path)
     if outcome.code == 77:
         pytest.skip(outcome.err)
     log = Path("job.log").read_text() if Path("job.log").exists() else ""
@@ -115,7 +115,7 @@ def test_a_task_of_a_slurm_array_requeues_only_itself(cifar):
     Path("submit.sh").write_text(IN_AN_ARRAY)
     scripts, path = ROOT / "scripts/slurm", {"PATH": f"{BIN}:{os.environ['PATH']}"}
     submit = ["bash submit.sh", scripts / "train.sbatch", "run-%a", flags]
-    outcome = launch(scripts / "one-node.sh", "cluster", submit, env=path, timeout=600)
+    outcome = launch(scripts / "one-node.sh", "cluster", submit, env=path)
     if outcome.code == 77:
         pytest.skip(outcome.err)
     logs = [file.read_text() for file in sorted(Path().glob("task-*.log"))]

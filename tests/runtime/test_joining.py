@@ -45,7 +45,7 @@ def train_until_a_hang_up(group):
 @pytest.mark.slow
 def test_unlike_hosts_connect_and_a_hang_up_saves_beside_ucx(cifar):
     ucx_wants_it = {"UCX_DEBUG_SIGNO": "SIGHUP"}
-    outcome = launch(mpirun(2), "-m", __name__, cifar, env=ucx_wants_it, timeout=200).succeeded()
+    outcome = launch(mpirun(2), "-m", __name__, cifar, env=ucx_wants_it).succeeded()
     assert summary("run")["status"] == "interrupted"
     assert "interrupted by SIGHUP" in outcome.out
 

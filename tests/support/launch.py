@@ -17,6 +17,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 MAIN, MAIN_HOROVOD = ROOT / "main.py", ROOT / "main_horovod.py"
 PYTHON = [Path(sys.executable)]
+# Only a hang should reach it. Beside a build of Horovod, a launch takes several times as long.
+HANG_SECONDS = 900
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "HOROVOD_RANK", "RANK")
 
 
@@ -121,7 +123,7 @@ class Job:
     def texts(self):
         return [os.pread(file.fileno(), 2**26, 0).decode() for file in self._streams]
 
-    def finish(self, timeout=300, seconds_for_the_rest=15):
+    def finish(self, timeout=HANG_SECONDS, seconds_for_the_rest=15):
         try:
             code = self.launcher.wait(timeout)
             wait_until(lambda: not self.processes(), seconds_for_the_rest, pause=0.1)
@@ -142,7 +144,7 @@ class Job:
             file.close()
 
 
-def launch(*arguments, env=None, timeout=300):
+def launch(*arguments, env=None, timeout=HANG_SECONDS):
     """Runs a command to its end."""
     with Job(*arguments, env=env) as job:
         return job.finish(timeout)

@@ -19,7 +19,7 @@ USUAL_PARTS = ("single", "horovod")
 
 def on_gpus(*arguments):
     gpus = {"CUDA_VISIBLE_DEVICES": os.environ["RINGDANCE_TEST_GPUS"]}
-    return launch(PYTHON, *arguments, env=gpus, timeout=600)
+    return launch(PYTHON, *arguments, env=gpus)
 
 
 @pytest.mark.parametrize(
