@@ -142,6 +142,9 @@ def hit_once(hit, chance):
         await_the_moment(job, hit, chance)
         logged = logged_step("run")
         number = strike(job, hit, chance)
+        if (hit.fault, hit.moment, hit.signal) == ("signal to the launcher", "start", "SIGUSR1"):
+            # This signal waits for the first step, however long the start takes.
+            wait_until(lambda: job.launcher.poll() is not None or "images/s" in job.texts()[0])
         struck, allowed = time.monotonic(), LEFT_SECONDS + STALL_SECONDS * is_freeze
         outcome = job.finish(allowed, allowed)
         seconds = time.monotonic() - struck
