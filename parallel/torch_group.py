@@ -79,7 +79,9 @@ class TorchGroup(Group):
     def __init__(
         self, process_group: Any = None, local_rank: int | None = None, store: Any = None
     ) -> None:
-        self._is_world, self._among, self._store = process_group is None, process_group, store
+        self._is_world, self._store = process_group is None, store
+        # Not the default group, which outlives `close` because other modules hold on to it.
+        self._among = self._new_group(None) if self._is_world else process_group
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
         self._has_nccl = "nccl" in dist.get_backend(process_group)
         self.description = f"torch.distributed on {'NCCL' if self._has_nccl else 'Gloo'}"
@@ -203,6 +205,9 @@ class TorchGroup(Group):
     def close(self) -> None:
         if self._is_world:
             dist.destroy_process_group()
+            # Gloo joins its threads only when the last reference goes. A thread that frees the last
+            # collective's tensors while Python shuts down would abort the process.
+            self._among = None
 
 
 def _put(tensor: Tensor, arrived: Tensor) -> Tensor:

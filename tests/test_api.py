@@ -1,11 +1,13 @@
 """`ringdance.train` and `ringdance.evaluate`, with a user's losses, metrics and callbacks."""
 
+import atexit
 import copy
 import functools
 import os
 import random
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -373,7 +375,21 @@ def program_that_connects_by_itself():
     print(refusal.value, flush=True)
 
 
+def watch_the_last_group():
+    """Gloo's threads end with their group, and abort the process if they work during its exit."""
+    groups, gather = [], torch.distributed.all_gather_object
+
+    def noting_gather(values, value, group=None):
+        groups.append(weakref.ref(group or torch.distributed.group.WORLD))
+        gather(values, value, group)
+
+    torch.distributed.all_gather_object = noting_gather
+    atexit.register(lambda: groups[-1]() is None and print("the last group is gone", flush=True))
+
+
 def program(cifar, out, ending):
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        watch_the_last_group()
     if ending == "leave":  # The first call must not tune Horovod for its own strategy alone.
         ringdance.train(cifar, strategy="gossip", dry_run=True, **LENET)
         assert os.environ.get("HOROVOD_CYCLE_TIME") in ("2", None)  # torchrun sets none.
@@ -415,6 +431,8 @@ def test_the_same_program_trains_on_all_ranks(cifar, launcher, ending):
         assert outcome.code != 0 and "ended on rank 0, while rank 1 calls" in outcome.err
     else:
         outcome.succeeded()
+        if "torch.distributed.run" in launcher:
+            assert outcome.out.count("the last group is gone") == 2
 
 
 @pytest.mark.slow
