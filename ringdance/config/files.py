@@ -77,6 +77,11 @@ def read_recipe(name: str) -> Overrides:
     return _parse(recipe_text(name), f"the recipe {name}")
 
 
+def read_typed_recipe(typed: Overrides) -> Overrides:
+    """Read the recipe that the user has named. Without one, there are no settings."""
+    return read_recipe(typed["recipe"]) if "recipe" in typed else {}
+
+
 def recipe_text(name: str) -> str:
     """Return a recipe's TOML file as text, with its comments."""
     known = recipe_names()

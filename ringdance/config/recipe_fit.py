@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ringdance.config.checking import check_layer
-from ringdance.config.files import read_recipe
+from ringdance.config.files import read_recipe, read_typed_recipe
 from ringdance.config.frames import without_replaced_width
 from ringdance.config.settings import (
     EmbeddingSettings,
@@ -49,7 +49,7 @@ class Hints:
 
 def before_data(typed: Overrides) -> Settings:
     """Return the settings that find the data, on which the rest of the recipe then depends."""
-    recipe = read_recipe(typed["recipe"]) if "recipe" in typed else {}
+    recipe = read_typed_recipe(typed)
     return Settings(**{"open_set": recipe.get("open_set", False)} | pick(typed, Settings))
 
 

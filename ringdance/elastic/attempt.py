@@ -80,8 +80,7 @@ class Attempt:
 
     def has_first_host(self) -> bool:
         """Whether rank 0's host has answered without a break, and so still has what it saved."""
-        session = self.first_host.session
-        return session is not None and session is self.sessions[self.first_host]
+        return not self._is_lost(self.first_host)
 
     def is_over(self) -> bool:
         """Read the ranks' reports, and return whether there is nothing more to wait for."""
@@ -125,8 +124,11 @@ class Attempt:
         self._ranks |= {rank.report.rank: rank for host in self.team for rank in host.ranks}
 
     def _lost_host(self) -> Host | None:
-        sessions = self.sessions.items()
-        return next((host for host, then in sessions if not then or host.session is not then), None)
+        return next(filter(self._is_lost, self.team), None)
+
+    def _is_lost(self, host: Host) -> bool:
+        at_start = self.sessions[host]
+        return not at_start or host.session is not at_start
 
     def _find_trouble(self) -> Ending | None:
         lost = self._lost_host()

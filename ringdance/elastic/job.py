@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringdance.config.durations import parse_duration
-from ringdance.config.files import read_recipe
+from ringdance.config.files import read_typed_recipe
 from ringdance.config.flags import parse_flags
 from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Overrides, flag
@@ -90,7 +90,7 @@ def plan_job(words: Sequence[str], horovodrun_flags: Sequence[str], counts: Rank
 
 def _warn_of_unsuitable_counts(typed: Overrides, counts: RankCounts) -> None:
     """It is no error, since the hosts' slots may only ever add up to numbers that suit."""
-    given = (read_recipe(typed["recipe"]) if "recipe" in typed else {}) | typed
+    given = read_typed_recipe(typed) | typed
     may_gossip = given.get("strategy", "gossip") == "gossip"  # A resumed run may have it stored.
     needs_certain_counts = {
         "use_adasum": given.get("use_adasum"),

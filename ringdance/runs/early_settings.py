@@ -8,7 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ringdance.config.files import read_config, read_recipe
+from ringdance.config.files import read_config, read_typed_recipe
 from ringdance.config.resolve import combine_typed
 from ringdance.config.settings import Overrides
 from ringdance.registry import STRATEGIES, find_strategy
@@ -35,11 +35,9 @@ def guess_settings(flags: Overrides) -> Overrides | None:
         resumed = _resumed_folder(typed)
         if resumed is not None:
             return read_config(resumed.config) | typed
-        if "recipe" in typed:
-            return read_recipe(typed["recipe"]) | typed
+        return read_typed_recipe(typed) | typed
     except (UserError, OSError):
         return None
-    return typed
 
 
 def _resumed_folder(typed: Overrides) -> RunFolder | None:
